@@ -1,0 +1,47 @@
+"""GPU kernels for transformers, compiled at run time. Names load on first use, so importing this is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.engine.llm import LLM as LLM
+    from tilewright.engine.request import Completion as Completion
+    from tilewright.engine.request import SamplingParams as SamplingParams
+    from tilewright.ops.argmax.api import argmax as argmax
+    from tilewright.ops.attention.api import attention as attention
+    from tilewright.ops.attention.api import attention_cached as attention_cached
+    from tilewright.ops.attention.hopper.config import HopperAttentionConfig as HopperAttentionConfig
+    from tilewright.ops.cache.api import append_to_cache as append_to_cache
+    from tilewright.ops.linear.api import linear as linear
+    from tilewright.ops.norm.api import rms_norm as rms_norm
+    from tilewright.ops.rope.api import rope as rope
+    from tilewright.ops.swiglu.api import swiglu as swiglu
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "LLM": "engine.llm",
+    "Completion": "engine.request",
+    "SamplingParams": "engine.request",
+    "argmax": "ops.argmax.api",
+    "attention": "ops.attention.api",
+    "attention_cached": "ops.attention.api",
+    "HopperAttentionConfig": "ops.attention.hopper.config",
+    "append_to_cache": "ops.cache.api",
+    "linear": "ops.linear.api",
+    "rms_norm": "ops.norm.api",
+    "rope": "ops.rope.api",
+    "swiglu": "ops.swiglu.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"tilewright.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
