@@ -1,0 +1,1 @@
+"""What the GPUs are: limits and rates, with no need for one to be present."""

@@ -1,0 +1,51 @@
+"""Calls into the CUDA driver, with failures raised."""
+
+import functools
+from typing import Any
+
+from cuda.bindings import driver
+
+from tilewright.hardware.gpus import GPUS, Gpu
+
+
+class CudaError(RuntimeError):
+    """The driver refused a call."""
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """The value in a driver call's (status, value), if it has one."""
+    if result[0]:
+        _, explanation = driver.cuGetErrorString(result[0])
+        raise CudaError(f"CUDA failed while {doing}: {result[0].name} ({(explanation or b'unknown').decode()})")
+    return result[-1]
+
+
+@functools.cache
+def _device(index: int) -> Any:
+    check(driver.cuInit(0), "starting")
+    return check(driver.cuDeviceGet(index), f"opening GPU {index}")
+
+
+@functools.cache
+def primary_context(index: int) -> Any:
+    """The context that PyTorch uses on this GPU."""
+    return check(driver.cuDevicePrimaryCtxRetain(_device(index)), f"opening GPU {index}")
+
+
+@functools.cache
+def installed_gpu(index: int) -> Gpu:
+    """A GPU of this machine, as its driver describes it."""
+
+    def attribute(name: str) -> int:
+        which = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return check(driver.cuDeviceGetAttribute(which, _device(index)), f"reading {name}")
+
+    name = check(driver.cuDeviceGetName(256, _device(index)), "reading the GPU's name").split(b"\0")[0].decode()
+    transfers_per_second = 2 * 1000 * attribute("MEMORY_CLOCK_RATE")  # two a cycle; the clock is in kHz
+    return Gpu(
+        name=name,
+        capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
+        bytes_per_second=transfers_per_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        tensor_flops=next((gpu.tensor_flops for gpu in GPUS.values() if name.startswith(gpu.name)), None),
+    )

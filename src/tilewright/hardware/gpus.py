@@ -1,0 +1,72 @@
+"""The table of GPUs. A new card is one more row of `GPUS`; a new architecture, one more of `_SM_BY_CAPABILITY`."""
+
+from dataclasses import dataclass
+
+KB = 1024
+WARP_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Multiprocessor:
+    """The limits of one SM, which all cards of a compute capability share."""
+
+    max_threads: int
+    max_blocks: int
+    shared_bytes: int
+    reserved_shared_bytes: int = KB  # the driver's own, in every block
+    shared_granularity: int = 128
+
+    @property
+    def shared_bytes_per_block(self) -> int:
+        """The most that one block can opt in to."""
+        return self.shared_bytes - self.reserved_shared_bytes
+
+
+_SM_BY_CAPABILITY = {
+    (7, 0): Multiprocessor(2048, 32, 96 * KB, reserved_shared_bytes=0, shared_granularity=256),
+    (7, 5): Multiprocessor(1024, 16, 64 * KB, reserved_shared_bytes=0, shared_granularity=256),
+    (8, 0): Multiprocessor(2048, 32, 164 * KB),
+    (8, 6): Multiprocessor(1536, 16, 100 * KB),
+    (8, 7): Multiprocessor(1536, 16, 164 * KB),
+    (8, 9): Multiprocessor(1536, 24, 100 * KB),
+    (9, 0): Multiprocessor(2048, 32, 228 * KB),
+    (10, 0): Multiprocessor(2048, 32, 228 * KB),
+    (12, 0): Multiprocessor(1536, 24, 100 * KB),
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    bytes_per_second: float  # memory bandwidth, by the datasheet
+    tensor_flops: float | None  # dense half-precision products with float32 sums, by the datasheet
+
+    @property
+    def sm(self) -> Multiprocessor:
+        """A capability newer than the table's has the limits of the nearest one below it."""
+        return _SM_BY_CAPABILITY[max(known for known in _SM_BY_CAPABILITY if known <= self.capability)]
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def target(self) -> str:
+        """What the compiler calls it. Hopper's own instructions, such as wgmma, need the suffix."""
+        return "sm_{}{}{}".format(*self.capability, "a" if self.is_hopper else "")
+
+
+GPUS = {
+    "t4": Gpu("Tesla T4", (7, 5), 40, 320e9, 65e12),
+    "v100": Gpu("Tesla V100-SXM2", (7, 0), 80, 900e9, 125e12),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2039e9, 312e12),
+    "rtx3090": Gpu("NVIDIA GeForce RTX 3090", (8, 6), 82, 936e9, 71e12),
+    "l4": Gpu("NVIDIA L4", (8, 9), 58, 300e9, 121e12),
+    "rtx4090": Gpu("NVIDIA GeForce RTX 4090", (8, 9), 128, 1008e9, 165e12),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3350e9, 989e12),
+    "h200": Gpu("NVIDIA H200", (9, 0), 132, 4800e9, 989e12),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 7700e9, 2250e12),
+    "rtx5090": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 1792e9, 209e12),
+}

@@ -1,0 +1,1 @@
+"""Arithmetic on what a kernel needs and what a card has."""

@@ -1,0 +1,17 @@
+// What every device header needs. No CUDA header is included anywhere, so NVRTC alone compiles the kernels.
+#pragma once
+
+#define TW_DEVICE __device__ __forceinline__
+
+namespace tw {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Instructions address shared memory by a 32-bit offset, not by a generic pointer.
+TW_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+TW_DEVICE constexpr int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
+
+}  // namespace tw

@@ -1,0 +1,42 @@
+// A ring of shared-memory buffers between one producer thread and some consumer warps.
+//
+// Both sides count the items that have gone through; item n lives in stage n % STAGES. The producer owns a stage
+// from `acquire` until its `full` barrier completes, and the consumers from `wait` until each warp has called
+// `release`.
+#pragma once
+#include <tilewright/barrier.cuh>
+
+namespace tw {
+
+template <class Item, int STAGES>
+struct Pipeline {
+  Item items[STAGES];
+  Barrier full_barriers[STAGES];
+  Barrier empty_barriers[STAGES];
+
+  static TW_DEVICE u32 stage(u32 n) { return n % STAGES; }
+  static TW_DEVICE u32 parity(u32 n) { return n / STAGES % 2; }
+
+  TW_DEVICE void init(int consumer_warps) {
+    for (int i = 0; i < STAGES; ++i) {
+      full_barriers[i].init(1);
+      empty_barriers[i].init(consumer_warps);
+    }
+  }
+
+  TW_DEVICE Barrier& full(u32 n) { return full_barriers[stage(n)]; }
+
+  TW_DEVICE Item& acquire(u32 n) {
+    empty_barriers[stage(n)].wait(parity(n) ^ 1);
+    return items[stage(n)];
+  }
+
+  TW_DEVICE Item& wait(u32 n) {
+    full(n).wait(parity(n));
+    return items[stage(n)];
+  }
+
+  TW_DEVICE void release(u32 n, bool in_this_lane) { empty_barriers[stage(n)].arrive(in_this_lane); }
+};
+
+}  // namespace tw

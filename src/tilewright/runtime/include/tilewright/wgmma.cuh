@@ -1,0 +1,120 @@
+// Hopper's warpgroup matrix products: 64 rows at a time, 16 to each warp, running while the threads go on.
+#pragma once
+#include <tilewright/tile.cuh>
+
+namespace tw::wgmma {
+
+constexpr int ROWS = WARPGROUP_WARPS * FRAGMENT_ROWS;
+
+// A place in a swizzled tile: the low word of the instruction's matrix descriptor, in units of 16 bytes.
+struct Descriptor {
+  // The other word never changes: the 128-byte swizzle, and the bytes between groups of eight rows.
+  static constexpr u32 HIGH = 1 << 30 | SWIZZLE_BYTES / 16;
+  u32 low;
+
+  template <class Tile>
+  static TW_DEVICE Descriptor of(const Tile& tile) {
+    return {(shared_address(&tile) & 0x3ffff) / 16 | Tile::PANEL_BYTES / 16 << 16};
+  }
+
+  TW_DEVICE Descriptor operator+(u32 bytes) const { return {low + bytes / 16}; }
+};
+
+// The instruction names each accumulator register, and PTX has no loops; hence these lists.
+// clang-format off
+#define TW_NAMES_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TW_NAMES_64 TW_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TW_SUMS_4(i) "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
+#define TW_SUMS_16(i) TW_SUMS_4(i), TW_SUMS_4(i + 4), TW_SUMS_4(i + 8), TW_SUMS_4(i + 12)
+#define TW_SUMS_32 TW_SUMS_16(0), TW_SUMS_16(16)
+#define TW_SUMS_64 TW_SUMS_32, TW_SUMS_16(32), TW_SUMS_16(48)
+
+// d = a b + (accumulate ? d : 0), 16 deep, with `a` in shared memory or in registers.
+// The capitals after SIZE are the names of the operands that follow the accumulator's.
+#define TW_DEFINE_WGMMA(Element, TYPE, N, SIZE, ACCUMULATE, HIGH_WORD, B, TRANSPOSE, A, REST_OF_A)              \
+  template <bool B_ROWS_ARE_DEPTH>                                                                              \
+  TW_DEVICE void issue(Element, Accumulator<N>& d, Descriptor a, Descriptor b, bool accumulate) {               \
+    asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.u32 p, " ACCUMULATE ", 0;"                             \
+                 "mov.b64 a, {" A ", " HIGH_WORD "}; mov.b64 b, {" B ", " HIGH_WORD "};"                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                                \
+                 " {" TW_NAMES_##SIZE "}, a, b, p, 1, 1, 0, " TRANSPOSE ";}"                                    \
+                 : TW_SUMS_##SIZE                                                                               \
+                 : "r"(u32(accumulate)), "n"(Descriptor::HIGH), "r"(b.low), "n"(int(B_ROWS_ARE_DEPTH)),         \
+                   "r"(a.low));                                                                                 \
+  }                                                                                                             \
+  template <bool B_ROWS_ARE_DEPTH>                                                                              \
+  TW_DEVICE void issue(Element, Accumulator<N>& d, const Slice& a, Descriptor b, bool accumulate) {             \
+    asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.u32 p, " ACCUMULATE ", 0;"                                \
+                 "mov.b64 b, {" B ", " HIGH_WORD "};"                                                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                                \
+                 " {" TW_NAMES_##SIZE "}, {" A ", " REST_OF_A "}, b, p, 1, 1, " TRANSPOSE ";}"                  \
+                 : TW_SUMS_##SIZE                                                                               \
+                 : "r"(u32(accumulate)), "n"(Descriptor::HIGH), "r"(b.low), "n"(int(B_ROWS_ARE_DEPTH)),         \
+                   "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]));                         \
+  }
+
+TW_DEFINE_WGMMA(Float16, "f16", 64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
+TW_DEFINE_WGMMA(BFloat16, "bf16", 64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
+TW_DEFINE_WGMMA(Float16, "f16", 128, 64, "%64", "%65", "%66", "%67", "%68", "%69, %70, %71")
+TW_DEFINE_WGMMA(BFloat16, "bf16", 128, 64, "%64", "%65", "%66", "%67", "%68", "%69, %70, %71")
+// clang-format on
+
+TW_DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TW_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until all but the latest PENDING products are done, `result` among them.
+template <int PENDING, int N>
+TW_DEVICE void wait(Accumulator<N>& result) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+#pragma unroll
+  for (int i = 0; i < result.SIZE; ++i) {
+    asm volatile("" : "+f"(result.values[i])::"memory");  // keeps the compiler from reading it any earlier
+  }
+}
+
+// Where slice number `slice` starts in a tile whose columns are the product's depth.
+template <class Tile>
+TW_DEVICE constexpr u32 slice_offset(int slice) {
+  return slice / PANEL_SLICES * Tile::PANEL_BYTES + slice % PANEL_SLICES * SLICE_COLUMNS * HALF_BYTES;
+}
+
+template <int SLICES>
+TW_DEVICE const Slice& left_operand(const Slice (&a)[SLICES], int slice) {
+  return a[slice];
+}
+
+template <int DEPTH>
+TW_DEVICE Descriptor left_operand(const SwizzledTile<ROWS, DEPTH>& a, int slice) {
+  return Descriptor::of(a) + slice_offset<SwizzledTile<ROWS, DEPTH>>(slice);
+}
+
+// Starts d = a b^T, with `a` a tile or an array of slices.
+template <class Element, int N, int DEPTH, class Left>
+TW_DEVICE void start_times_transposed(Accumulator<N>& d, const Left& a, const SwizzledTile<N, DEPTH>& b) {
+  const Descriptor first = Descriptor::of(b);
+  fence();
+#pragma unroll
+  for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
+    issue<false>(Element(), d, left_operand(a, slice), first + slice_offset<SwizzledTile<N, DEPTH>>(slice), slice > 0);
+  }
+  commit();
+}
+
+// Starts d = a b, or d += a b.
+template <class Element, int N, int DEPTH>
+TW_DEVICE void start_times(Accumulator<N>& d, const Slice (&a)[DEPTH / SLICE_COLUMNS], const SwizzledTile<DEPTH, N>& b,
+                           bool accumulate) {
+  const Descriptor first = Descriptor::of(b);
+  fence();
+#pragma unroll
+  for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
+    issue<true>(Element(), d, a[slice], first + slice * SLICE_COLUMNS * PANEL_ROW_BYTES, accumulate || slice > 0);
+  }
+  commit();
+}
+
+}  // namespace tw::wgmma

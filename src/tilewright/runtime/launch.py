@@ -1,0 +1,70 @@
+"""Loads a compiled CUDA kernel and launches it on PyTorch's current stream, from any thread."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from tilewright.hardware.driver import check, primary_context
+from tilewright.runtime.compiler import Binary
+
+
+class DeviceContext:
+    """Driver calls go inside `with DeviceContext(index)`: a new thread has no context, and others may have any."""
+
+    def __init__(self, device: int) -> None:
+        self._context = primary_context(device)
+
+    def __enter__(self) -> None:
+        check(driver.cuCtxPushCurrent(self._context), "entering the GPU's context")
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+class LoadedKernel:
+    """A kernel on one GPU, opted in to the dynamic shared memory that it is launched with."""
+
+    def __init__(self, binary: Binary, device: int, shared_bytes: int) -> None:
+        self.name, self.device, self.shared_bytes = binary.kernel, device, shared_bytes
+        doing = f"loading {self.name} with {shared_bytes:,} bytes of dynamic shared memory"
+        with DeviceContext(device):
+            module = check(driver.cuModuleLoadData(binary.cubin), doing)
+            self.function = check(driver.cuModuleGetFunction(module, self.name.encode()), doing)
+            opt_in = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(driver.cuFuncSetAttribute(self.function, opt_in, shared_bytes), doing)
+
+
+class Launch:
+    """A launch prepared once and fired many times, inside the kernel's `DeviceContext`.
+
+    `arguments` are ctypes objects, read anew at each call, so their owner may change them in between.
+    With `overlap` the kernel may start before the one ahead of it ends, and must call `wait_for_previous_kernel`.
+    """
+
+    def __init__(
+        self, kernel: LoadedKernel, blocks: int, threads: int, arguments: Sequence[Any], *, overlap: bool = False
+    ) -> None:
+        self._function, self._device = kernel.function, kernel.device
+        self._doing = f"launching {kernel.name} with {blocks:,} blocks of {threads:,} threads"
+        self._arguments = arguments  # kept alive for the pointers below
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._pointers_address = ctypes.addressof(self._pointers)
+        self._stream = 0
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        if overlap:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def __call__(self) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if stream != self._stream:
+            self._stream = self._config.hStream = stream
+        check(driver.cuLaunchKernelEx(self._config, self._function, self._pointers_address, 0), self._doing)

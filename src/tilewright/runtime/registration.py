@@ -1,0 +1,85 @@
+"""Makes a function a torch operator, so that `torch.compile` and other tracers see it as one node."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.runtime.device import uses_kernels
+
+Function = Callable[..., Any]
+
+# The low-level interface costs about 5 µs a call, where `torch.library.custom_op` costs 10 to 50.
+_library = torch.library.Library("tilewright", "DEF")
+
+
+class Operator:
+    """An op whose first argument is a tensor, with three implementations that all take the schema's arguments.
+
+    `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
+    "module:function", imported on first use since Triton may be absent.
+    """
+
+    def __init__(self, schema: str, *, outputs: Function, reference: Function, kernel: str) -> None:
+        self._name = schema.partition("(")[0]
+        self._reference, self._kernel_name = reference, kernel
+        self._registered = _define(schema, self._run, outputs)
+        self._mutates = self._registered._schema.is_mutable
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            for argument in arguments:
+                if isinstance(argument, torch.Tensor) and argument.requires_grad:
+                    if self._mutates:
+                        _refuse_gradient(argument, self._name)
+                    return _WithoutGradient.apply(self._registered, self._name, *arguments)
+        return self._registered(*arguments)
+
+    def implementation(self, tensor: torch.Tensor) -> Function:
+        """What serves tensors on this one's device."""
+        return self._kernel if uses_kernels(tensor) else self._reference
+
+    @functools.cached_property
+    def _kernel(self) -> Function:
+        return pkgutil.resolve_name(self._kernel_name)
+
+    def _run(self, *arguments: Any) -> Any:
+        with torch._C._DisableAutocast():  # our kernels keep their inputs' dtype, so PyTorch's must too
+            return self.implementation(arguments[0])(*arguments)
+
+
+def _define(schema: str, run: Function, outputs: Function) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilewright::{name}", outputs, lib=_library)
+    return getattr(torch.ops.tilewright, name).default
+
+
+def _refuse_gradient(_: torch.Tensor, name: str, *__: Any) -> None:
+    raise NotImplementedError(f"tilewright.{name} has no gradient; call it under torch.no_grad() or detach its inputs")
+
+
+# An operator itself, so that a compiled graph raises when its backward runs, not when it is traced.
+_missing_gradient = _define(
+    "missing_gradient(Tensor gradient, str name, Tensor like) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, name, like: torch.empty_like(like),
+)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Keeps the results in the autograd graph, so that a backward pass raises instead of skipping the op."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Any, name: str, *arguments: Any) -> Any:
+        ctx.name = name
+        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in arguments))
+        results = operator(*arguments)
+        return tuple(results) if isinstance(results, list) else results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(_missing_gradient(gradients[0], ctx.name, x) if needed else None for x, needed in inputs)

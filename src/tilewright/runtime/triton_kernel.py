@@ -1,0 +1,64 @@
+"""Triton kernels, cached with the CUDA ones and launched on their tensors' device."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tilewright.runtime import cache
+from tilewright.runtime.device import gpu_of
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_cache_setting = threading.Lock()  # Triton's cache folder is one setting for the whole process
+
+
+class _CachedJitFunction(triton.JITFunction):
+    """Compiles into a sealed entry of our cache; Triton's own would neither announce nor repair itself."""
+
+    def _do_compile(self, specialization: str, *arguments: Any) -> Any:
+        target = triton.runtime.driver.active.get_current_target()
+        key = (self.cache_key, specialization, target, triton.__version__)
+        with _cache_setting, cache.entry(self.__name__, *key) as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = str(folder)
+            return super()._do_compile(specialization, *arguments)
+
+
+class TritonKernel:
+    """A kernel whose last parameter is `OVERLAP`, which it hands to `follow_previous_kernel`."""
+
+    def __init__(self, function: Callable[..., None], lengths: Sequence[str]) -> None:
+        jit = triton.jit if INTERPRETED else _CachedJitFunction
+        self.function = jit(function, do_not_specialize=lengths)
+
+    def launch(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if 0 in grid:
+            return
+        overlap = gpu_of(device).capability >= (9, 0)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            self.function.run(*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False)
+
+
+def triton_kernel(*, lengths: Sequence[str] = ()) -> Callable[[Callable[..., None]], TritonKernel]:
+    """`triton.jit` for an entry point. Triton recompiles for integers that are 1 or divide by 16, except `lengths`."""
+    return lambda function: TritonKernel(function, lengths)
+
+
+@triton.jit
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Call before the first access to memory: from Hopper on, a kernel starts while the one before it still runs."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+def _interpreted_range(start: Any, stop: Any, step: int) -> range:
+    start, stop = (bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in (start, stop))
+    return range(start, stop, step)
+
+
+# For loops with a run-time bound: under NumPy 2.4, the interpreter of Triton 3.6 cannot pass one to `range`.
+steps = _interpreted_range if INTERPRETED else tl.range

@@ -1,0 +1,78 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    # Triton reads this once, on import. Each test then sets it as it needs, which is what picks kernel or reference.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import tilewright.runtime.triton_kernel  # noqa: F401
+
+    del os.environ["TRITON_INTERPRET"]
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and not (HAS_GPU and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("Triton compiles in this process; hide the GPU with CUDA_VISIBLE_DEVICES= to interpret")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_poisoned_outputs(monkeypatch):
+    """Every op allocates with `new_empty`. Filling that with NaN shows any element that a kernel fails to write."""
+    torch.manual_seed(0)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        if type(tensor) is not torch.Tensor:  # a tracer's
+            return tensor
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 111)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def _device(mode, monkeypatch):
+    if mode == "interpreter":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cuda" if mode == "gpu" else "cpu"
+
+
+@pytest.fixture(params=["reference", INTERPRETER, GPU])
+def device(request, monkeypatch):
+    """Runs a test on each implementation."""
+    return _device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[INTERPRETER, GPU])
+def kernel_device(request, monkeypatch):
+    return _device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", GPU])
+def fast_device(request, monkeypatch):
+    """For tests too large for the interpreter."""
+    return _device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=str)
+def dtype(request):
+    if request.param == torch.bfloat16 and "interpreter" in request.node.callspec.params.values():
+        pytest.skip("the interpreter truncates to bfloat16 instead of rounding")
+    return request.param
