@@ -1,0 +1,39 @@
+// Attention forward for Hopper: a persistent block of one producer and two or three consumer warpgroups.
+// layout.cuh says who owns which buffer.
+#include "hopper/consumer.cuh"
+#include "hopper/producer.cuh"
+
+using namespace tw;
+using namespace tw::attention;
+
+extern __shared__ SharedMemory shared_memory[];
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    hopper_attention(const __grid_constant__ QueryView q, const __grid_constant__ KeyView k,
+                     const __grid_constant__ KeyView v, const __grid_constant__ OutputView out,
+                     const __grid_constant__ Problem problem) {
+  SharedMemory& shared = shared_memory[0];
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    q.map.prefetch_descriptor();
+    k.map.prefetch_descriptor();
+    v.map.prefetch_descriptor();
+    for (auto& pipeline : shared.q) {
+      pipeline.init(WARPGROUP_WARPS);
+    }
+    shared.k.init(CONSUMER_WARPS);
+    shared.v.init(CONSUMER_WARPS);
+    fence_barrier_init();
+  }
+  __syncthreads();
+
+  const int warp = uniform(threadIdx.x / WARP_SIZE);
+  const int lane = threadIdx.x % WARP_SIZE;
+  if (warp < WARPGROUP_WARPS) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0 && elect_one()) Producer{q, k, v, problem, shared}.run();
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer{out, problem, shared, warp / WARPGROUP_WARPS - 1, warp % WARPGROUP_WARPS, lane}.run();
+  }
+}

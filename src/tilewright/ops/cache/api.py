@@ -1,0 +1,44 @@
+import torch
+
+from tilewright.ops import checks
+from tilewright.ops.cache import layout, reference
+from tilewright.runtime.registration import Operator
+
+
+def append_to_cache(
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    starts: torch.Tensor | int,
+    *,
+    block_table: torch.Tensor | None = None,
+) -> None:
+    """Writes k and v, (batch, tokens, kv_heads, dim), into the caches in place, from slot `starts[b]` on.
+
+    `starts` is one integer for the whole batch, or a tensor. Starts on the host that overflow the cache are an
+    error; those on a GPU cannot be read without stalling, so their tokens that do not fit are dropped.
+    """
+    checks.require_tensor("k_cache", k_cache)
+    for name, tensor in (("v_cache", v_cache), ("k", k), ("v", v)):
+        checks.require_beside(name, tensor, "k_cache", k_cache)
+    checks.require_shape("k", k, batch=None, tokens=None, kv_heads=None, dim=None)
+    batch, tokens = k.shape[:2]
+    layout.check_cache(k_cache, v_cache, block_table, batch)
+    checks.require_shape("k", k, batch=batch, tokens=tokens, kv_heads=k_cache.shape[2], dim=k_cache.shape[3])
+    checks.require_shape("v", v, batch=batch, tokens=tokens, kv_heads=v_cache.shape[2], v_dim=v_cache.shape[3])
+    if isinstance(starts, int):
+        reference.require_room(starts, tokens, layout.capacity(k_cache, block_table))
+        starts = k.new_full((batch,), starts, dtype=torch.int32)
+    checks.require_beside("starts", starts, "k_cache", k_cache, checks.INDICES)
+    checks.require_shape("starts", starts, batch=batch)
+    APPEND_TO_CACHE(k_cache, v_cache, k, v, starts, block_table)
+
+
+APPEND_TO_CACHE = Operator(
+    "append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor starts, Tensor? block_table)"
+    " -> ()",
+    outputs=lambda *_: None,
+    reference=reference.append_to_cache,
+    kernel="tilewright.ops.cache.kernel:launch",
+)

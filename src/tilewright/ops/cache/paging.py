@@ -1,0 +1,44 @@
+"""How Triton kernels find a token in a cache of either shape."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.cache import layout
+
+LENGTHS = ["block_table", "table_stride", "pages", "capacity"]
+
+
+def arguments(cache: torch.Tensor, block_table: torch.Tensor | None) -> dict[str, Any]:
+    """What a kernel takes by these names and hands on to `locate`."""
+    if block_table is not None and block_table.stride(1) != 1:
+        block_table = block_table.contiguous()
+    return {
+        "block_table": block_table,
+        "table_stride": 0 if block_table is None else block_table.stride(0),
+        "pages": cache.shape[0],
+        "capacity": layout.capacity(cache, block_table),
+        "PAGE_SIZE": 0 if block_table is None else cache.shape[1],
+    }
+
+
+@triton.jit
+def locate(
+    sequence: tl.tensor,
+    slots: tl.tensor,
+    wanted: tl.tensor,
+    block_table: tl.tensor | None,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The cache's first two indices for these slots, and which of the wanted ones lie on a page that exists."""
+    if block_table is None:
+        outer, inner = sequence, slots
+    else:
+        outer = tl.load(block_table + sequence.to(tl.int64) * table_stride + slots // PAGE_SIZE, mask=wanted, other=0)
+        inner = slots % PAGE_SIZE
+        wanted &= (outer >= 0) & (outer < pages)
+    return outer, inner, wanted

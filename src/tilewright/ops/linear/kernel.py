@@ -1,0 +1,89 @@
+"""The GEMV: a program owns a few rows of the weight, and its lanes read along them 16 bytes at a time."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
+from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
+
+MOST_TOKENS = 4
+FEATURES_PER_PROGRAM = 2
+LARGEST_STEP = 2048
+AHEAD = 1
+
+
+def launch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    features, width = weight.shape
+    tokens = x.shape[:-1].numel()
+    if not 0 < tokens <= MOST_TOKENS or weight.numel() == 0 or weight.stride(1) != 1:
+        return F.linear(x, weight, bias)
+    out = x.new_empty((*x.shape[:-1], features))
+    block_tokens = triton.next_power_of_2(tokens)
+    step = min(max(triton.next_power_of_2(width), 256), LARGEST_STEP // min(block_tokens, 2))
+    gemv.launch(
+        x.device,
+        (triton.cdiv(features, FEATURES_PER_PROGRAM),),
+        rows(x),
+        view(weight),
+        None if bias is None else view(bias),
+        rows(out),
+        tokens,
+        features,
+        width,
+        BLOCK_TOKENS=block_tokens,
+        BLOCK_FEATURES=FEATURES_PER_PROGRAM,
+        STEP=step,
+        AHEAD=AHEAD,
+        num_warps=min(step // 256, 4),
+    )
+    return out
+
+
+@triton_kernel(lengths=["tokens"])
+def gemv(
+    x: Rows,
+    weight: View,
+    bias: View | None,
+    out: Rows,
+    tokens: tl.tensor,
+    features: tl.tensor,
+    width: tl.tensor,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_FEATURES: tl.constexpr,
+    STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.arange(0, BLOCK_TOKENS)[:, None, None]
+    feature = tl.program_id(0) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :, None]
+    if OVERLAP and AHEAD:
+        _prefetch_to_l2(weight, tl.minimum(feature, features - 1), width, AHEAD)
+    follow_previous_kernel(OVERLAP)
+
+    products = tl.zeros([BLOCK_TOKENS, BLOCK_FEATURES, STEP], tl.float32)
+    for start in steps(0, width, STEP):
+        column = start + tl.arange(0, STEP)[None, None, :]
+        weights = tl.load(
+            at(weight, (feature, column)),
+            mask=(feature < features) & (column < width),
+            other=0.0,
+            eviction_policy="evict_first",  # read once, where x is read by every program
+        )
+        inputs = tl.load(row_of(x, token, (column,)), mask=(token < tokens) & (column < width), other=0.0)
+        products += weights.to(tl.float32) * inputs.to(tl.float32)
+
+    sums = tl.sum(products, 2, keep_dims=True)
+    if bias is not None:
+        sums += tl.load(at(bias, (feature,)), mask=feature < features).to(tl.float32)
+    tl.store(row_of(out, token, (feature,)), sums, mask=(token < tokens) & (feature < features))
+
+
+@triton.jit
+def _prefetch_to_l2(weight: View, feature: tl.tensor, width: tl.tensor, AHEAD: tl.constexpr) -> None:
+    """Keeps memory busy while the previous kernel ends. Safe even if that kernel writes the weight: L2 is coherent."""
+    LINE: tl.constexpr = (1024 if AHEAD != 2 else 512) // weight.base.dtype.element_ty.primitive_bitwidth
+    for start in steps(0, width if AHEAD != 3 else 1, 64 * LINE):
+        lines = at(weight, (feature, tl.minimum(start + tl.arange(0, 64)[None, None, :] * LINE, width - 1)))
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

@@ -1,0 +1,56 @@
+"""Compiles the Triton kernels for the card named on the command line, with no GPU, and prints what came of it.
+
+A program of its own, since a process either interprets Triton or compiles it.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tilewright as tw
+from op_calls import calls
+from tilewright.hardware.gpus import GPUS
+from tilewright.runtime import registration
+from tilewright.runtime.triton_kernel import _CachedJitFunction
+
+gpu = GPUS["a100"] = GPUS[sys.argv[1]]  # the card that CPU tensors stand for
+compiled = {}
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
+
+
+def compile_only(function, *arguments, **options):
+    kernel = triton.JITFunction.run(function, *arguments, **options | {"warmup": True})
+    compiled[kernel.hash] = {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "ptx": kernel.asm["ptx"]}
+
+
+def run_all(**options):
+    for function, tensors in calls("cpu", **options).values():
+        function(*tensors)
+
+
+triton.runtime.driver.set_active(Driver())
+registration.uses_kernels = lambda tensor: True
+_CachedJitFunction.run = compile_only
+
+run_all(dtype=torch.bfloat16)
+before = len(compiled)
+for length in (17, 32, 33, 64, 127):
+    run_all(dtype=torch.bfloat16, length=length)
+recompiles = len(compiled) - before
+run_all(dtype=torch.float32)
+for dtype in (torch.float16, torch.float32):  # the largest tiles
+    tw.attention(*torch.zeros(3, 1, 64, 1, 256, dtype=dtype))
+json.dump({"kernels": list(compiled.values()), "recompiles": recompiles}, sys.stdout)

@@ -1,0 +1,57 @@
+"""One call of each op, for the tests that hold for all of them."""
+
+import torch
+
+import tilewright as tw
+
+
+def append(k_cache, v_cache, k, v, starts):
+    tw.append_to_cache(k_cache, v_cache, k, v, starts)
+    return k_cache + v_cache
+
+
+def attend_paged(q, k_cache, v_cache, lengths, block_table):
+    return tw.attention_cached(q, k_cache, v_cache, lengths, block_table=block_table, causal=True)
+
+
+def calls(device, dtype=torch.float16, length=20, dim=64):
+    """Name -> (function, its tensors). The floats are new each time."""
+
+    def floats(*shape):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    def heads(batch, tokens, count=2):
+        return floats(batch, tokens, count, dim)
+
+    pages = length + 16
+    return {
+        "attention": (
+            lambda q, k, v: tw.attention(q, k, v, causal=True),
+            [heads(2, length, 4), heads(2, length), heads(2, length)],
+        ),
+        "attention_cached": (
+            attend_paged,
+            [heads(1, 1, 4), heads(pages, 16), heads(pages, 16), integers([length]), integers([list(range(pages))])],
+        ),
+        "append_to_cache": (
+            append,
+            [heads(2, length + 3), heads(2, length + 3), heads(2, length), heads(2, length), integers([0, 3])],
+        ),
+        "linear": (lambda x, weight, bias: tw.linear(x, weight, bias), [floats(1, 512), floats(16, 512), floats(16)]),
+        "rms_norm": (
+            lambda x, weight, residual: tw.rms_norm(x, weight, residual=residual)[0],
+            [floats(length, 64), floats(64), floats(length, 64)],
+        ),
+        "rope": (
+            lambda x, cos, sin, positions: tw.rope(x, cos, sin, positions),
+            [heads(1, length), floats(length, 32), floats(length, 32), integers([list(range(length))])],
+        ),
+        "swiglu": (lambda gate, up: tw.swiglu(gate, up), [floats(length, 64), floats(length, 64)]),
+        "argmax": (lambda x: tw.argmax(x), [floats(1, 5000 + length)]),
+    }
+
+
+NAMES = list(calls("meta"))

@@ -1,0 +1,94 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from op_calls import NAMES, calls
+
+pytestmark = pytest.mark.parametrize("name", NAMES)
+
+
+def fresh(tensors):
+    return [tensor.clone() for tensor in tensors]
+
+
+def test_compiles_to_one_graph(fast_device, name, monkeypatch):
+    monkeypatch.undo()
+    torch.compiler.reset()
+    function, tensors = calls(fast_device)[name]
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if fast_device == "cuda" else "aot_eager")
+    eager_inputs = fresh(tensors)
+    assert torch.equal(compiled(*tensors), function(*eager_inputs))
+    assert torch.equal(tensors[0], eager_inputs[0])
+
+
+def test_is_one_node_to_a_tracer(name):
+    function, tensors = calls("cpu")[name]
+    graph = make_fx(function, tracing_mode="symbolic")(*tensors).graph
+    assert sum(str(node.target).startswith(f"tilewright.{name}.") for node in graph.nodes) == 1
+
+
+def test_never_detaches_silently(name):
+    function, tensors = calls("cpu")[name]
+    expected = function(*fresh(tensors))
+    tensors[0].requires_grad_()
+    with torch.no_grad():
+        assert torch.equal(function(*fresh(tensors)), expected)
+    if name != "argmax":  # an index has no gradient to lose
+        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
+            function(*tensors).sum().backward()
+
+
+def test_ignores_autocast(fast_device, name):
+    function, tensors = calls(fast_device, torch.float32)[name]
+    expected = function(*fresh(tensors))
+    with torch.autocast(fast_device):
+        assert torch.equal(function(*tensors), expected)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_new_inputs(name):
+    function, tensors = calls("cuda")[name]
+    graph = torch.cuda.CUDAGraph()
+    function(*tensors)
+    with torch.cuda.graph(graph):
+        result = function(*tensors)
+    for _ in range(2):
+        new = calls("cuda")[name][1]
+        for tensor, values in zip(tensors, new, strict=True):
+            tensor.copy_(values)
+        graph.replay()
+        assert torch.equal(result, function(*new))
+
+
+@pytest.mark.gpu
+def test_runs_in_order_on_a_side_stream(name):
+    (function, tensors), (_, new) = calls("cuda")[name], calls("cuda")[name]
+    expected = function(*fresh(new))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a launch on any other stream would overtake the copies
+        for tensor, values in zip(tensors, new, strict=True):
+            tensor.copy_(values)
+        assert torch.equal(function(*tensors), expected)
+
+
+@pytest.mark.gpu
+def test_runs_from_new_threads(name, monkeypatch):
+    monkeypatch.undo()  # poisoning would give the thread a context before the op needs one
+    cases = [calls("cuda")[name] for _ in range(16)]
+    expected = [function(*fresh(tensors)) for function, tensors in cases]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: case[0](*case[1]), cases))
+    assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.gpu
+def test_never_waits_for_the_gpu(name):
+    function, tensors = calls("cuda")[name]
+    function(*tensors)
+    torch.cuda._sleep(2_000_000_000)
+    function(*tensors)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()

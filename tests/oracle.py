@@ -1,0 +1,72 @@
+"""Each op written naively. In float64 that is the truth; in the dtype under test, it is PyTorch's own error."""
+
+import torch
+import torch.nn.functional as F
+
+
+def attention(q, k, v, causal=False, scale=None, window=None, return_lse=False):
+    queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
+    k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
+    ahead = (torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)).to(q.device)
+    left, right = window or (None, None)
+    hidden = (ahead > 0) & causal
+    if left is not None:
+        hidden |= ahead < -left
+    if right is not None:
+        hidden |= ahead > right
+    scores = scores.masked_fill(hidden, -torch.inf)
+    out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).masked_fill(hidden, 0), v)
+    return (out, scores.logsumexp(-1)) if return_lse else out
+
+
+def rms_norm(x, weight, eps=1e-6):
+    wide = x if x.dtype == torch.float64 else x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight.to(x.dtype)
+
+
+def rope(x, cos, sin, positions, interleaved=False):
+    cos, sin = (table.to(x.dtype)[positions.long()].unsqueeze(-2) for table in (cos, sin))
+    turning, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned, rest], -1)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def linear(x, weight, bias=None):
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+def widened(arguments):
+    return [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in arguments]
+
+
+def row_errors(result, truth):
+    """Relative to each row's norm, so one bad row cannot hide among good ones. A zero row must be exactly zero."""
+    return (result.double() - truth).norm(dim=-1) / truth.norm(dim=-1).clamp(min=1e-300)
+
+
+def assert_accurate(result, naive, *arguments, **options):
+    """Every row is within twice the error of PyTorch's worst row, or one rounding if PyTorch happens to be exact."""
+    truth, own = naive(*widened(arguments), **options), naive(*arguments, **options)
+    assert (result.shape, result.dtype) == (own.shape, own.dtype)
+    if result.numel():
+        bound = max(2 * row_errors(own, truth).max().item(), torch.finfo(result.dtype).eps)
+        worst = row_errors(result, truth).max().item()
+        assert worst <= bound, f"a row is off by {worst:.3g}; the bound is {bound:.3g}"
+
+
+def assert_lse_accurate(lse, q, k, v, **options):
+    """It is float32 whatever the inputs are, so the yardstick is PyTorch in float32, at no finer than a few ulps."""
+    _, truth = attention(*widened((q, k, v)), **options, return_lse=True)
+    _, own = attention(q.float(), k.float(), v.float(), **options, return_lse=True)
+    assert (lse.shape, lse.dtype) == (truth.shape, torch.float32)
+    seen = truth.isfinite()
+    assert (lse[~seen] == -torch.inf).all()
+    if seen.any():
+        ulp = torch.finfo(torch.float32).eps * max(truth[seen].abs().max().item(), 1)
+        assert (lse - truth)[seen].abs().max() <= max(2 * (own - truth)[seen].abs().max(), 8 * ulp)
