@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its result, then returns figures as plain data."""

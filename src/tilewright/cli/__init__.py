@@ -1,0 +1,31 @@
+"""The command line. Commands parse and print, and import what is slow only when they run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import tilewright
+from tilewright.cli import bench, generate, info
+from tilewright.cli.output import note
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate.generate)
+app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """GPU kernels for transformers, and an LLM engine that runs on them."""
+    if version:
+        print(tilewright.__version__)
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="tilewright")
+    except (ValueError, OSError, MemoryError) as error:  # the kinds that a user can cause
+        note(f"error: {' '.join(str(error).split()) or type(error).__name__}")
+        sys.exit(1)

@@ -1,0 +1,87 @@
+from typing import Annotated, Any, Literal
+
+import typer
+
+from tilewright.cli.generate import Device, Dtype
+from tilewright.cli.output import AsJson, print_json, print_table, progress
+
+app = typer.Typer(no_args_is_help=True, help="Measure speed beside the peers.")
+
+
+@app.command()
+def attention(
+    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128]")] = None,
+    length: Annotated[list[int] | None, typer.Option(min=1, help="May repeat.  [default: 1024, 4096, 16384]")] = None,
+    dtype: Annotated[Literal["bfloat16", "float16"], typer.Option(help="Of q, k and v.")] = "bfloat16",
+    sustained: Annotated[bool, typer.Option(help="Also run back to back, until the card throttles.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
+    import torch
+
+    from tilewright.bench import attention as benchmark
+    from tilewright.bench import machine
+
+    card = machine.device_name(machine.require_gpu("attention"))
+    cases = benchmark.cases(dim or (64, 128), length or (1024, 4096, 16384))
+    results = [benchmark.throughput(case, getattr(torch, dtype), sustained) for case in progress(cases, "Measuring")]
+    host = benchmark.host_microseconds(getattr(torch, dtype))
+    if as_json:
+        context = {"device": card, "versions": machine.versions(), "dtype": dtype}
+        print_json({**context, "cases": results, "host_microseconds": host})
+        return
+    for pace in ("burst", "sustained") if sustained else ("burst",):
+        rows = (_attention_row(result, result[f"{pace}_tflops"]) for result in results)
+        columns = ("dim", "mask", "length", "tilewright", "cuDNN", "flash", "ratio to the faster")
+        print_table(columns, rows, f"{pace.capitalize()} TFLOP/s, {dtype}, {card}")
+        print()
+    print("Host time a call:", ", ".join(f"{name} {taken:.1f} µs" for name, taken in host.items()))
+    print(f"Memory beyond the output: at most {max(result['extra_bytes'] for result in results):,} bytes")
+
+
+def _attention_row(case: dict[str, Any], tflops: dict[str, float]) -> tuple[object, ...]:
+    peers = [rate for name, rate in tflops.items() if name != "tilewright"]
+    rates = (f"{tflops[name]:.0f}" if name in tflops else "-" for name in ("tilewright", "cudnn", "flash"))
+    ratio = f"{tflops['tilewright'] / max(peers):.3f}" if peers else "-"
+    return case["dim"], "causal" if case["causal"] else "full", case["length"], *rates, ratio
+
+
+@app.command()
+def decode(
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A checkpoint, or a shape with random weights: 135m, 1b or 8b. May repeat.  "
+            "[default: 135m, and 1b on a GPU]"
+        ),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="New tokens, after a prompt of 32.")] = 256,
+    peer: Annotated[bool, typer.Option("--peer", help="Also run transformers' generate, greedy.")] = False,
+    device: Device = None,
+    dtype: Dtype = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Tokens per second through LLM.generate, at batch 1."""
+    from tilewright.bench import decode as benchmark
+    from tilewright.bench import machine
+    from tilewright.engine.placement import choose_device
+
+    models = model or (["135m", "1b"] if choose_device(device).type == "cuda" else ["135m"])
+    results = [
+        benchmark.measure(name, device=device, dtype=dtype, tokens=tokens, peer=peer)
+        for name in progress(models, "Measuring")
+    ]
+    if as_json:
+        print_json({"versions": machine.versions(), "models": results})
+        return
+    rows = (
+        (
+            result["model"],
+            result["dtype"],
+            *(f"{rate:.1f}" for rate in result["tokens_per_second"].values()),
+            f"{result['share_of_bandwidth']:.0%}" if result["share_of_bandwidth"] else "-",
+        )
+        for result in results
+    )
+    columns = ("model", "dtype", *results[0]["tokens_per_second"], "share of bandwidth")
+    print_table(columns, rows, f"Tokens/s, {results[0]['device']}")

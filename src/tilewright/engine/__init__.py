@@ -1,0 +1,1 @@
+"""Turns prompts into text: requests, the paged cache, graph capture, sampling and detokenizing."""

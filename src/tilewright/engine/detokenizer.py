@@ -1,0 +1,45 @@
+"""Turns tokens into text as they come, releasing only what later tokens cannot change."""
+
+from collections.abc import Callable, Sequence
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """Holds back a character whose bytes are still arriving, and text that may turn out to be a stop string."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]) -> None:
+        self.stopped = False
+        self._decode, self._stop = decode, stop
+        self._held = ""
+        # A token's text can depend on the ones before it (a leading space is dropped), so some are decoded with it.
+        self._context = list(prompt[-CONTEXT_TOKENS:])
+        if INCOMPLETE in decode(self._context):
+            self._context = []
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or text.endswith(INCOMPLETE):
+            return ""
+        self._context, self._pending = self._pending, []
+        return self._release(text)
+
+    def finish(self) -> str:
+        """Whatever is still held, now that nothing follows it."""
+        return "" if self.stopped else self._release(self._pending_text()) + self._held
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [text.index(stop) for stop in self._stop if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop))
+        cut = next(undecided, len(text))
+        self._held = text[cut:]
+        return text[:cut]

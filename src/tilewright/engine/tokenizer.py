@@ -1,0 +1,66 @@
+"""A checkpoint's tokenizer and chat template. It may have neither: token ids need none."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from tilewright.models.checkpoint import Checkpoint
+
+Messages = Sequence[Mapping[str, Any]]
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class NoChatTemplateError(ValueError):
+    pass
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        self._name = checkpoint.name
+        self._loaded = _load(checkpoint, config) if any(map(checkpoint.has, _FILES)) else None
+        generation = checkpoint.read_json("generation_config.json") if checkpoint.has("generation_config.json") else {}
+        self.stop_tokens: set[int] = set()
+        for ids in (generation.get("eos_token_id"), config.eos_token_id, getattr(self._loaded, "eos_token_id", None)):
+            self.stop_tokens.update([ids] if isinstance(ids, int) else ids or ())
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        text.encode()  # names a lone surrogate, where the tokenizer would only say that it wants a string
+        return self._required().encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+            raise ValueError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
+        if not self._required().chat_template:
+            raise NoChatTemplateError(f"{self._name} has no chat template")
+        try:
+            text = self._required().apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template of {self._name} refused the messages: {error}") from error
+        return self.encode(text, add_special_tokens=False)  # the template has placed them
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self._loaded is None:
+            return ""
+        # The clean-up rewrites text around punctuation, which a stream would already have sent.
+        return self._loaded.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _required(self) -> Any:
+        if self._loaded is None:
+            raise FileNotFoundError(f"tokenizer.json is missing from {self._name}; without it, prompts must be ids")
+        return self._loaded
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _load(checkpoint: Checkpoint, config: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        for name in filter(checkpoint.has, ("tokenizer_config.json", "tokenizer.json")):
+            checkpoint.read_json(name)  # names the file, if one is not JSON
+        raise ValueError(f"the tokenizer files of {checkpoint.name} could not be read: {error}") from error

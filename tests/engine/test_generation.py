@@ -1,0 +1,141 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tilewright as tw
+import tiny_models
+
+GREEDY = tw.SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_models.save(tmp_path)
+
+
+@pytest.fixture
+def llm(model, tmp_path, fast_device):
+    with tw.LLM(tmp_path, device=fast_device, max_length=64, cache_tokens=128) as llm:
+        yield llm
+        assert llm._pool.free_pages == llm._pool.pages
+
+
+def test_greedy_tokens_and_logprobs_are_transformers(model, tmp_path, device):
+    prompt = [5, 6, 7]
+    (completion,) = tw.LLM(tmp_path, device=device).generate([prompt], replace(GREEDY, max_tokens=4, logprobs=True))
+    best = tiny_models.their_logits(model, prompt + completion.token_ids[:-1], len(prompt)).log_softmax(-1).max(-1)
+    assert completion.token_ids == best.indices.tolist()
+    assert completion.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def test_each_prompt_has_its_own_params_and_place(llm):
+    prompts, params = ["one", [1, 2, 3], "three"], [replace(GREEDY, max_tokens=n) for n in (1, 20, 5)]
+    together = llm.generate(prompts, params)
+    assert together == [llm.generate([prompt], each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    assert [len(completion.token_ids) for completion in together] == [1, 20, 5]
+    assert llm.generate([]) == []
+
+
+def test_a_stream_joins_to_the_decoded_tokens(llm):
+    params = replace(GREEDY, temperature=1, seed=3)
+    (completion,) = llm.generate("héllo", params)
+    stream = llm.stream("héllo", params)
+    assert "".join(stream) == completion.text
+    assert stream.completion == completion
+    assert completion.text == tiny_models.byte_tokenizer().decode(completion.token_ids, skip_special_tokens=True)
+
+
+def test_chat_goes_through_the_template(llm):
+    assert llm.chat([{"role": "user", "content": "Hi"}], GREEDY) == llm.generate("[user]Hi>", GREEDY)[0]
+    with pytest.raises(ValueError, match="messages must be"):
+        llm.chat("Hi")
+
+
+def test_every_stop_token_of_the_generation_config_stops(llm, tmp_path):
+    tokens = llm.generate("a", GREEDY)[0].token_ids
+    tiny_models.edit_json(tmp_path / "generation_config.json", eos_token_id=[tiny_models.EOS, tokens[3]])
+    stopping = tw.LLM(tmp_path, device=llm.device)
+    (completion,) = stopping.generate("a", replace(GREEDY, ignore_eos=False))
+    assert (completion.token_ids, completion.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
+    assert stopping.generate("a", GREEDY)[0].token_ids == tokens
+
+
+def test_a_stop_string_ends_the_text_before_it(llm):
+    text = llm.generate("a", GREEDY)[0].text
+    (completion,) = llm.generate("a", replace(GREEDY, stop=text[5:8]))
+    assert (completion.text, completion.finish_reason) == (text.partition(text[5:8])[0], "stop")
+
+
+def test_max_length_ends_a_completion_and_refuses_a_prompt(llm):
+    (completion,) = llm.generate([[1] * 60], GREEDY)
+    assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
+    with pytest.raises(ValueError, match="too long: 64 tokens, where max_length is 64"):
+        llm.stream([1] * 64)
+
+
+def test_a_seed_repeats_and_no_seed_follows_torch(llm):
+    def tokens(seed, torch_seed):
+        torch.manual_seed(torch_seed)
+        return llm.generate("a", replace(GREEDY, temperature=1, seed=seed))[0].token_ids
+
+    assert tokens(0, 1) == tokens(0, 2) != tokens(1, 1)
+    assert tokens(None, 1) == tokens(None, 1) != tokens(None, 2)
+
+
+def test_open_streams_and_threads_do_not_disturb_each_other(llm):
+    expected = [completion.text for completion in llm.generate(["a", "b"], GREEDY)]
+    paused = llm.stream("a", GREEDY)
+    first = next(paused)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0].text, "ab")) == expected
+    assert first + "".join(paused) == expected[0]
+
+
+def test_a_full_cache_says_so_and_closing_a_stream_frees_it(llm):
+    streams = [llm.stream([1] * 50, GREEDY) for _ in range(2)]
+    assert all(map(next, streams))
+    with pytest.raises(MemoryError, match="cache of 128 tokens is full"):
+        llm.generate("a", GREEDY)
+    streams[0].close()
+    assert llm.generate("a", GREEDY)[0].token_ids
+    streams.clear()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "error", "message"),
+    [
+        ("", ValueError, "the prompt is empty"),
+        ([[1, 257]], ValueError, "token id 257"),
+        ([[-1]], ValueError, "token id -1"),
+        ([1, 2], TypeError, "generate takes a list of prompts"),
+        ("\udcff", ValueError, "surrogates not allowed"),
+    ],
+)
+def test_bad_prompts_are_named(llm, prompts, error, message):
+    with pytest.raises(error, match=message):
+        llm.generate(prompts)
+
+
+def test_inference_mode_on_either_side(model, tmp_path, fast_device):
+    with torch.inference_mode():
+        llm = tw.LLM(tmp_path, device=fast_device)
+        inside = llm.generate("a", GREEDY)
+    assert llm.generate("a", GREEDY) == inside
+
+
+def test_a_closed_llm_says_so(llm):
+    llm.close()
+    with pytest.raises(ValueError, match="closed"):
+        llm.generate("a")
+
+
+@pytest.mark.gpu
+def test_closing_frees_the_card(model, tmp_path):
+    tw.LLM(tmp_path).close()
+    before = torch.cuda.memory_allocated()
+    with tw.LLM(tmp_path) as llm:
+        assert torch.cuda.memory_allocated() > before
+    assert llm.device.type == "cuda"
+    assert torch.cuda.memory_allocated() == before

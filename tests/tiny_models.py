@@ -1,0 +1,52 @@
+"""Small checkpoints with random weights, saved by transformers."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+EOS = 256
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+
+
+def byte_tokenizer():
+    """One token for each byte, and an end token."""
+    vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE)
+
+
+def save(folder, *, tokenizer=True, max_shard_size="1GB", **changes):
+    """Returns transformers' model, to compare with."""
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"num_hidden_layers": 2, "vocab_size": 257, "max_position_embeddings": 300, "head_dim": 32}
+    model = LlamaForCausalLM(LlamaConfig(**shape | {"bos_token_id": None, "eos_token_id": EOS} | changes)).eval()
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        parameter.normal_(mean=float("norm" in name), std=0.15)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if changes.get(key, True) is not None}))
+
+
+@torch.inference_mode()
+def logits_along(llm, tokens, prompt_length):
+    """The logits after the prompt and after each later token, through prefill and then decode steps."""
+    pages = list(reversed(range(llm._pool.pages)))[: len(tokens) // 16 + 1]
+    rows = [llm._runner.prefill(tokens[:prompt_length], pages)]
+    rows += [llm._runner.decode(tokens[i], i, pages).clone() for i in range(prompt_length, len(tokens))]
+    return torch.stack(rows).cpu()
+
+
+def their_logits(model, tokens, prompt_length):
+    with torch.no_grad():
+        return model(torch.tensor([tokens], device=model.device)).logits[0, prompt_length - 1 :].cpu()
