@@ -23,10 +23,24 @@ def test_compiles_to_one_graph(fast_device, name, monkeypatch):
     assert torch.equal(tensors[0], eager_inputs[0])
 
 
-def test_is_one_node_to_a_tracer(name):
-    function, tensors = calls("cpu")[name]
-    graph = make_fx(function, tracing_mode="symbolic")(*tensors).graph
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}, {"tracing_mode": "symbolic"}], ids=str)
+def test_is_one_node_to_a_tracer(fast_device, name, options):
+    function, tensors = calls(fast_device)[name]
+    graph = make_fx(function, **options)(*tensors).graph
     assert sum(str(node.target).startswith(f"tilewright.{name}.") for node in graph.nodes) == 1
+
+
+def test_meta_tensors_give_the_shape(name):
+    (function, tensors), (_, on_meta) = calls("cpu")[name], calls("meta")[name]
+    assert function(*on_meta).shape == function(*tensors).shape
+
+
+def test_a_lazily_negated_view_counts_as_negated(device, name):
+    function, tensors = calls(device, length=4)[name]
+    negated = fresh(tensors)
+    last = max(i for i, tensor in enumerate(tensors) if tensor.is_floating_point())
+    negated[last] = torch._neg_view(-tensors[last])
+    assert torch.equal(function(*negated), function(*tensors))
 
 
 def test_never_detaches_silently(name):

@@ -11,7 +11,7 @@ def check(*arguments):
     oracle.assert_accurate(tw.linear(*arguments), oracle.linear, *arguments)
 
 
-@pytest.mark.parametrize("leading", [(), (1, 1), (2,), (3,), (2, 2), (40,), (0,)])
+@pytest.mark.parametrize("leading", [(), (1, 1), (2,), (3,), (8, 5), (0,)])
 def test_matches_the_oracle(device, dtype, leading):
     x, weight, bias = (torch.randn(s, device=device, dtype=dtype) for s in ((*leading, 2576), (65, 2576), (65,)))
     check(x, weight, bias)

@@ -37,7 +37,7 @@ def installed_gpu(index: int) -> Gpu:
     """A GPU of this machine, as its driver describes it."""
 
     def attribute(name: str) -> int:
-        which = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return check(driver.cuDeviceGetAttribute(which, _device(index)), f"reading {name}")
 
     name = check(driver.cuDeviceGetName(256, _device(index)), "reading the GPU's name").split(b"\0")[0].decode()

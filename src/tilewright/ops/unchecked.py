@@ -1,6 +1,6 @@
-"""The ops with no checks and no dispatcher, for callers whose arguments are right by construction.
+"""The ops with no checks, for callers whose arguments are right by construction.
 
-On a CPU those two take a quarter of a small model's decode step. Tracers and autograd do not see these calls.
+On a CPU, the checks are a noticeable part of a small model's decode step. Tracers and autograd do not see these calls.
 """
 
 import torch

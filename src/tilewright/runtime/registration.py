@@ -13,6 +13,10 @@ Function = Callable[..., Any]
 
 # The low-level interface costs about 5 µs a call, where `torch.library.custom_op` costs 10 to 50.
 _library = torch.library.Library("tilewright", "DEF")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_EVERYDAY_KEYS = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
+)
 
 
 class Operator:
@@ -29,13 +33,16 @@ class Operator:
         self._mutates = self._registered._schema.is_mutable
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.is_grad_enabled():
-            for argument in arguments:
-                if isinstance(argument, torch.Tensor) and argument.requires_grad:
+        # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
+        direct = not torch.compiler.is_dynamo_compiling() and not _is_being_traced()
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                if argument.requires_grad and torch.is_grad_enabled():
                     if self._mutates:
                         _refuse_gradient(argument, self._name)
                     return _WithoutGradient.apply(self._registered, self._name, *arguments)
-        return self._registered(*arguments)
+                direct = direct and type(argument) in _PLAIN_TYPES and not argument.is_neg()
+        return self._run(*arguments) if direct and not arguments[0].is_meta else self._registered(*arguments)
 
     def implementation(self, tensor: torch.Tensor) -> Function:
         """What serves tensors on this one's device."""
@@ -46,8 +53,15 @@ class Operator:
         return pkgutil.resolve_name(self._kernel_name)
 
     def _run(self, *arguments: Any) -> Any:
-        with torch._C._DisableAutocast():  # our kernels keep their inputs' dtype, so PyTorch's must too
-            return self.implementation(arguments[0])(*arguments)
+        if uses_kernels(arguments[0]):
+            return self._kernel(*arguments)
+        with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
+            return self._reference(*arguments)
+
+
+def _is_being_traced() -> bool:
+    """make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key for their thread."""
+    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_EVERYDAY_KEYS)
 
 
 def _define(schema: str, run: Function, outputs: Function) -> Any:

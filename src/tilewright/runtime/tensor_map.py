@@ -33,7 +33,7 @@ class TensorMap:
         self._address = tensor.data_ptr()
         with DeviceContext(tensor.get_device()):
             encoded = driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}"],
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}"),
                 tensor.dim(),
                 self._address,
                 [driver.cuuint64_t(size) for size in reversed(tensor.shape)],

@@ -74,6 +74,7 @@ def _score_options(
     """(scale, left, right). Below this point, causal is a window whose right side is 0."""
     if scale is not None:
         checks.require_number("scale", scale)
+        scale = float(scale)
     if window is None:
         return scale, None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:

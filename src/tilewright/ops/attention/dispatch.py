@@ -27,10 +27,10 @@ def attention(
 ) -> list[torch.Tensor]:
     misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % tensor_map.ALIGNMENT
     key = (
-        *(q.shape, q.stride(), q.dtype, q.device),
-        *(k.shape, k.stride(), k.dtype, k.device),
-        *(v.shape, v.stride(), v.dtype, v.device),
-        *(misaligned, scale, left, right, return_lse, config and tuple(config)),
+        (q.shape, q.stride(), q.dtype, q.get_device()),
+        (k.shape, k.stride(), k.dtype, k.get_device()),
+        (v.shape, v.stride(), v.dtype, v.get_device()),
+        (misaligned, scale, left, right, return_lse, config and tuple(config)),
     )
     plan = _plans.get(key)
     if plan is None:

@@ -6,7 +6,7 @@ from tilewright.runtime.registration import Operator
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """As `F.linear`: `x @ weight.T + bias`. A few rows of x take our GEMV, and more take cuBLAS."""
+    """As `F.linear`: `x @ weight.T + bias`. One or two rows of x take our GEMV, and more take cuBLAS."""
     checks.require_tensor("x", x)
     checks.require_axes("x", x, "width")
     checks.require_beside("weight", weight, "x", x)

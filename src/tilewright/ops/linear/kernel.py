@@ -8,20 +8,20 @@ import triton.language as tl
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
 
-MOST_TOKENS = 4
+MOST_TOKENS = 2  # with more, the multiplications outlast the reads and cuBLAS is faster
 FEATURES_PER_PROGRAM = 2
 LARGEST_STEP = 2048
-AHEAD = 1
+PREFETCHED_LINES = tl.constexpr(64)  # of each row; prefetching all of a long row measured slower
 
 
 def launch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     features, width = weight.shape
     tokens = x.shape[:-1].numel()
     if not 0 < tokens <= MOST_TOKENS or weight.numel() == 0 or weight.stride(1) != 1:
-        return F.linear(x, weight, bias)
+        with torch._C._DisableAutocast():  # as the GEMV ignores it
+            return F.linear(x, weight, bias)
     out = x.new_empty((*x.shape[:-1], features))
-    block_tokens = triton.next_power_of_2(tokens)
-    step = min(max(triton.next_power_of_2(width), 256), LARGEST_STEP // min(block_tokens, 2))
+    step = min(max(triton.next_power_of_2(width), 256), LARGEST_STEP // tokens)
     gemv.launch(
         x.device,
         (triton.cdiv(features, FEATURES_PER_PROGRAM),),
@@ -29,40 +29,36 @@ def launch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
         view(weight),
         None if bias is None else view(bias),
         rows(out),
-        tokens,
         features,
         width,
-        BLOCK_TOKENS=block_tokens,
+        TOKENS=tokens,
         BLOCK_FEATURES=FEATURES_PER_PROGRAM,
         STEP=step,
-        AHEAD=AHEAD,
         num_warps=min(step // 256, 4),
     )
     return out
 
 
-@triton_kernel(lengths=["tokens"])
+@triton_kernel()
 def gemv(
     x: Rows,
     weight: View,
     bias: View | None,
     out: Rows,
-    tokens: tl.tensor,
     features: tl.tensor,
     width: tl.tensor,
-    BLOCK_TOKENS: tl.constexpr,
+    TOKENS: tl.constexpr,
     BLOCK_FEATURES: tl.constexpr,
     STEP: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token = tl.arange(0, BLOCK_TOKENS)[:, None, None]
+    token = tl.arange(0, TOKENS)[:, None, None]
     feature = tl.program_id(0) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :, None]
-    if OVERLAP and AHEAD:
-        _prefetch_to_l2(weight, tl.minimum(feature, features - 1), width, AHEAD)
+    if OVERLAP:
+        _prefetch_to_l2(weight, tl.minimum(feature, features - 1), width)
     follow_previous_kernel(OVERLAP)
 
-    products = tl.zeros([BLOCK_TOKENS, BLOCK_FEATURES, STEP], tl.float32)
+    products = tl.zeros([TOKENS, BLOCK_FEATURES, STEP], tl.float32)
     for start in steps(0, width, STEP):
         column = start + tl.arange(0, STEP)[None, None, :]
         weights = tl.load(
@@ -71,19 +67,18 @@ def gemv(
             other=0.0,
             eviction_policy="evict_first",  # read once, where x is read by every program
         )
-        inputs = tl.load(row_of(x, token, (column,)), mask=(token < tokens) & (column < width), other=0.0)
+        inputs = tl.load(row_of(x, token, (column,)), mask=column < width, other=0.0)
         products += weights.to(tl.float32) * inputs.to(tl.float32)
 
     sums = tl.sum(products, 2, keep_dims=True)
     if bias is not None:
         sums += tl.load(at(bias, (feature,)), mask=feature < features).to(tl.float32)
-    tl.store(row_of(out, token, (feature,)), sums, mask=(token < tokens) & (feature < features))
+    tl.store(row_of(out, token, (feature,)), sums, mask=feature < features)
 
 
 @triton.jit
-def _prefetch_to_l2(weight: View, feature: tl.tensor, width: tl.tensor, AHEAD: tl.constexpr) -> None:
+def _prefetch_to_l2(weight: View, feature: tl.tensor, width: tl.tensor) -> None:
     """Keeps memory busy while the previous kernel ends. Safe even if that kernel writes the weight: L2 is coherent."""
-    LINE: tl.constexpr = (1024 if AHEAD != 2 else 512) // weight.base.dtype.element_ty.primitive_bitwidth
-    for start in steps(0, width if AHEAD != 3 else 1, 64 * LINE):
-        lines = at(weight, (feature, tl.minimum(start + tl.arange(0, 64)[None, None, :] * LINE, width - 1)))
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+    per_line: tl.constexpr = 128 * 8 // weight.base.dtype.element_ty.primitive_bitwidth
+    lines = at(weight, (feature, tl.minimum(tl.arange(0, PREFETCHED_LINES)[None, None, :] * per_line, width - 1)))
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

@@ -26,10 +26,10 @@ def rms_norm(
     checks.require_shape("weight", weight, width=x.shape[-1])
     checks.require_number("eps", eps, minimum=0)
     if residual is None:
-        return RMS_NORM(x, weight, eps, None)[0]
+        return RMS_NORM(x, weight, float(eps), None)[0]
     checks.require_beside("residual", residual, "x", x)
     checks.require_same_shape("residual", residual, "x", x)
-    normed, total = RMS_NORM(x, weight, eps, residual)
+    normed, total = RMS_NORM(x, weight, float(eps), residual)
     return normed, total
 
 

@@ -49,13 +49,13 @@ def rms_norm(
     for start in steps(0, width, BLOCK):
         values = _load_sum(x, residual, row, start + tl.arange(0, BLOCK), width)
         squares += values * values
-    rms = tl.sqrt_rn(tl.sum(squares) / width + eps)
+    rms = tl.sqrt_rn(tl.div_rn(tl.sum(squares), tl.cast(width, tl.float32)) + eps)
 
     for start in steps(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = _load_sum(x, residual, row, columns, width)
         weights = tl.load(at(weight, (columns,)), mask=columns < width).to(tl.float32)
-        tl.store(row_of(out, row, (columns,)), values / rms * weights, mask=columns < width)
+        tl.store(row_of(out, row, (columns,)), tl.div_rn(values, rms) * weights, mask=columns < width)
         if total is not None:
             tl.store(row_of(total, row, (columns,)), values, mask=columns < width)
 

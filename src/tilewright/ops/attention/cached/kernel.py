@@ -21,7 +21,8 @@ def cached_attention(
     k: View,
     v: View,
     out: View,  # (batch, queries, heads, splits, v_dim)
-    lse: tl.tensor | None,  # (batch, heads, queries, splits), contiguous
+    lse: tl.tensor | None,  # (batch, heads, queries), contiguous
+    statistics: tl.tensor | None,  # (batch, heads, queries, splits, 2), contiguous; given when the keys are split
     lengths: tl.tensor | None,
     queries: tl.tensor,
     kv_heads: tl.tensor,
@@ -82,20 +83,26 @@ def cached_attention(
         weights = tl.exp(scores - reference[:, None])
         correction = tl.exp(previous - reference)
         total = total * correction + tl.sum(weights, 1)
-        output = output * correction[:, None] + _dot(weights.to(v_tile.dtype), v_tile)
+        output = _rescale_and_add(output, correction[:, None], _dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
 
-    total = tl.where(total == 0, 1.0, total)  # no key seen: zeros, and a log-sum-exp of minus infinity
-    destination = at(out, (sequence, query[:, None], head[:, None], split, v_channel))
-    tl.store(destination, output / total[:, None], is_query & (v_channel < V_DIM))
-    if lse is not None:
-        lse_row = (sequence.to(tl.int64) * kv_heads * GROUP + head) * queries + query
-        tl.store(lse + lse_row * splits + split, largest + tl.log(total), query < queries)
+    flat_row = (sequence.to(tl.int64) * kv_heads * GROUP + head) * queries + query
+    if statistics is None:
+        total = _nonzero(total)
+        output = tl.div_rn(output, total[:, None])
+        if lse is not None:
+            tl.store(lse + flat_row, largest + tl.log(total), query < queries)
+    else:
+        tl.store(statistics + (flat_row * splits + split) * 2, largest, query < queries)
+        tl.store(statistics + (flat_row * splits + split) * 2 + 1, total, query < queries)
+    tl.store(
+        at(out, (sequence, query[:, None], head[:, None], split, v_channel)), output, is_query & (v_channel < V_DIM)
+    )
 
 
 @triton_kernel(lengths=["queries", "heads", "splits"])
 def merge_splits(
     parts: View,
-    part_lse: tl.tensor,
+    statistics: tl.tensor,
     out: View,
     lse: tl.tensor | None,
     queries: tl.tensor,
@@ -110,15 +117,15 @@ def merge_splits(
     row = tl.program_id(0)
     sequence, head, query = row // queries // heads, row // queries % heads, row % queries
     split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_V_DIM)
-    logs = tl.load(part_lse + row * splits + split, split < splits, other=MINUS_INFINITY)
+    maxima = tl.load(statistics + (row * splits + split) * 2, split < splits, other=MINUS_INFINITY)
+    totals = tl.load(statistics + (row * splits + split) * 2 + 1, split < splits, other=0.0)
     in_parts = (split[:, None] < splits) & (channel[None, :] < V_DIM)
     values = tl.load(at(parts, (sequence, query, head, split[:, None], channel[None, :])), in_parts, other=0.0)
 
-    largest = tl.max(logs)
-    weights = tl.exp(logs - _finite(largest))
-    total = tl.sum(weights)
-    total = tl.where(total == 0, 1.0, total)
-    merged = tl.sum(values * weights[:, None], 0) / total
+    largest = tl.max(maxima)
+    weights = tl.exp(maxima - _finite(largest))
+    total = _nonzero(tl.sum(totals * weights))
+    merged = tl.div_rn(tl.sum(values * weights[:, None], 0), total)
     tl.store(at(out, (sequence, query, head, channel)), merged, channel < V_DIM)
     if lse is not None:
         tl.store(lse + row, largest + tl.log(total))
@@ -128,6 +135,18 @@ def merge_splits(
 def _finite(largest: tl.tensor) -> tl.tensor:
     """What to subtract from a row's scores: its maximum, unless every one is minus infinity."""
     return tl.where(largest == MINUS_INFINITY, 0.0, largest)
+
+
+@triton.jit
+def _nonzero(total: tl.tensor) -> tl.tensor:
+    """A row that saw no key then gives zeros, and a log-sum-exp of minus infinity."""
+    return tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def _rescale_and_add(output: tl.tensor, correction: tl.tensor, product: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Triton folds a plain sum into the product: free on tensor cores, but one long, lossy chain in float32."""
+    return tl.fma(output, correction, product) if DTYPE.is_fp32() else output * correction + product
 
 
 @triton.jit

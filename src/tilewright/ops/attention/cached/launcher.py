@@ -62,16 +62,17 @@ def launch(
     tiles = choose_tiles(gpu, queries * group, max(block_dim, block_v_dim), q.dtype)
     programs = batch * kv_heads * triton.cdiv(queries * group, tiles.block_m)
     splits = choose_splits(gpu, programs, capacity)
-    parts, part_lse = out.unsqueeze(3), lse
+    parts, statistics = out.unsqueeze(3), None
     if splits > 1:
         parts = q.new_empty((batch, queries, heads, splits, v_dim), dtype=torch.float32)
-        part_lse = q.new_empty((batch, heads, queries, splits), dtype=torch.float32)
+        statistics = q.new_empty((batch, heads, queries, splits, 2), dtype=torch.float32)
 
     kernel.cached_attention.launch(
         q.device,
         (programs, splits),
         *map(view, (q, k, v, parts)),
-        part_lse,
+        lse,
+        statistics,
         None if lengths is None else lengths.contiguous(),
         queries,
         kv_heads,
@@ -92,7 +93,7 @@ def launch(
         kernel.merge_splits.launch(
             q.device,
             (batch * heads * queries,),
-            *(view(parts), part_lse, view(out), lse, queries, heads, splits),
+            *(view(parts), statistics, view(out), lse, queries, heads, splits),
             V_DIM=v_dim,
             BLOCK_V_DIM=block_v_dim,
             BLOCK_SPLITS=MOST_SPLITS,

@@ -133,12 +133,11 @@ struct Consumer {
     wgmma::start_times<Element>(output, weights, shared.v.wait(keys_taken - 1), output_started);
   }
 
-  // The consumers start their products in rotation, so that one's softmax falls under another's products.
   TW_DEVICE void wait_turn() const {
-    if (CONFIG_TURNS) sync_named(1 + index, 2 * WARPGROUP_SIZE);
+    if (TAKE_TURNS) sync_named(1 + index, 2 * WARPGROUP_SIZE);
   }
   TW_DEVICE void pass_turn() const {
-    if (CONFIG_TURNS) arrive_named(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
+    if (TAKE_TURNS) arrive_named(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
   }
 
   // ptxas would hoist the wait for P V above the exponentials, and the two would no longer overlap. A wait for a
@@ -150,6 +149,7 @@ struct Consumer {
 
   // Each warp sends off its own 16 rows, so none waits for another.
   TW_DEVICE void store(Position first, const OnlineSoftmax& of_tile) {
+    if (first.row < 0) return;  // spare rows
     first.row += warp * FRAGMENT_ROWS;
     of_tile.finish(output, problem, first, lane);
     OutputView::Tile& staging = shared.out[index * WARPGROUP_WARPS + warp];

@@ -16,7 +16,6 @@ _HERE = Path(__file__).parent
 SOURCE = Source.from_file("hopper_attention", _HERE / "kernel.cu", include_dir=_HERE.parent)
 ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 PANEL_COLUMNS, WARP_ROWS = 64, 16
-TURNS = 1
 
 
 def refusal(q: torch.Tensor, v: torch.Tensor, scale: float, left: int | None, right: int | None) -> str | None:
@@ -47,7 +46,6 @@ def build(config: HopperAttentionConfig, dtype: torch.dtype, dim: int, causal: b
         "CONFIG_BLOCK_N": config.block_n,
         "CONFIG_STAGES": config.stages,
         "CONFIG_SHARED_BYTES": configs.shared_bytes(config, dim),
-        "CONFIG_TURNS": TURNS,
     }
     return compile_kernel(SOURCE, "sm_90a", defines)
 
@@ -83,7 +81,7 @@ class Plan:
             for tensor, rows in zip((q, k, v, out), box_rows, strict=True)
         ]
         self._problem = problem.Problem.of(q, k, scale)
-        self._return_lse = return_lse
+        self._out_shape, self._lse_shape = tuple(out.shape), (batch, heads, queries) if return_lse else None
         self._context = DeviceContext(q.get_device())
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
 
@@ -93,11 +91,15 @@ class Plan:
         self._launch = Launch(kernel, blocks, configs.threads(config), arguments, overlap=True)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-        outputs = problem.empty_outputs(q, v, self._return_lse)
+        outputs = [q.new_empty(self._out_shape)]
+        q_map, k_map, v_map, out_map = self._maps
         with self._lock, self._context:
-            for tensor_map, tensor in zip(self._maps, (q, k, v, outputs[0]), strict=True):
-                tensor_map.point_at(tensor.data_ptr())
-            if self._return_lse:
+            q_map.point_at(q.data_ptr())
+            k_map.point_at(k.data_ptr())
+            v_map.point_at(v.data_ptr())
+            out_map.point_at(outputs[0].data_ptr())
+            if self._lse_shape:
+                outputs.append(q.new_empty(self._lse_shape, dtype=torch.float32))
                 self._problem.lse = outputs[1].data_ptr()
             self._launch()
         return outputs

@@ -24,6 +24,10 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 constexpr bool Q_IN_REGISTERS = CONSUMERS == 2;
 
+// Whether the consumers start their products in rotation, so that one's softmax falls under another's products.
+// Two consumers at dim 64 have too little of the latter, and would only wait for each other.
+constexpr bool TAKE_TURNS = DIM > 64 || CONSUMERS > 2;
+
 using QueryView = TiledView<wgmma::ROWS, DIM>;
 using KeyView = TiledView<BLOCK_N, DIM>;
 using OutputView = TiledView<FRAGMENT_ROWS, DIM>;
