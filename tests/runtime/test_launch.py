@@ -9,7 +9,7 @@ from tilewright.hardware.driver import CudaError
 from tilewright.runtime import timing
 from tilewright.runtime.compiler import Source, compile_kernel
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.launch import DeviceContext, Launch, LoadedKernel
+from tilewright.runtime.launch import Launch, LoadedKernel
 
 pytestmark = pytest.mark.gpu
 COUNT = Source("count", 'extern "C" __global__ void count(int* out) { out[threadIdx.x] = threadIdx.x; }', "count.cu")
@@ -17,8 +17,7 @@ COUNT = Source("count", 'extern "C" __global__ void count(int* out) { out[thread
 
 def launch(out, threads, shared_bytes=0):
     kernel = LoadedKernel(compile_kernel(COUNT, gpu_of(out.device).target, {}), out.get_device(), shared_bytes)
-    with DeviceContext(out.get_device()):
-        Launch(kernel, 1, threads, [ctypes.c_void_p(out.data_ptr())])()
+    Launch(kernel, 1, threads, [ctypes.c_void_p(out.data_ptr())])()
 
 
 def test_a_failed_launch_raises_and_the_next_one_works():

@@ -38,7 +38,7 @@ class LoadedKernel:
 
 
 class Launch:
-    """A launch prepared once and fired many times, inside the kernel's `DeviceContext`.
+    """A launch prepared once and fired many times.
 
     `arguments` are ctypes objects, read anew at each call, so their owner may change them in between.
     With `overlap` the kernel may start before the one ahead of it ends, and must call `wait_for_previous_kernel`.
@@ -47,11 +47,10 @@ class Launch:
     def __init__(
         self, kernel: LoadedKernel, blocks: int, threads: int, arguments: Sequence[Any], *, overlap: bool = False
     ) -> None:
-        self._function, self._device = kernel.function, kernel.device
+        self._device = kernel.device
         self._doing = f"launching {kernel.name} with {blocks:,} blocks of {threads:,} threads"
         self._arguments = arguments  # kept alive for the pointers below
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self._pointers_address = ctypes.addressof(self._pointers)
         self._stream = 0
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
@@ -62,9 +61,13 @@ class Launch:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
+        self._call = (config, kernel.function, ctypes.addressof(self._pointers), 0)
 
     def __call__(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if stream != self._stream:
             self._stream = self._config.hStream = stream
-        check(driver.cuLaunchKernelEx(self._config, self._function, self._pointers_address, 0), self._doing)
+        # Entering the context costs a microsecond, and the thread is nearly always in it. If not, the launch fails.
+        if torch._C._cuda_getDevice() != self._device or driver.cuLaunchKernelEx(*self._call)[0]:
+            with DeviceContext(self._device):
+                check(driver.cuLaunchKernelEx(*self._call), self._doing)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 
 from tilewright.runtime.device import uses_kernels
 
@@ -14,13 +15,13 @@ Function = Callable[..., Any]
 # The low-level interface costs about 5 µs a call, where `torch.library.custom_op` costs 10 to 50.
 _library = torch.library.Library("tilewright", "DEF")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_EVERYDAY_KEYS = (
-    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
-)
+# make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key beyond these two for their thread.
+_TRACING_KEYS = ~torch._C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+_active_keys = torch._C._dispatch_tls_local_include_set
 
 
 class Operator:
-    """An op whose first argument is a tensor, with three implementations that all take the schema's arguments.
+    """An op whose tensors come first, with three implementations that all take the schema's arguments.
 
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent.
@@ -31,18 +32,21 @@ class Operator:
         self._reference, self._kernel_name = reference, kernel
         self._registered = _define(schema, self._run, outputs)
         self._mutates = self._registered._schema.is_mutable
+        self._tensor_count = schema.partition("->")[0].count("Tensor")
 
     def __call__(self, *arguments: Any) -> Any:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
-        direct = not torch.compiler.is_dynamo_compiling() and not _is_being_traced()
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                if argument.requires_grad and torch.is_grad_enabled():
+        direct = not torch.compiler.is_dynamo_compiling() and not _active_keys().raw_repr() & _TRACING_KEYS
+        for tensor in arguments[: self._tensor_count]:
+            if tensor is not None:
+                if tensor.requires_grad and torch.is_grad_enabled():
                     if self._mutates:
-                        _refuse_gradient(argument, self._name)
+                        _refuse_gradient(tensor, self._name)
                     return _WithoutGradient.apply(self._registered, self._name, *arguments)
-                direct = direct and type(argument) in _PLAIN_TYPES and not argument.is_neg()
-        return self._run(*arguments) if direct and not arguments[0].is_meta else self._registered(*arguments)
+                direct = direct and type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
+        if direct and arguments[0].is_cuda:
+            return self._kernel(*arguments)
+        return self._registered(*arguments)
 
     def implementation(self, tensor: torch.Tensor) -> Function:
         """What serves tensors on this one's device."""
@@ -57,11 +61,6 @@ class Operator:
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)
-
-
-def _is_being_traced() -> bool:
-    """make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key for their thread."""
-    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_EVERYDAY_KEYS)
 
 
 def _define(schema: str, run: Function, outputs: Function) -> Any:

@@ -30,8 +30,8 @@ class TensorMap:
     """Describes `tensor` as boxes of shape `box`, both in torch's axis order, in the 128-byte swizzle."""
 
     def __init__(self, tensor: torch.Tensor, box: Sequence[int]) -> None:
-        self._address = tensor.data_ptr()
-        with DeviceContext(tensor.get_device()):
+        self._address, self._context = tensor.data_ptr(), DeviceContext(tensor.get_device())
+        with self._context:
             encoded = driver.cuTensorMapEncodeTiled(
                 getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}"),
                 tensor.dim(),
@@ -51,5 +51,7 @@ class TensorMap:
     def point_at(self, address: int) -> None:
         """Moves the map to another tensor of the same shape and strides, which is far cheaper than a new map."""
         if address != self._address:
-            check(driver.cuTensorMapReplaceAddress(self._descriptor, address), "moving a tensor map")
+            if driver.cuTensorMapReplaceAddress(self._descriptor, address)[0]:  # as in a thread with no context yet
+                with self._context:
+                    check(driver.cuTensorMapReplaceAddress(self._descriptor, address), "moving a tensor map")
             self._address = address

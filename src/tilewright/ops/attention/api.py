@@ -28,14 +28,14 @@ def attention(
     keeps that many keys on each side of it. A row that sees no key gives zeros. `return_lse` makes the result
     `(out, lse)`, with the float32 log-sum-exp as (batch, heads, queries). `config` pins a kernel.
     """
-    # The shapes are checked behind the operator, where a repeated call skips it.
-    checks.require_tensor("q", q)
-    checks.require_tensor("k", k)
-    checks.require_tensor("v", v)
+    # The tensors are checked behind the operator, where a repeated call skips it; this is what that relies on.
+    if not (isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
+        problem.check_tensors(q, k, v)
     if config is not None and not isinstance(config, HopperAttentionConfig):
         raise TypeError(f"config must be a HopperAttentionConfig, not {type(config).__name__}")
     pinned = None if config is None else [config.block_m, config.block_n, config.stages]
-    results = ATTENTION(q, k, v, *_score_options(causal, scale, window), bool(return_lse), pinned)
+    scale, left, right = _score_options(causal, scale, window)
+    results = ATTENTION(q, k, v, scale, left, right, bool(return_lse), pinned)
     return tuple(results) if return_lse else results[0]
 
 

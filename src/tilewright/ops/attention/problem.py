@@ -12,6 +12,7 @@ LOG2_E = math.log2(math.e)
 
 
 def check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    checks.require_tensor("q", q)
     checks.require_beside("k", k, "q", q)
     checks.require_beside("v", v, "q", q)
     checks.require_shape("q", q, batch=None, queries=None, heads=None, dim=None)

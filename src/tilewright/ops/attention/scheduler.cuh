@@ -7,9 +7,6 @@
 
 namespace tw::attention {
 
-// Causal tiles grow longer down a head. They are dealt in pairs, a long one and its short mirror image, which all
-// cost the same; but not when every tile can have a block to itself.
-//
 // A head's tiles cover more rows than it has. The spare ones go above row 0, in whole multiples of ALIGN, since there
 // they belong to the shortest causal tile instead of the longest.
 template <bool CAUSAL, int BLOCK_M, int ALIGN>
@@ -18,30 +15,33 @@ class Scheduler {
   TW_DEVICE explicit Scheduler(const Problem& problem)
       : problem(problem),
         tiles_per_head(ceil_div(problem.queries, BLOCK_M)),
-        paired(CAUSAL && problem.batch * problem.heads * tiles_per_head > gridDim.x),
-        turns_per_head(paired ? ceil_div(tiles_per_head, 2) : tiles_per_head),
-        first_row((problem.queries - tiles_per_head * BLOCK_M) / ALIGN * ALIGN) {}
+        first_row((problem.queries - tiles_per_head * BLOCK_M) / ALIGN * ALIGN),
+        tiles_per_turn(CAUSAL && problem.batch * problem.heads * tiles_per_head > gridDim.x ? 2 : 1),
+        dealt(blockIdx.x * tiles_per_turn) {}
 
   // The first row of this block's next tile; false when there is none.
   TW_DEVICE bool next(Position& tile) {
-    const int batch_head = turn / turns_per_head;
-    const int from_top = turn % turns_per_head;
-    const int from_bottom = tiles_per_head - 1 - from_top;
-    const int index = mirror_is_due ? from_top : from_bottom;
-    mirror_is_due = paired && index != from_top;
-    if (!mirror_is_due) turn += gridDim.x;
+    const int batch_head = dealt / tiles_per_head;
+    const int index = in_order(dealt % tiles_per_head, batch_head);
     tile = {batch_head / problem.heads, first_row + index * BLOCK_M, batch_head % problem.heads};
+    if (++dealt % tiles_per_turn == 0) dealt += (gridDim.x - 1) * tiles_per_turn;
     return tile.batch < problem.batch;
   }
 
  private:
+  // Causal tiles grow longer down a head, so they go longest, shortest, next longest and so on: any turn of two then
+  // costs the same. Every other head goes in reverse, which makes a pair of two heads' odd middle tiles.
+  TW_DEVICE int in_order(int rank, int batch_head) const {
+    if (!CAUSAL) return rank;
+    if (batch_head % 2 == 1 && tiles_per_head % 2 == 1) rank = tiles_per_head - 1 - rank;
+    return rank % 2 == 0 ? tiles_per_head - 1 - rank / 2 : rank / 2;
+  }
+
   const Problem& problem;
   const int tiles_per_head;
-  const bool paired;
-  const int turns_per_head;
   const int first_row;
-  int turn = blockIdx.x;
-  bool mirror_is_due = false;
+  const int tiles_per_turn;
+  int dealt;  // to all blocks, before this block's next tile
 };
 
 }  // namespace tw::attention

@@ -23,12 +23,12 @@ class HopperAttentionConfig:
                 raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(str, allowed))}")
 
 
-def default_config(dim: int, causal: bool, keys: int) -> HopperAttentionConfig:
-    # At dim 64 the softmax outweighs the products, and a third warpgroup keeps the tensor cores fed.
-    # On short causal inputs its taller tiles waste more on the diagonal than that gains.
-    if dim == 64 and not (causal and keys <= 2048):
-        return HopperAttentionConfig(block_m=192)
-    return HopperAttentionConfig()
+def default_config(dim: int, causal: bool, queries: int) -> HopperAttentionConfig:
+    if dim > 64:
+        return HopperAttentionConfig()
+    # Here the softmax outweighs the products, and a third warpgroup keeps the tensor cores fed.
+    # On short inputs its taller tiles waste more rows than that gains.
+    return HopperAttentionConfig(block_m=192 if queries >= (1024 if causal else 512) else 128, stages=3)
 
 
 def threads(config: HopperAttentionConfig) -> int:

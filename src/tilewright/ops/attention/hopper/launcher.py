@@ -9,7 +9,7 @@ from tilewright.ops.attention.hopper import config as configs
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.launch import DeviceContext, Launch, LoadedKernel
+from tilewright.runtime.launch import Launch, LoadedKernel
 from tilewright.runtime.tensor_map import TensorMap
 
 _HERE = Path(__file__).parent
@@ -71,7 +71,7 @@ class Plan:
         batch, queries, heads, _ = q.shape
         # TMA pads smaller dims with zeros on the way in and trims them on the way out.
         dim = min(size for size in configs.DIMS if size >= max(q.shape[3], v.shape[3]))
-        config = config or configs.default_config(dim, causal, k.shape[1])
+        config = config or configs.default_config(dim, causal, queries)
         kernel = _load(config, q.dtype, dim, causal, q.get_device())
 
         (out,) = problem.empty_outputs(q, v, return_lse=False)
@@ -82,7 +82,6 @@ class Plan:
         ]
         self._problem = problem.Problem.of(q, k, scale)
         self._out_shape, self._lse_shape = tuple(out.shape), (batch, heads, queries) if return_lse else None
-        self._context = DeviceContext(q.get_device())
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
 
         tiles = batch * heads * -(-queries // config.block_m)
@@ -93,7 +92,7 @@ class Plan:
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
         outputs = [q.new_empty(self._out_shape)]
         q_map, k_map, v_map, out_map = self._maps
-        with self._lock, self._context:
+        with self._lock:
             q_map.point_at(q.data_ptr())
             k_map.point_at(k.data_ptr())
             v_map.point_at(v.data_ptr())
