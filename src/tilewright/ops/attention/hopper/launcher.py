@@ -90,7 +90,7 @@ class Plan:
         self._launch = Launch(kernel, blocks, configs.threads(config), arguments, overlap=True)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-        outputs = [q.new_empty(self._out_shape)]
+        outputs = [q.new_empty(size=self._out_shape)]  # by keyword, torch parses it faster
         q_map, k_map, v_map, out_map = self._maps
         with self._lock:
             q_map.point_at(q.data_ptr())
