@@ -21,7 +21,7 @@ _active_keys = torch._C._dispatch_tls_local_include_set
 
 
 class Operator:
-    """An op whose tensors come first, with three implementations that all take the schema's arguments.
+    """An op whose first argument is a tensor, with three implementations that all take the schema's arguments.
 
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent.
@@ -32,12 +32,14 @@ class Operator:
         self._reference, self._kernel_name = reference, kernel
         self._registered = _define(schema, self._run, outputs)
         self._mutates = self._registered._schema.is_mutable
-        self._tensor_count = schema.partition("->")[0].count("Tensor")
+        parameters = self._registered._schema.arguments
+        self._tensor_places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
 
     def __call__(self, *arguments: Any) -> Any:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
         direct = not torch.compiler.is_dynamo_compiling() and not _active_keys().raw_repr() & _TRACING_KEYS
-        for tensor in arguments[: self._tensor_count]:
+        for place in self._tensor_places:
+            tensor = arguments[place]
             if tensor is not None:
                 if tensor.requires_grad and torch.is_grad_enabled():
                     if self._mutates:
