@@ -13,8 +13,15 @@ def test_a_character_split_over_two_tokens_comes_whole():
     assert [detokenizer.add(0), detokenizer.add(1), detokenizer.finish()] == ["", "😀", ""]
 
 
+def test_a_character_cut_short_is_left_out():
+    detokenizer = Detokenizer(decoder([b"a\xf0\x9f"]), prompt=[], stop=())
+    assert [detokenizer.add(0), detokenizer.finish()] == ["", "a"]
+
+
 def test_a_leading_space_survives_a_tokenizer_that_strips_it():
-    detokenizer = Detokenizer(lambda ids: decoder([b" a", b"", b" b"])(ids).removeprefix(" "), prompt=[0], stop=())
+    detokenizer = Detokenizer(
+        lambda ids: decoder([b" a", b"", b" b", b"\xc3", b"\xa9"])(ids).removeprefix(" "), [3, 4], stop=()
+    )
     assert [detokenizer.add(token) for token in (2, 1, 0)] == [" b", "", " a"]
 
 

@@ -44,7 +44,8 @@ def test_a_stream_joins_to_the_decoded_tokens(llm):
     stream = llm.stream("héllo", params)
     assert "".join(stream) == completion.text
     assert stream.completion == completion
-    assert completion.text == tiny_models.byte_tokenizer().decode(completion.token_ids, skip_special_tokens=True)
+    decoded = tiny_models.byte_tokenizer().decode(completion.token_ids, skip_special_tokens=True)
+    assert completion.text == decoded.rstrip("\N{REPLACEMENT CHARACTER}")
 
 
 def test_chat_goes_through_the_template(llm):
@@ -109,6 +110,7 @@ def test_a_full_cache_says_so_and_closing_a_stream_frees_it(llm):
         ("", ValueError, "the prompt is empty"),
         ([[1, 257]], ValueError, "token id 257"),
         ([[-1]], ValueError, "token id -1"),
+        ([b"Hello"], TypeError, "not b'Hello'"),
         ([1, 2], TypeError, "generate takes a list of prompts"),
         ("\udcff", ValueError, "surrogates not allowed"),
     ],

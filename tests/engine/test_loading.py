@@ -97,6 +97,11 @@ def test_random_weights_need_only_the_config(tmp_path, fast_device):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"vocab_size": "257"}, "vocab_size"),
         ({"intermediate_size": 128}, r"mlp.down_proj.weight in model.safetensors .* \(64, 96\).* \(64, 128\)"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1.input_layernorm.weight, which the model"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta 0"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": "2"}}, "factor|not a valid config"),
+        ({"rope_parameters": None, "rope_scaling": "linear"}, "RoPE scaling 'linear'"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps -1"),
         ({"num_hidden_layers": 3}, "lack model.layers.2.input_layernorm.weight and 8 more"),
     ],
 )
@@ -129,6 +134,14 @@ def test_a_damaged_file_is_named(tmp_path, name, kept):
     (tmp_path / name).write_bytes(content[: int(len(content) * kept)])
     with pytest.raises(ValueError, match=f"{name} is (damaged|not valid JSON)"):
         tw.LLM(tmp_path, device="cpu")
+
+
+def test_weights_that_give_nan_are_no_success(tmp_path):
+    model = tiny_models.save(tmp_path)
+    model.model.norm.weight[0] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="logits are NaN"):
+        tw.LLM(tmp_path).generate("a")
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, fast_device):

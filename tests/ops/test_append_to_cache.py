@@ -32,6 +32,14 @@ def test_a_batch_stride_of_2_to_the_30(device):
     assert torch.equal(v_cache[1:, 2:3], v)
 
 
+def test_autograd_notices_the_write(device):
+    k_cache, v_cache, token = (torch.ones(1, 1, 1, 16, device=device) for _ in range(3))
+    loss = (torch.ones(16, device=device, requires_grad=True) * k_cache).sum()
+    tw.append_to_cache(k_cache, v_cache, token, token, 0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_full_cache_is_an_error_for_a_host_length(device):
     k_cache, v_cache = torch.zeros(2, 1, 8, 1, 16, device=device)
     token = torch.ones(1, 1, 1, 16, device=device)

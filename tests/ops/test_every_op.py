@@ -52,6 +52,9 @@ def test_never_detaches_silently(name):
     if name != "argmax":  # an index has no gradient to lose
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
             function(*tensors).sum().backward()
+        first = tensors[0].detach()
+        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
+            torch.func.jvp(lambda x: function(x, *tensors[1:]), (first,), (first,))
 
 
 def test_ignores_autocast(fast_device, name):

@@ -59,6 +59,12 @@ class TestOnTheCard:
         for shape in [(1, 1, 77, 3, 3), (3, 1000, 1000, 20, 4), (2, 333, 900, 5, 1), (40, 500, 100, 8, 8)]:
             check(*tensors("cuda", dtype, *shape, dim=dim), causal=causal, config=config)
 
+    @pytest.mark.parametrize("dim", configs.DIMS)
+    @pytest.mark.parametrize("length", [256, 300, 1200])
+    def test_causal_tiles_dealt_in_pairs(self, dim, length):
+        heads = 2**17 // length + 2  # more K and V than L2 holds
+        check(*tensors("cuda", torch.bfloat16, 1, length, length, heads, heads, dim), causal=True)
+
     @pytest.mark.parametrize("dtype", HALVES, ids=str)
     @pytest.mark.parametrize("dim", configs.DIMS)
     def test_maxima_that_keep_growing(self, dtype, dim):

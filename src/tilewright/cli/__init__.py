@@ -1,5 +1,6 @@
 """The command line. Commands parse and print, and import what is slow only when they run."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -24,8 +25,10 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's text need not fit the terminal's encoding
     try:
         app(arguments, prog_name="tilewright")
-    except (ValueError, OSError, MemoryError) as error:  # the kinds that a user can cause
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:  # the last is how GPU libraries fail
         note(f"error: {' '.join(str(error).split()) or type(error).__name__}")
         sys.exit(1)

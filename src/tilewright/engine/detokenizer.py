@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-CONTEXT_TOKENS = 4
+MOST_CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
@@ -14,9 +14,8 @@ class Detokenizer:
         self._decode, self._stop = decode, stop
         self._held = ""
         # A token's text can depend on the ones before it (a leading space is dropped), so some are decoded with it.
-        self._context = list(prompt[-CONTEXT_TOKENS:])
-        if INCOMPLETE in decode(self._context):
-            self._context = []
+        tails = (list(prompt[-count:]) for count in range(1, MOST_CONTEXT_TOKENS + 1))
+        self._context = next((tail for tail in tails if (text := decode(tail)) and INCOMPLETE not in text), [])
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
@@ -28,8 +27,8 @@ class Detokenizer:
         return self._release(text)
 
     def finish(self) -> str:
-        """Whatever is still held, now that nothing follows it."""
-        return "" if self.stopped else self._release(self._pending_text()) + self._held
+        """Whatever is still held, now that nothing follows it, less a character that was cut short."""
+        return "" if self.stopped else self._release(self._pending_text().rstrip(INCOMPLETE)) + self._held
 
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]

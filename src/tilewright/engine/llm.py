@@ -1,3 +1,4 @@
+import contextlib
 import numbers
 import operator
 import os
@@ -74,12 +75,14 @@ class LLM:
         self._pool = BlockPool(pages)
         self._lock = threading.RLock()  # one step at a time; a dropped stream may be collected in the middle of one
 
-        tensors = Weights(architecture, self.dtype, self.device)
-        if weights == "random":
-            tensors.randomize()
-        else:
-            tensors.load(checkpoint)
-        self._runner: Runner | None = Runner(Decoder(architecture, tensors, self.max_length), pages, self.max_length)
+        with placement.memory_errors("loading the model"):
+            tensors = Weights(architecture, self.dtype, self.device)
+            if weights == "random":
+                tensors.randomize()
+            else:
+                tensors.load(checkpoint)
+            decoder = Decoder(architecture, tensors, self.max_length)
+            self._runner: Runner | None = Runner(decoder, pages, self.max_length)
 
     def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -119,16 +122,8 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _token_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt)
-        else:
-            try:
-                ids = list(map(operator.index, prompt))
-            except TypeError:
-                raise TypeError(
-                    f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts"
-                ) from None
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
         if not ids:
             raise ValueError("the prompt is empty")
         if len(ids) >= self.max_length:
@@ -176,7 +171,20 @@ class LLM:
             raise ValueError("this LLM is closed")
         length = len(prompt) + len(new)
         self._pool.grow(pages, length)
-        return self._runner.decode(new[-1], length - 1, pages) if new else self._runner.prefill(prompt, pages)
+        if new:
+            return self._runner.decode(new[-1], length - 1, pages)
+        with placement.memory_errors(f"reading a prompt of {length:,} tokens"):
+            logits = self._runner.prefill(prompt, pages)
+        if logits.isnan().any():  # checked only here, where one more wait for the GPU costs next to nothing
+            raise ValueError(f"the model's logits are NaN: its weights are damaged, or overflow {self.dtype}")
+        return logits
+
+
+def _as_integers(prompt: Any) -> list[int]:
+    with contextlib.suppress(TypeError):
+        if not isinstance(prompt, bytes):
+            return list(map(operator.index, prompt))
+    raise TypeError(f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts")
 
 
 def _finish(stream: Stream) -> Completion:

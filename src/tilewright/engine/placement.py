@@ -1,6 +1,8 @@
 """Where a model runs, in which dtype, and how much cache fits beside it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -44,6 +46,15 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     idle_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle_in_torch
+
+
+@contextmanager
+def memory_errors(doing: str) -> Iterator[None]:
+    """For what `fit_cache` cannot foresee: activations, and other programs on the card."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise MemoryError(f"the GPU ran out of memory while {doing}; lower max_length and cache_tokens") from None
 
 
 def fit_cache(

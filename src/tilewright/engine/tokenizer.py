@@ -1,9 +1,8 @@
 """A checkpoint's tokenizer and chat template. It may have neither: token ids need none."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import jinja2
 
 from tilewright.models.checkpoint import Checkpoint
 
@@ -20,9 +19,12 @@ class Tokenizer:
         self._name = checkpoint.name
         self._loaded = _load(checkpoint, config) if any(map(checkpoint.has, _FILES)) else None
         generation = checkpoint.read_json("generation_config.json") if checkpoint.has("generation_config.json") else {}
-        self.stop_tokens: set[int] = set()
+        self.stop_tokens: set[int | None] = set()
         for ids in (generation.get("eos_token_id"), config.eos_token_id, getattr(self._loaded, "eos_token_id", None)):
-            self.stop_tokens.update([ids] if isinstance(ids, int) else ids or ())
+            for token in ids if isinstance(ids, list) else [ids]:
+                if not isinstance(token, int | None):
+                    raise ValueError(f"{self._name} has eos_token_id {ids!r}; it must be an integer or a list of them")
+                self.stop_tokens.add(token)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         text.encode()  # names a lone surrogate, where the tokenizer would only say that it wants a string
@@ -35,7 +37,7 @@ class Tokenizer:
             raise NoChatTemplateError(f"{self._name} has no chat template")
         try:
             text = self._required().apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template of {self._name} refused the messages: {error}") from error
         return self.encode(text, add_special_tokens=False)  # the template has placed them
 
@@ -62,5 +64,10 @@ def _load(checkpoint: Checkpoint, config: Any) -> Any:
         return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         for name in filter(checkpoint.has, ("tokenizer_config.json", "tokenizer.json")):
-            checkpoint.read_json(name)  # names the file, if one is not JSON
+            try:
+                json.loads(checkpoint.path(name).read_text(encoding="utf-8"))
+            except ValueError as cause:
+                raise ValueError(f"{checkpoint.path(name)} is not valid JSON in plain UTF-8: {cause}") from None
+        if not checkpoint.has("tokenizer.json"):
+            raise FileNotFoundError(f"tokenizer.json is missing from {checkpoint.name}") from error
         raise ValueError(f"the tokenizer files of {checkpoint.name} could not be read: {error}") from error

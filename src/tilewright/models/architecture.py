@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.rotary import Rotary
+from tilewright.models.rotary import Rotary, require_positive
 from tilewright.ops.attention.problem import LARGEST_DIM
 
 
@@ -56,8 +56,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
 def describe(config: Any) -> Architecture:
     values = {field.name: getattr(config, field.name) for field in fields(Architecture) if field.name != "rotary"}
     for field in fields(Architecture):
-        if field.type is int and not (isinstance(values[field.name], int) and values[field.name] > 0):
-            raise ValueError(f"config.json has {field.name} {values[field.name]!r}; it must be a positive integer")
+        if field.type in (int, float):
+            require_positive(field.name, values[field.name], (int,) if field.type is int else (int, float))
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError(
             f"config.json has num_attention_heads {config.num_attention_heads}; "
@@ -70,6 +70,7 @@ def describe(config: Any) -> Architecture:
 
 def _refuse_unsupported(saved: Mapping[str, Any], name: str) -> None:
     model_type, classes = saved.get("model_type"), saved.get("architectures")
+    classes = list(map(str, classes)) if isinstance(classes, list) else classes and [str(classes)]
     family = FAMILIES.get(str(model_type))
     if family is None or (classes and family.causal_lm not in classes):
         found = f"{', '.join(classes)} " if classes else ""

@@ -23,6 +23,8 @@ class Checkpoint:
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
+        if not self.name:
+            raise ValueError("model is empty; it must be a folder or a Hugging Face name")
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.exists() and isinstance(model, str) and _is_hub_name(model)
         if self._on_hub:
@@ -69,9 +71,12 @@ class Checkpoint:
             return Path(download(self.name, **options))
         except Exception as error:  # the hub's errors and its HTTP library's share no other base
             reason = str(error).strip().partition("\n")[0]
-            raise FileNotFoundError(
-                f"{self.name} is not a folder here, and could not be fetched from the Hugging Face Hub: {reason}"
-            ) from error
+            what = (
+                f"{options['filename']} of {self.name}"
+                if "filename" in options
+                else f"{self.name} is not a folder, and"
+            )
+            raise FileNotFoundError(f"{what} could not be fetched from the Hugging Face Hub: {reason}") from error
 
 
 class _NoProgressBar(tqdm):

@@ -8,6 +8,14 @@ from typing import Any
 import torch
 
 Parameters = Mapping[str, Any]
+_NUMBERS = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+def require_positive(name: str, value: Any, kinds: tuple[type[Any], ...]) -> None:
+    if not isinstance(value, kinds) or not value > 0:
+        raise ValueError(
+            f"config.json has {name} {value!r}; it must be a positive {'number' if float in kinds else 'integer'}"
+        )
 
 
 def _llama3(frequencies: torch.Tensor, parameters: Parameters) -> torch.Tensor:
@@ -33,11 +41,15 @@ class Rotary:
     def __post_init__(self) -> None:
         if self.parameters.get("partial_rotary_factor", 1) != 1:
             raise ValueError("config.json has a partial_rotary_factor; tilewright's decoder turns whole heads")
+        for name in _NUMBERS:
+            require_positive(name, self.parameters.get(name, 1), (int, float))
 
     @staticmethod
     def require_known(parameters: Parameters) -> None:
+        if not isinstance(parameters, Mapping):
+            raise ValueError(f"config.json has the RoPE scaling {parameters!r}; it must be an object with a rope_type")
         kind = parameters.get("rope_type", parameters.get("type", "default"))
-        if kind not in SCALINGS:
+        if str(kind) not in SCALINGS:
             raise ValueError(f"config.json has the RoPE type {kind!r}; tilewright implements {', '.join(SCALINGS)}")
 
     def tables(self, length: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

@@ -50,7 +50,9 @@ class Weights:
     def load(self, checkpoint: Checkpoint) -> None:
         missing = set(self.parts)
         spare_head = None
-        for file_name, name, saved in _saved_tensors(checkpoint, {*self.parts, HEAD}):
+        for file_name, name, saved in _saved_tensors(checkpoint):
+            if name not in self.parts and name != HEAD:
+                raise ValueError(f"{file_name} holds {name}, which the model that config.json describes does not have")
             part = self.parts.get(name, self.head)
             if saved.shape != part.shape or not saved.is_floating_point():
                 raise ValueError(
@@ -110,8 +112,10 @@ class Weights:
         return Projection(stack("weight", width), stack("bias") if has_bias else None)
 
 
-def _saved_tensors(checkpoint: Checkpoint, wanted: set[str]) -> Iterator[tuple[str, str, torch.Tensor]]:
+def _saved_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, str, torch.Tensor]]:
     for path in checkpoint.weight_files():
         with open_weights(path) as file:
-            for name in sorted(wanted.intersection(file.keys())):
-                yield path.name, name, file.get_tensor(name)
+            for name in sorted(file.keys()):
+                # Old checkpoints saved their rotary tables, and fine-tuning may leave heads that generation does not use.
+                if name == HEAD or (name.startswith("model.") and ".rotary_emb." not in name):
+                    yield path.name, name, file.get_tensor(name)

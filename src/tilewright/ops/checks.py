@@ -7,6 +7,7 @@ import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+INTEGERS = (int, numbers.Integral)  # NumPy's too
 
 
 def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.autograd import forward_ad
 
 from tilewright.runtime.device import uses_kernels
 
@@ -41,6 +42,8 @@ class Operator:
         for place in self._tensor_places:
             tensor = arguments[place]
             if tensor is not None:
+                if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+                    _refuse_gradient(tensor, self._name)
                 if tensor.requires_grad and torch.is_grad_enabled():
                     if self._mutates:
                         _refuse_gradient(tensor, self._name)

@@ -10,7 +10,7 @@ def argmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """As `torch.argmax`: the index of the first maximum along `dim`, where NaN counts as largest."""
     checks.require_tensor("x", x, DTYPES)
     x = torch.atleast_1d(x.detach())
-    if not isinstance(dim, int):
+    if not isinstance(dim, checks.INTEGERS):
         raise TypeError(f"dim must be an int, not {type(dim).__name__}")
     if not -x.dim() <= dim < x.dim():
         raise ValueError(f"dim is {dim}; for x of shape {tuple(x.shape)} it must be from {-x.dim()} to {x.dim() - 1}")

@@ -79,9 +79,10 @@ def _score_options(
         return scale, None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
-    if not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
+    if not all(side is None or (isinstance(side, checks.INTEGERS) and side >= 0) for side in window):
         raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
-    return scale, window[0], 0 if causal else window[1]
+    left, right = (None if side is None else int(side) for side in window)
+    return scale, left, 0 if causal else right
 
 
 def _attention_outputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any) -> list[torch.Tensor]:

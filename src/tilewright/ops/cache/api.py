@@ -27,12 +27,15 @@ def append_to_cache(
     layout.check_cache(k_cache, v_cache, block_table, batch)
     checks.require_shape("k", k, batch=batch, tokens=tokens, kv_heads=k_cache.shape[2], dim=k_cache.shape[3])
     checks.require_shape("v", v, batch=batch, tokens=tokens, kv_heads=v_cache.shape[2], v_dim=v_cache.shape[3])
-    if isinstance(starts, int):
+    if isinstance(starts, checks.INTEGERS):
+        starts = int(starts)
         reference.require_room(starts, tokens, layout.capacity(k_cache, block_table))
         starts = k.new_full((batch,), starts, dtype=torch.int32)
     checks.require_beside("starts", starts, "k_cache", k_cache, checks.INDICES)
     checks.require_shape("starts", starts, batch=batch)
     APPEND_TO_CACHE(k_cache, v_cache, k, v, starts, block_table)
+    if not torch.compiler.is_compiling():  # so that autograd notices, if it saved a cache for a backward pass
+        torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
 APPEND_TO_CACHE = Operator(

@@ -18,7 +18,7 @@ struct Producer {
 
   TW_DEVICE void run() {
     const Mask<CAUSAL, BLOCK_N> mask{problem};
-    Scheduler<CAUSAL, BLOCK_M, wgmma::ROWS> scheduler(problem);
+    Scheduler<CAUSAL, BLOCK_M, wgmma::ROWS, DIM> scheduler(problem);
     Position tile;
     wait_for_previous_kernel();  // the consumers touch no memory before they hear from us
     while (scheduler.next(tile)) {

@@ -6,7 +6,6 @@ namespace tw {
 
 // Kernels never compute on a single half: they move them in pairs and multiply them on tensor cores.
 struct Float16 {
-  static constexpr bool IS_BFLOAT = false;
   static TW_DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -15,7 +14,6 @@ struct Float16 {
 };
 
 struct BFloat16 {
-  static constexpr bool IS_BFLOAT = true;
   static TW_DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
