@@ -32,6 +32,13 @@ def primary_context(index: int) -> Any:
     return check(driver.cuDevicePrimaryCtxRetain(_device(index)), f"opening GPU {index}")
 
 
+def current_gpu() -> Gpu:
+    """The GPU that this thread last used, or else the first."""
+    _device(0)  # starts the driver
+    has_no_context, device = driver.cuCtxGetDevice()
+    return installed_gpu(0 if has_no_context else int(device))
+
+
 @functools.cache
 def installed_gpu(index: int) -> Gpu:
     """A GPU of this machine, as its driver describes it."""

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 KB = 1024
+
+# The same on every card.
 WARP_SIZE = 32
+MAX_THREADS_PER_BLOCK = 1024
+MAX_REGISTERS_PER_THREAD = 255
+REGISTERS_PER_SM = 65536
+REGISTER_GRANULARITY = 8  # a thread's share of the 256 that a warp gets at a time
+SCHEDULERS_PER_SM = 4  # each with its own quarter of the registers
+STATIC_SHARED_BYTES = 48 * KB  # the most that a kernel can declare; more must be dynamic, and opted in to
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class Multiprocessor:
     shared_bytes: int
     reserved_shared_bytes: int = KB  # the driver's own, in every block
     shared_granularity: int = 128
+    barriers: int | None = None  # from Hopper on, the resident blocks share them
 
     @property
     def shared_bytes_per_block(self) -> int:
@@ -29,9 +38,10 @@ _SM_BY_CAPABILITY = {
     (8, 6): Multiprocessor(1536, 16, 100 * KB),
     (8, 7): Multiprocessor(1536, 16, 164 * KB),
     (8, 9): Multiprocessor(1536, 24, 100 * KB),
-    (9, 0): Multiprocessor(2048, 32, 228 * KB),
-    (10, 0): Multiprocessor(2048, 32, 228 * KB),
-    (12, 0): Multiprocessor(1536, 24, 100 * KB),
+    (9, 0): Multiprocessor(2048, 32, 228 * KB, barriers=64),
+    (10, 0): Multiprocessor(2048, 32, 228 * KB, barriers=64),
+    (11, 0): Multiprocessor(1536, 24, 228 * KB, barriers=24),
+    (12, 0): Multiprocessor(1536, 24, 100 * KB, barriers=24),
 }
 
 

@@ -1,1 +1,29 @@
-"""Arithmetic on what a kernel needs and what a card has."""
+"""Arithmetic on what a kernel needs and what a card has. It needs no GPU, and does not import torch.
+
+Wherever a function takes `gpu`, that is a name from `GPUS`, "current", or a `Gpu`.
+"""
+
+from tilewright.hardware.gpus import GPUS, Gpu
+from tilewright.planner.budget import SharedMemoryFit, shared_memory
+from tilewright.planner.cards import find_gpu
+from tilewright.planner.grids import Waves, persistent_grid, split_count, waves
+from tilewright.planner.residency import Occupancy, best_block_size, occupancy, register_limit
+from tilewright.planner.speed_limit import Roofline, roofline
+
+__all__ = [
+    "GPUS",
+    "Gpu",
+    "Occupancy",
+    "Roofline",
+    "SharedMemoryFit",
+    "Waves",
+    "best_block_size",
+    "find_gpu",
+    "occupancy",
+    "persistent_grid",
+    "register_limit",
+    "roofline",
+    "shared_memory",
+    "split_count",
+    "waves",
+]

@@ -1,0 +1,103 @@
+"""What the numbers mean for someone about to launch a kernel, in sentences."""
+
+from tilewright.hardware import gpus
+from tilewright.hardware.gpus import WARP_SIZE, Gpu
+from tilewright.planner.budget import GO_DYNAMIC, Footprint, shared_memory
+from tilewright.planner.grids import Waves, waves
+from tilewright.planner.ptxas import Overflow, Resources
+from tilewright.planner.residency import best_block_size, occupancy, register_limit
+
+WASTEFUL_WAVES = 0.9
+
+
+def on_block(gpu: Gpu, block: Footprint, barriers: int = 1) -> list[str]:
+    found = occupancy(gpu, **block._asdict(), barriers=barriers)
+    if found.blocks_per_sm == 0:
+        return _why_it_cannot_launch(gpu, block)
+    advice = []
+    if block.threads % WARP_SIZE:
+        advice.append(f"The last warp has {-block.threads % WARP_SIZE} idle lanes; use a multiple of 32 threads.")
+    if block.shared_bytes > gpus.STATIC_SHARED_BYTES:
+        advice.append(f"{shared_memory(gpu, shared_bytes=block.shared_bytes)}: {GO_DYNAMIC}.")
+    more = found.blocks_per_sm + 1
+    if [name for name, limit in found.limits.items() if limit < more] == ["shared_memory"]:
+        room = gpu.sm.shared_bytes // more // gpu.sm.shared_granularity * gpu.sm.shared_granularity
+        advice.append(
+            f"At most {room - gpu.sm.reserved_shared_bytes:,} bytes of shared memory would fit {more} blocks."
+        )
+    if found.limited_by == "registers":
+        cap = register_limit(gpu, threads=block.threads, blocks_per_sm=more, shared_bytes=block.shared_bytes)
+        if cap:
+            advice.append(
+                f"At most {cap} registers would fit {more} blocks: __launch_bounds__({block.threads}, {more}) "
+                "asks for that, and may spill."
+            )
+    best = best_block_size(gpu, registers=block.registers, shared_bytes=block.shared_bytes)
+    if best:
+        better = occupancy(gpu, **block._replace(threads=best)._asdict(), barriers=barriers)
+        if better.fraction > found.fraction:
+            advice.append(f"Blocks of {best} threads with the same shared memory would reach {better.fraction:.0%}.")
+    return advice
+
+
+def _why_it_cannot_launch(gpu: Gpu, block: Footprint) -> list[str]:
+    reasons = []
+    if block.threads > gpus.MAX_THREADS_PER_BLOCK:
+        reasons.append(f"A block has at most {gpus.MAX_THREADS_PER_BLOCK:,} threads.")
+    elif block.registers <= gpus.MAX_REGISTERS_PER_THREAD:
+        cap = register_limit(gpu, threads=block.threads, blocks_per_sm=1)
+        if cap and cap < block.registers:
+            sizes = range(WARP_SIZE, block.threads, WARP_SIZE)
+            most = max(
+                n for n in sizes if occupancy(gpu, threads=n, registers=block.registers, shared_bytes=0).fraction
+            )
+            reasons.append(
+                f"A block has {gpus.REGISTERS_PER_SM:,} registers: use at most {most} threads, or {cap} registers."
+            )
+    if block.registers > gpus.MAX_REGISTERS_PER_THREAD:
+        reasons.append(f"A thread has at most {gpus.MAX_REGISTERS_PER_THREAD} registers.")
+    fit = shared_memory(gpu, shared_bytes=block.shared_bytes)
+    return reasons if fit.fits else [*reasons, f"{fit}."]
+
+
+def on_grid(gpu: Gpu, grid: Waves, blocks: int, blocks_per_sm: int, reserved_sms: int) -> list[str]:
+    advice = []
+    if grid.efficiency < WASTEFUL_WAVES and grid.count == 1:
+        advice.append(f"The grid fills {blocks:,} of {grid.slots:,} slots; split the work into more blocks.")
+    elif grid.efficiency < WASTEFUL_WAVES:
+        advice.append(
+            f"The last wave fills {grid.last_wave:,} of {grid.slots:,} slots; aim for {blocks - grid.last_wave:,} "
+            f"or {grid.count * grid.slots:,} blocks, or share the work evenly over a persistent grid of {grid.slots:,}."
+        )
+    if grid.count > waves(gpu, blocks=blocks, blocks_per_sm=blocks_per_sm).count:
+        advice.append(f"The {reserved_sms} reserved SMs add to the number of waves.")
+    return advice
+
+
+def on_report(kernel: Resources) -> list[str]:
+    advice = []
+    if kernel.spill_bytes:
+        at_most = kernel.registers == gpus.MAX_REGISTERS_PER_THREAD
+        remedy = "keep fewer values live" if at_most else "loosen __launch_bounds__ or -maxrregcount"
+        advice.append(
+            f"It spills {kernel.spill_bytes:,} bytes a thread to local memory; {remedy}, or use smaller tiles."
+        )
+    elif kernel.stack_bytes:
+        advice.append(
+            f"It has a stack frame of {kernel.stack_bytes:,} bytes and no spill: usually an array indexed at run time, "
+            "or a call that was not inlined."
+        )
+    if kernel.serialized_wgmma:
+        advice.append("Its wgmma instructions run one by one; leave their registers alone until the wait.")
+    return advice
+
+
+def on_overflow(gpu: Gpu, overflow: Overflow) -> list[str]:
+    fit = shared_memory(gpu, shared_bytes=overflow.shared_bytes)
+    excess = overflow.shared_bytes - overflow.limit
+    shrink = f"cut {excess:,} bytes with fewer stages, fewer warps or smaller tiles"
+    if not fit.fits:
+        return [f"{fit}.", f"So {shrink}; or cut {fit.shared_bytes - fit.dynamic_limit:,} and {GO_DYNAMIC}."]
+    if fit.fits_static:  # a target older than any in the table
+        return [f"It is over that target's limit; {shrink}."]
+    return [f"{fit}.", f"Either {GO_DYNAMIC}.", f"Or {shrink}."]
