@@ -1,15 +1,20 @@
 import os
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tilewright
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
-    # Triton reads this once, on import. Each test then sets it as it needs, which is what picks kernel or reference.
+    # Triton reads this as kernels are defined. Each test then sets it as it needs, which is what picks kernel or reference.
     os.environ["TRITON_INTERPRET"] = "1"
-    import tilewright.runtime.triton_kernel  # noqa: F401
+    for path in Path(tilewright.__path__[0]).glob("ops/**/kernel.py"):
+        import_module(".".join(["tilewright", *path.relative_to(tilewright.__path__[0]).with_suffix("").parts]))
 
     del os.environ["TRITON_INTERPRET"]
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilewright import planner as planner
     from tilewright.engine.llm import LLM as LLM
     from tilewright.engine.request import Completion as Completion
     from tilewright.engine.request import SamplingParams as SamplingParams
@@ -11,11 +12,16 @@ if TYPE_CHECKING:
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
     from tilewright.ops.attention.hopper.config import HopperAttentionConfig as HopperAttentionConfig
+    from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as FlashForwardKernelConfig
+    from tilewright.ops.attention.mma.rules import autotune_configs as autotune_configs
+    from tilewright.ops.attention.mma.rules import should_autotune_config as should_autotune_config
     from tilewright.ops.cache.api import append_to_cache as append_to_cache
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.norm.api import rms_norm as rms_norm
     from tilewright.ops.rope.api import rope as rope
     from tilewright.ops.swiglu.api import swiglu as swiglu
+    from tilewright.runtime.reservation import reserve_sms as reserve_sms
+    from tilewright.runtime.tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
 
@@ -27,16 +33,23 @@ _HOMES = {
     "attention": "ops.attention.api",
     "attention_cached": "ops.attention.api",
     "HopperAttentionConfig": "ops.attention.hopper.config",
+    "FlashForwardKernelConfig": "ops.attention.mma.config",
+    "autotune_configs": "ops.attention.mma.rules",
+    "should_autotune_config": "ops.attention.mma.rules",
     "append_to_cache": "ops.cache.api",
     "linear": "ops.linear.api",
     "rms_norm": "ops.norm.api",
     "rope": "ops.rope.api",
     "swiglu": "ops.swiglu.api",
+    "reserve_sms": "runtime.reservation",
+    "tune": "runtime.tuning.tuner",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "planner":
+        return import_module("tilewright.planner")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"tilewright.{_HOMES[name]}"), name)
@@ -44,4 +57,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "planner", "__version__"]

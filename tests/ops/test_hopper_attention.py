@@ -10,15 +10,11 @@ from tilewright.ops.attention.hopper import config as configs
 from tilewright.ops.attention.hopper import launcher
 
 HALVES = [torch.float16, torch.bfloat16]
-CONFIGS = [
-    tw.HopperAttentionConfig(**dict(zip(configs.CHOICES, values, strict=True)))
-    for values in itertools.product(*configs.CHOICES.values())
-]
 every_variant = pytest.mark.parametrize(
     ("config", "dtype", "dim", "causal"),
     [
         (config, dtype, dim, causal)
-        for config, dtype, dim, causal in itertools.product(CONFIGS, HALVES, configs.DIMS, [False, True])
+        for config, dtype, dim, causal in itertools.product(configs.ALL, HALVES, configs.DIMS, [False, True])
         if not configs.misfit(config, dim)
     ],
     ids=str,
@@ -41,8 +37,8 @@ def test_compiles_to_the_intended_code(config, dtype, dim, causal):
     ("fields", "message"),
     [
         ({"block_m": 100}, "block_m is 100; it must be 128 or 192"),
-        ({"block_m": 192}, "too few registers"),
-        ({"stages": 4}, "bytes of shared memory"),
+        ({"block_m": 192}, "registers: three warpgroups"),
+        ({"stages": 4}, "shared-memory: it needs"),
     ],
 )
 def test_a_config_that_cannot_run_says_why(fields, message):

@@ -6,7 +6,7 @@ import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.models.decoder import Decoder, Step, cache_shape
-from tilewright.runtime.graph import capture
+from tilewright.runtime.graph import Recorder
 
 
 class Runner:
@@ -21,7 +21,7 @@ class Runner:
         self._decode_step = Step(token, position, block_table, length[0])
         self._graph = None
         if self._cache.is_cuda:
-            self._graph, self._logits = capture(lambda: decoder(self._decode_step, self._cache), self._device)
+            self._graph, self._logits = Recorder(self._device).capture(lambda: decoder(self._decode_step, self._cache))
 
     def prefill(self, tokens: Sequence[int], pages: Sequence[int]) -> torch.Tensor:
         """The logits after a whole prompt."""

@@ -9,7 +9,8 @@ from tilewright.models.architecture import Architecture
 from tilewright.models.weights import Layer, Weights
 from tilewright.ops.unchecked import UncheckedOps
 
-CAUSAL = {"scale": None, "left": None, "right": 0, "return_lse": False}
+CAUSAL = (None, None, 0, False)  # scale, left, right, return_lse
+NOT_PINNED = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Decoder:
         k_cache, v_cache = cache.unbind()
         ops.append_to_cache(k_cache, v_cache, k, v, step.positions[:, 0], step.block_table)
         if step.lengths is None:
-            (mixed,) = ops.attention(q, k, v, **CAUSAL, config=None)
+            (mixed,) = ops.attention(q, k, v, *CAUSAL, NOT_PINNED)
         else:
-            (mixed,) = ops.attention_cached(q, k_cache, v_cache, step.lengths, step.block_table, **CAUSAL)
+            (mixed,) = ops.attention_cached(q, k_cache, v_cache, step.lengths, step.block_table, *CAUSAL)
         return ops.linear(mixed.flatten(2), *layer.attention_out)

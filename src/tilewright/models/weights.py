@@ -116,6 +116,6 @@ def _saved_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, str, torch.Ten
     for path in checkpoint.weight_files():
         with open_weights(path) as file:
             for name in sorted(file.keys()):
-                # Old checkpoints saved their rotary tables, and fine-tuning may leave heads that generation does not use.
+                # Old checkpoints saved their rotary tables, and fine-tuning may leave other heads behind.
                 if name == HEAD or (name.startswith("model.") and ".rotary_emb." not in name):
                     yield path.name, name, file.get_tensor(name)

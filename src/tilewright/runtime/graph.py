@@ -8,12 +8,18 @@ import torch
 Result = TypeVar("Result")
 
 
-def capture(work: Callable[[], Result], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """The graph, and the result that each replay overwrites. `work` also runs once beforehand, to compile."""
-    with torch.cuda.device(device):
-        work()
-        graph = torch.cuda.CUDAGraph()
-        # Other threads may go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            result = work()
-    return graph, result
+class Recorder:
+    """The graphs of one recorder share their memory, so a result lasts only until another of them replays."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """The graph, and the result that each replay overwrites. `work` also runs once beforehand, to compile."""
+        with torch.cuda.device(self._stream.device):
+            work()
+            graph = torch.cuda.CUDAGraph()
+            # Other threads may go on using the GPU meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                result = work()
+        return graph, result

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from tilewright.hardware.driver import check, primary_context
+from tilewright import planner
+from tilewright.hardware.driver import check, installed_gpu, primary_context
 from tilewright.runtime.compiler import Binary
 
 
@@ -29,12 +30,22 @@ class LoadedKernel:
 
     def __init__(self, binary: Binary, device: int, shared_bytes: int) -> None:
         self.name, self.device, self.shared_bytes = binary.kernel, device, shared_bytes
+        self.resources = binary.resources
         doing = f"loading {self.name} with {shared_bytes:,} bytes of dynamic shared memory"
         with DeviceContext(device):
             module = check(driver.cuModuleLoadData(binary.cubin), doing)
             self.function = check(driver.cuModuleGetFunction(module, self.name.encode()), doing)
             opt_in = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(driver.cuFuncSetAttribute(self.function, opt_in, shared_bytes), doing)
+
+    def occupancy(self, threads: int) -> planner.Occupancy:
+        return planner.occupancy(
+            installed_gpu(self.device),
+            threads=threads,
+            registers=self.resources.registers,
+            shared_bytes=self.resources.shared_bytes + self.shared_bytes,
+            barriers=self.resources.barriers,
+        )
 
 
 class Launch:
@@ -47,6 +58,7 @@ class Launch:
     def __init__(
         self, kernel: LoadedKernel, blocks: int, threads: int, arguments: Sequence[Any], *, overlap: bool = False
     ) -> None:
+        self.kernel, self.blocks, self.threads = kernel, blocks, threads
         self._device = kernel.device
         self._doing = f"launching {kernel.name} with {blocks:,} blocks of {threads:,} threads"
         self._arguments = arguments  # kept alive for the pointers below

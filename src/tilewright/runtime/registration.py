@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.runtime.device import uses_kernels
 
@@ -15,6 +16,7 @@ Function = Callable[..., Any]
 
 # The low-level interface costs about 5 µs a call, where `torch.library.custom_op` costs 10 to 50.
 _library = torch.library.Library("tilewright", "DEF")
+_operators: dict[Any, "Operator"] = {}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key beyond these two for their thread.
 _TRACING_KEYS = ~torch._C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
@@ -29,9 +31,11 @@ class Operator:
     """
 
     def __init__(self, schema: str, *, outputs: Function, reference: Function, kernel: str) -> None:
-        self._name = schema.partition("(")[0]
+        self.name = schema.partition("(")[0]
         self._reference, self._kernel_name = reference, kernel
         self._registered = _define(schema, self._run, outputs)
+        self.outputs = outputs
+        _operators[self._registered] = self
         self._mutates = self._registered._schema.is_mutable
         parameters = self._registered._schema.arguments
         self._tensor_places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
@@ -43,11 +47,11 @@ class Operator:
             tensor = arguments[place]
             if tensor is not None:
                 if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-                    _refuse_gradient(tensor, self._name)
+                    _refuse_gradient(tensor, self.name)
                 if tensor.requires_grad and torch.is_grad_enabled():
                     if self._mutates:
-                        _refuse_gradient(tensor, self._name)
-                    return _WithoutGradient.apply(self._registered, self._name, *arguments)
+                        _refuse_gradient(tensor, self.name)
+                    return _WithoutGradient.apply(self._registered, self.name, *arguments)
                 direct = direct and type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
         if direct and arguments[0].is_cuda:
             return self._kernel(*arguments)
@@ -66,6 +70,25 @@ class Operator:
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)
+
+
+def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:
+    """The operator that a public op comes down to, with its arguments. They are checked, but nothing is launched."""
+    found = []
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function not in _operators:
+                return function(*args, **kwargs or {})
+            found.append((_operators[function], args))
+            return _operators[function].outputs(*args)
+
+    if callable(op) and getattr(op, "__module__", "").startswith("tilewright.ops."):
+        with torch.no_grad(), Listener():
+            op(*arguments, **options)
+    if len(found) != 1:
+        raise TypeError(f"op is {op!r}; it must be one of tilewright's ops, such as tilewright.attention")
+    return found[0]
 
 
 def _define(schema: str, run: Function, outputs: Function) -> Any:

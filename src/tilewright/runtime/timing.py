@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import torch
 
+from tilewright.runtime import terminal
+
 Key = TypeVar("Key")
 Work = Callable[[], object]
 
@@ -28,7 +30,7 @@ BURST = Pace(run_seconds=0.01, rest_seconds=0.05, rounds=7)
 SUSTAINED = Pace(run_seconds=0.2, rest_seconds=0.0, rounds=3)
 
 
-def gpu_seconds(contenders: Mapping[Key, Work], pace: Pace = BURST) -> dict[Key, float]:
+def gpu_seconds(contenders: Mapping[Key, Work], pace: Pace = BURST, doing: str = "") -> dict[Key, float]:
     """The GPU time of one call of each contender."""
     calls = {key: max(2, round(pace.run_seconds / _time_on_gpu(work, calls=2))) for key, work in contenders.items()}
 
@@ -36,7 +38,7 @@ def gpu_seconds(contenders: Mapping[Key, Work], pace: Pace = BURST) -> dict[Key,
         time.sleep(pace.rest_seconds)
         return _time_on_gpu(contenders[key], calls[key])
 
-    return medians(list(contenders), measure, pace.rounds)
+    return medians(list(contenders), measure, pace.rounds, doing)
 
 
 def host_seconds(work: Work, calls: int = 300) -> float:
@@ -49,11 +51,12 @@ def host_seconds(work: Work, calls: int = 300) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def medians(keys: Sequence[Key], measure: Callable[[Key], float], rounds: int) -> dict[Key, float]:
+def medians(keys: Sequence[Key], measure: Callable[[Key], float], rounds: int, doing: str = "") -> dict[Key, float]:
+    """`doing` labels a progress bar; without it there is none."""
     samples: dict[Key, list[float]] = {key: [] for key in keys}
-    for _ in range(rounds):
-        for key in random.Random().sample(keys, len(keys)):
-            samples[key].append(measure(key))
+    turns = [key for _ in range(rounds) for key in random.Random().sample(keys, len(keys))]
+    for key in terminal.progress(turns, doing) if doing else turns:
+        samples[key].append(measure(key))
     return {key: statistics.median(values) for key, values in samples.items()}
 
 

@@ -1,19 +1,41 @@
 """Triton kernels, cached with the CUDA ones and launched on their tensors' device."""
 
-import threading
+import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.cache import FileCacheManager
 
 from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.tuning import spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_cache_setting = threading.Lock()  # Triton's cache folder is one setting for the whole process
+_cache_entry: ContextVar[Path | None] = ContextVar("cache_entry", default=None)
+
+
+class _EntryManager(FileCacheManager):
+    def __init__(self, folder: Path, key: str) -> None:
+        (folder / key).mkdir(exist_ok=True)
+        self.key, self.cache_dir, self.lock_path = key, str(folder / key), str(folder / key / "lock")
+
+
+def _choose_manager(others: Callable[..., Any], key: str, **options: Any) -> Any:
+    folder = _cache_entry.get()
+    return others(key, **options) if folder is None or options else _EntryManager(folder, key)
+
+
+# Triton's cache folder is one setting for the whole process. This gives each compile of ours its own, whatever the
+# thread, and leaves everyone else's kernels where they were.
+triton.knobs.cache.manager_class = functools.partial(
+    _choose_manager, triton.knobs.cache.manager_class or FileCacheManager
+)
 
 
 class _CachedJitFunction(triton.JITFunction):
@@ -21,10 +43,12 @@ class _CachedJitFunction(triton.JITFunction):
 
     def _do_compile(self, specialization: str, *arguments: Any) -> Any:
         target = triton.runtime.driver.active.get_current_target()
-        key = (self.cache_key, specialization, target, triton.__version__)
-        with _cache_setting, cache.entry(self.__name__, *key) as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = str(folder)
-            return super()._do_compile(specialization, *arguments)
+        with cache.entry(self.__name__, self.cache_key, specialization, target, triton.__version__) as folder:
+            token = _cache_entry.set(folder)
+            try:
+                return super()._do_compile(specialization, *arguments)
+            finally:
+                _cache_entry.reset(token)
 
 
 class TritonKernel:
@@ -39,7 +63,11 @@ class TritonKernel:
             return
         overlap = gpu_of(device).capability >= (9, 0)
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            self.function.run(*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False)
+            compiled = self.function.run(
+                *arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False
+            )
+        if compiled is not None:  # the interpreter compiles nothing
+            spills.report(4 * compiled.n_spills)
 
 
 def triton_kernel(*, lengths: Sequence[str] = ()) -> Callable[[Callable[..., None]], TritonKernel]:

@@ -3,33 +3,53 @@
 Few long rows are cut into chunks to fill the card, and a second launch of the same kernel picks among their winners.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from tilewright import planner
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.reservation import reserved_sms
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, row_of, rows
+from tilewright.runtime.tuning.tunable import Blocking, RowTunable
 
-SMALL_BLOCK, LARGE_BLOCK = 256, 2048
+MOST_CHUNKS = 256
+PROGRAMS_PER_SM = 4
 NO_INDEX = tl.constexpr(2**63 - 1)
 
 
-def launch(x: torch.Tensor) -> torch.Tensor:
+class Call(NamedTuple):
+    x: torch.Tensor
+
+
+def _run(call: Call, blocking: Blocking) -> torch.Tensor:
+    (x,) = call
     out = x.new_empty(x.shape[:-1], dtype=torch.int64)
     if out.numel() == 0:
         return out
-    length, winners = x.shape[-1], rows(out.unsqueeze(-1))
-    chunks = min(length // LARGE_BLOCK, 4 * gpu_of(x.device).sm_count // out.numel(), SMALL_BLOCK)
-    if chunks <= 1:
-        block = SMALL_BLOCK if length <= SMALL_BLOCK else LARGE_BLOCK
-        argmax.launch(x.device, (out.numel(), 1), rows(x), None, None, winners, length, BLOCK=block)
+    count, length, winners = out.numel(), x.shape[-1], rows(out.unsqueeze(-1))
+    shape = {"BLOCK": blocking.elements, "num_warps": blocking.warps}
+    chunks = planner.split_count(
+        gpu_of(x.device),
+        blocks=count,
+        blocks_per_sm=PROGRAMS_PER_SM,
+        most=min(length // blocking.elements, MOST_CHUNKS),
+        reserved_sms=reserved_sms(),
+    )
+    if chunks == 1:
+        argmax.launch(x.device, (count, 1), rows(x), None, None, winners, length, **shape)
         return out
     # Rows of a fixed width, so that the number of chunks does not show in the strides and cost a recompile.
-    keys, indices = x.new_empty((2, out.numel(), SMALL_BLOCK), dtype=torch.int64)
-    argmax.launch(x.device, (out.numel(), chunks), rows(x), None, rows(keys), rows(indices), length, BLOCK=LARGE_BLOCK)
-    argmax.launch(x.device, (out.numel(), 1), rows(keys), rows(indices), None, winners, chunks, BLOCK=SMALL_BLOCK)
+    keys, indices = map(rows, x.new_empty((2, count, MOST_CHUNKS), dtype=torch.int64))
+    argmax.launch(x.device, (count, chunks), rows(x), None, keys, indices, length, **shape)
+    argmax.launch(x.device, (count, 1), keys, indices, None, winners, chunks, BLOCK=MOST_CHUNKS)
     return out
+
+
+launch = RowTunable("argmax", Call, _run, default=lambda call: Blocking(256 if call.x.shape[-1] <= 256 else 2048, 4))
 
 
 @triton_kernel(lengths=["length"])

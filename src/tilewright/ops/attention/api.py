@@ -3,8 +3,7 @@ from typing import Any
 import torch
 
 from tilewright.ops import checks
-from tilewright.ops.attention import problem, reference
-from tilewright.ops.attention.hopper.config import HopperAttentionConfig
+from tilewright.ops.attention import pinning, problem, reference
 from tilewright.ops.cache import layout
 from tilewright.runtime.registration import Operator
 
@@ -20,7 +19,7 @@ def attention(
     scale: float | None = None,
     window: Window | None = None,
     return_lse: bool = False,
-    config: HopperAttentionConfig | None = None,
+    config: pinning.Config | None = None,
 ) -> Any:
     """`softmax(q kᵀ · scale) v` for q (batch, queries, heads, dim) and k, v (batch, keys, kv_heads, dim).
 
@@ -31,9 +30,7 @@ def attention(
     # The tensors are checked behind the operator, where a repeated call skips it; this is what that relies on.
     if not (isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
         problem.check_tensors(q, k, v)
-    if config is not None and not isinstance(config, HopperAttentionConfig):
-        raise TypeError(f"config must be a HopperAttentionConfig, not {type(config).__name__}")
-    pinned = None if config is None else [config.block_m, config.block_n, config.stages]
+    pinned = None if config is None else pinning.encode(config, q, k, v)
     scale, left, right = _score_options(causal, scale, window)
     results = ATTENTION(q, k, v, scale, left, right, bool(return_lse), pinned)
     return tuple(results) if return_lse else results[0]

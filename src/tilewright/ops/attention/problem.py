@@ -8,6 +8,7 @@ import torch
 from tilewright.ops import checks
 
 LARGEST_DIM = 256
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}  # as numeric.cuh names them
 LOG2_E = math.log2(math.e)
 
 

@@ -16,7 +16,8 @@ class Scheduler {
       : problem(problem),
         batch_heads(problem.batch * problem.heads),
         tiles_per_head(ceil_div(problem.queries, BLOCK_M)),
-        by_length(batch_heads * tiles_per_head <= gridDim.x || batch_heads / problem.group * i64(problem.keys) <= KEYS_IN_L2) {}
+        by_length(batch_heads * tiles_per_head <= gridDim.x ||
+                  batch_heads / problem.group * i64(problem.keys) <= KEYS_IN_L2) {}
 
   // The first row of this block's next tile; false when there is none.
   TW_DEVICE bool next(Position& first) {

@@ -15,8 +15,10 @@ struct OnlineSoftmax {
   float sum[ROWS_PER_LANE];         // this lane's share of the row's weights
   float correction[ROWS_PER_LANE];  // what the latest block made of the earlier weights
 
-  // Turns scores into weights, in place. FIRST starts new rows.
-  template <bool FIRST, int N>
+  static TW_DEVICE OnlineSoftmax empty() { return {{NO_REFERENCE, NO_REFERENCE}}; }
+
+  // Turns scores into weights, in place. FIRST starts new rows. FUSED scales and shifts a score in one instruction.
+  template <bool FIRST, bool FUSED = true, int N>
   TW_DEVICE void absorb(Accumulator<N>& scores, float scale_log2) {
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
@@ -32,8 +34,9 @@ struct OnlineSoftmax {
       }
 #pragma unroll
       for (int i = 0; i < scores.PER_ROW; ++i) {
-        scores.at(r, i) = fast_exp2(fmaf(scores.at(r, i), scale_log2, -reference[r]));
-        sum[r] += scores.at(r, i);
+        float& score = scores.at(r, i);
+        score = fast_exp2(FUSED ? fmaf(score, scale_log2, -reference[r]) : __fmul_rn(score, scale_log2) - reference[r]);
+        sum[r] += score;
       }
     }
   }

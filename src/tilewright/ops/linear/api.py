@@ -21,5 +21,5 @@ LINEAR = Operator(
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     outputs=lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     reference=reference.linear,
-    kernel="tilewright.ops.linear.kernel:launch",
+    kernel="tilewright.ops.linear.launcher:launch",
 )

@@ -1,42 +1,12 @@
 """The GEMV: a program owns a few rows of the weight, and its lanes read along them 16 bytes at a time."""
 
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
-from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
+from tilewright.runtime.triton_view import Rows, View, at, row_of
 
-MOST_TOKENS = 2  # with more, the multiplications outlast the reads and cuBLAS is faster
-FEATURES_PER_PROGRAM = 2
-LARGEST_STEP = 2048
 PREFETCHED_LINES = tl.constexpr(64)  # of each row; prefetching all of a long row measured slower
-
-
-def launch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    features, width = weight.shape
-    tokens = x.shape[:-1].numel()
-    if not 0 < tokens <= MOST_TOKENS or weight.numel() == 0 or weight.stride(1) != 1:
-        with torch._C._DisableAutocast():  # as the GEMV ignores it
-            return F.linear(x, weight, bias)
-    out = x.new_empty((*x.shape[:-1], features))
-    step = min(max(triton.next_power_of_2(width), 256), LARGEST_STEP // tokens)
-    gemv.launch(
-        x.device,
-        (triton.cdiv(features, FEATURES_PER_PROGRAM),),
-        rows(x),
-        view(weight),
-        None if bias is None else view(bias),
-        rows(out),
-        features,
-        width,
-        TOKENS=tokens,
-        BLOCK_FEATURES=FEATURES_PER_PROGRAM,
-        STEP=step,
-        num_warps=min(step // 256, 4),
-    )
-    return out
 
 
 @triton_kernel()

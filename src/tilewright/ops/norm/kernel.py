@@ -1,19 +1,34 @@
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
+from tilewright.runtime.tuning.tunable import Blocking, RowTunable
 
 LARGEST_BLOCK = 8192
 
 
-def launch(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None) -> list[torch.Tensor]:
+class Call(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
+    eps: float
+    residual: torch.Tensor | None
+
+
+def _default(call: Call) -> Blocking:
+    block = min(max(triton.next_power_of_2(call.x.shape[-1]), 256), LARGEST_BLOCK)
+    return Blocking(block, min(block // 256, 16))
+
+
+def _run(call: Call, blocking: Blocking) -> list[torch.Tensor]:
+    x, weight, eps, residual = call
     out = x.new_empty(x.shape)
     total = None if residual is None else x.new_empty(x.shape)
     if x.numel():
         width = x.shape[-1]
-        block = min(max(triton.next_power_of_2(width), 256), LARGEST_BLOCK)
         rms_norm.launch(
             x.device,
             (x.numel() // width,),
@@ -24,10 +39,13 @@ def launch(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Te
             None if total is None else rows(total),
             width,
             eps,
-            BLOCK=block,
-            num_warps=min(block // 256, 16),
+            BLOCK=blocking.elements,
+            num_warps=blocking.warps,
         )
     return [out] if total is None else [out, total]
+
+
+launch = RowTunable("rms_norm", Call, _run, _default)
 
 
 @triton_kernel()

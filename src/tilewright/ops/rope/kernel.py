@@ -1,21 +1,29 @@
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
+from tilewright.runtime.tuning.tunable import Blocking, RowTunable
 
-PAIRS_PER_PROGRAM = 1024
+
+class Call(NamedTuple):
+    x: torch.Tensor
+    cos: torch.Tensor
+    sin: torch.Tensor
+    positions: torch.Tensor
+    interleaved: bool
 
 
-def launch(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor, interleaved: bool
-) -> torch.Tensor:
+def _run(call: Call, blocking: Blocking) -> torch.Tensor:
+    x, cos, sin, positions, interleaved = call
     out = x.new_empty(x.shape)
     if x.numel():
         *tokens, heads, dim = x.shape
         block_pairs = triton.next_power_of_2(cos.shape[1])
-        block_heads = max(1, PAIRS_PER_PROGRAM // block_pairs)
+        block_heads = max(1, blocking.elements // (2 * block_pairs))
         rope.launch(
             x.device,
             (x.numel() // (heads * dim) * triton.cdiv(heads, block_heads),),
@@ -32,8 +40,12 @@ def launch(
             BLOCK_HEADS=block_heads,
             BLOCK_PAIRS=block_pairs,
             BLOCK_REST=triton.next_power_of_2(dim - 2 * cos.shape[1]),
+            num_warps=blocking.warps,
         )
     return out
+
+
+launch = RowTunable("rope", Call, _run, default=lambda call: Blocking(2048, 4))
 
 
 @triton_kernel(lengths=["heads", "table_length"])

@@ -1,20 +1,30 @@
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, row_of, rows
+from tilewright.runtime.tuning.tunable import Blocking, RowTunable
 
-BLOCK = 1024
+
+class Call(NamedTuple):
+    gate: torch.Tensor
+    up: torch.Tensor
 
 
-def launch(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+def _run(call: Call, blocking: Blocking) -> torch.Tensor:
+    gate, up = call
     out = gate.new_empty(gate.shape)
     if out.numel():
-        width = gate.shape[-1]
-        blocks = out.numel() // width * triton.cdiv(width, BLOCK)
-        swiglu.launch(out.device, (blocks,), rows(gate), rows(up), rows(out), width, BLOCK=BLOCK)
+        width, block = gate.shape[-1], blocking.elements
+        blocks = out.numel() // width * triton.cdiv(width, block)
+        swiglu.launch(out.device, (blocks,), *map(rows, (gate, up, out)), width, BLOCK=block, num_warps=blocking.warps)
     return out
+
+
+launch = RowTunable("swiglu", Call, _run, default=lambda call: Blocking(1024, 4))
 
 
 @triton_kernel()

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import dataclass
 
 from tilewright.hardware.gpus import GPUS, KB
@@ -23,6 +24,12 @@ class HopperAttentionConfig:
                 raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(str, allowed))}")
 
 
+ALL = [
+    HopperAttentionConfig(block_m=block_m, block_n=block_n, stages=stages)
+    for block_m, block_n, stages in itertools.product(*CHOICES.values())
+]
+
+
 def default_config(dim: int, causal: bool, queries: int) -> HopperAttentionConfig:
     if dim > 64:
         return HopperAttentionConfig()
@@ -45,8 +52,8 @@ def shared_bytes(config: HopperAttentionConfig, dim: int) -> int:
 def misfit(config: HopperAttentionConfig, dim: int) -> str | None:
     """Why the config cannot run at this dim, if it cannot."""
     if (dim, config.block_m, config.block_n) == (128, 192, 128):
-        return "three warpgroups have too few registers for block_n 128; use block_m 128 or block_n 64"
+        return "registers: three warpgroups have too few for block_n 128; use block_m 128 or block_n 64"
     needed, limit = shared_bytes(config, dim), GPUS["h100"].sm.shared_bytes_per_block
     if needed > limit:
-        return f"it needs {needed:,} bytes of shared memory and a block can have {limit:,}; use fewer stages"
+        return f"shared-memory: it needs {needed:,} bytes and a block can have {limit:,}; use fewer stages"
     return None

@@ -12,6 +12,17 @@ using i64 = long long;
 // Instructions address shared memory by a 32-bit offset, not by a generic pointer.
 TW_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The same value, with its origin hidden. The compiler likes to take an address apart and keep the pieces, or each
+// constant offset from it, in registers of their own.
+TW_DEVICE u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+TW_DEVICE char* opaque(char* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 TW_DEVICE constexpr int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
 
 }  // namespace tw

@@ -9,6 +9,16 @@ struct Position {
   int batch, row, head;
 };
 
+// By address. The last axis is contiguous. `StridedView` in tensor_view.py mirrors this.
+struct StridedView {
+  char* data;
+  i64 batch_bytes, row_bytes, head_bytes;
+
+  TW_DEVICE char* at(Position p) const {
+    return data + p.batch * batch_bytes + p.row * row_bytes + p.head * head_bytes;
+  }
+};
+
 // Through TMA. The map's box is one panel of the tiles that it moves: (1, ROWS, 1, 64).
 template <int ROWS, int DIM>
 struct TiledView {

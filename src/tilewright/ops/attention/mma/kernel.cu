@@ -1,0 +1,195 @@
+// FlashAttention-2's forward pass on mma.sync. A block takes B_R queries of one head, and each warp its own rows of
+// them; they go through the keys B_C at a time, last block first. layout.cuh says who owns which buffer.
+#include "mask.cuh"
+#include "mma/layout.cuh"
+#include "softmax.cuh"
+
+using namespace tw;
+using namespace tw::attention;
+
+// Rows from `present_rows` on, if BOUNDED, and columns from DIM on become zeros.
+template <int DIM, bool BOUNDED, int ROWS>
+TW_DEVICE void load_tile(RowTile<ROWS, D_HEAD, SWIZZLED>& tile, char* own_start, i64 row_bytes, int present_rows) {
+  const auto copy = [&](char* shared, const char* global, int row, int column) {
+    copy_chunk<ASYNC_COPY>(shared, global, (!BOUNDED || row < present_rows) && (DIM == D_HEAD || column < DIM));
+  };
+  tile.template for_each_chunk<ROWS, THREADS>(0, own_start, row_bytes, threadIdx.x, copy);
+}
+
+struct Warp {
+  const StridedView& k;
+  const StridedView& v;
+  const Problem& problem;
+  SharedMemory& shared;
+  const Position tile;    // the block's first query
+  const int row_in_tile;  // this warp's first
+  const int lane;
+
+  char* next_keys;  // this thread's share of the block to load next
+  char* next_values;
+  Slice q[DIM_SLICES][STRIPS];
+  Accumulator<B_C> scores[STRIPS];
+  Accumulator<D_HEAD> output[STRIPS] = {};
+  OnlineSoftmax softmax[STRIPS];
+
+  TW_DEVICE void run(const StridedView& queries, const StridedView& out) {
+    const Mask<CAUSAL, B_C> mask{problem};
+    int block = mask.blocks(tile.row + B_R - 1) - 1;
+    const Position last_block = {tile.batch, block * B_C, tile.head / problem.group};
+    next_keys = shared.k.own_start(k.at(last_block), k.row_bytes, threadIdx.x);
+    next_values = shared.v.own_start(v.at(last_block), v.row_bytes, threadIdx.x);
+    char* const own_queries = shared.q.own_start(queries.at(tile), queries.row_bytes, threadIdx.x);
+    load_tile<QK_DIM, true>(shared.q, own_queries, queries.row_bytes, problem.queries - tile.row);
+    if constexpr (EAGER) load_keys<true>(block);
+    if constexpr (Q_TILES == 0) {
+      wait_for_copies<ASYNC_COPY>();
+#pragma unroll
+      for (int slice = 0; slice < DIM_SLICES; ++slice) {
+        load_query_slice(slice);
+      }
+    }
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      softmax[strip] = OnlineSoftmax::empty();
+    }
+
+#pragma unroll 1
+    for (; block >= 0 && mask.cuts(tile.row, block); --block) {
+      step<true>(block);
+    }
+#pragma unroll 1
+    for (; block >= 0; --block) {
+      step<false>(block);
+    }
+    store(out);
+  }
+
+  // AT_EDGE: the diagonal or the end of the keys crosses this block.
+  template <bool AT_EDGE>
+  TW_DEVICE void step(int block) {
+    if constexpr (!EAGER) load_keys<AT_EDGE>(block);
+    wait_for_copies<ASYNC_COPY>();
+    if constexpr (EAGER) load_values<AT_EDGE>(block);
+    multiply_by_keys();
+
+    if constexpr (!EAGER) load_values<AT_EDGE>(block);
+    wait_for_copies<ASYNC_COPY>();
+    if (EAGER && block > 0) load_keys<false>(block - 1);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      if constexpr (AT_EDGE) Mask<CAUSAL, B_C>{problem}.apply(scores[strip], first_of(strip).row, block, lane);
+      softmax[strip].absorb<false, OPTIMIZED_SOFTMAX>(scores[strip], problem.scale_log2);
+    }
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      softmax[strip].rescale(output[strip]);
+    }
+    multiply_by_values();
+  }
+
+  TW_DEVICE void multiply_by_keys() {
+    Slice slices[DIM_SLICES][KEY_SLICES];  // only those of the steps under way take registers
+    const auto load = [&](int depth) {
+      if constexpr (Q_TILES != 0) load_query_slice(depth);
+#pragma unroll
+      for (int slice = 0; slice < KEY_SLICES; ++slice) {
+        slices[depth][slice].load(shared.k.slice_address_by_rows(slice * FRAGMENT_ROWS, depth, lane));
+      }
+    };
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      scores[strip] = {};
+    }
+    mma::in_steps<DIM_SLICES, QK_STEP, DOUBLE_BUFFER>(load,
+                                                      [&](int depth) { accumulate(scores, q[depth], slices[depth]); });
+  }
+
+  TW_DEVICE void multiply_by_values() {
+    Slice slices[KEY_SLICES][DIM_SLICES];
+    const auto load = [&](int depth) {
+#pragma unroll
+      for (int slice = 0; slice < DIM_SLICES; ++slice) {
+        mma::load_transposed(slices[depth][slice], shared.v.slice_address(depth * FRAGMENT_ROWS, slice, lane));
+      }
+    };
+    const auto multiply = [&](int depth) {
+      Slice weights[STRIPS];
+#pragma unroll
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        weights[strip] = scores[strip].rounded<Element>(depth);
+      }
+      accumulate(output, weights, slices[depth]);
+    };
+    mma::in_steps<KEY_SLICES, PV_STEP, DOUBLE_BUFFER>(load, multiply);
+  }
+
+  template <int N>
+  static TW_DEVICE void accumulate(Accumulator<N> (&d)[STRIPS], const Slice (&a)[STRIPS],
+                                   const Slice (&b)[N / SLICE_COLUMNS]) {
+#pragma unroll
+    for (int slice = 0; slice < N / SLICE_COLUMNS; ++slice) {
+#pragma unroll
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        mma::accumulate<Element>(d[strip], slice, a[strip], b[slice]);
+      }
+    }
+  }
+
+  TW_DEVICE void load_query_slice(int depth) {
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      q[depth][strip].load(shared.q.slice_address(row_in_tile + strip * FRAGMENT_ROWS, depth, lane));
+    }
+  }
+
+  template <bool BOUNDED>
+  TW_DEVICE void load_keys(int block) {
+    load_tile<QK_DIM, BOUNDED>(shared.k, next_keys, k.row_bytes, problem.keys - block * B_C);
+    next_keys -= B_C * k.row_bytes;
+  }
+
+  template <bool BOUNDED>
+  TW_DEVICE void load_values(int block) {
+    load_tile<V_DIM, BOUNDED>(shared.v, next_values, v.row_bytes, problem.keys - block * B_C);
+    next_values -= B_C * v.row_bytes;
+  }
+
+  TW_DEVICE Position first_of(int strip) const {
+    return {tile.batch, tile.row + row_in_tile + strip * FRAGMENT_ROWS, tile.head};
+  }
+
+  // By way of shared memory, where a lane's scattered pairs become whole chunks.
+  TW_DEVICE void store(const StridedView& out) {
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      softmax[strip].finish(output[strip], problem, first_of(strip), lane);
+#pragma unroll
+      for (int slice = 0; slice < DIM_SLICES; ++slice) {
+        shared.q.write(output[strip].rounded<Element>(slice), row_in_tile + strip * FRAGMENT_ROWS, slice, lane);
+      }
+    }
+    __syncwarp();
+    const auto copy = [&](const char* staged, char* global, int row, int column) {
+      if (first_of(0).row + row < problem.queries && column < V_DIM) {
+        *reinterpret_cast<Chunk*>(global) = *reinterpret_cast<const Chunk*>(staged);
+      }
+    };
+    char* const own_output = shared.q.own_start(out.at(first_of(0)), out.row_bytes, lane);
+    shared.q.for_each_chunk<WARP_ROWS, WARP_SIZE>(row_in_tile, own_output, out.row_bytes, lane, copy);
+  }
+};
+
+extern __shared__ SharedMemory shared_memory[];
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    mma_attention(const __grid_constant__ StridedView q, const __grid_constant__ StridedView k,
+                  const __grid_constant__ StridedView v, const __grid_constant__ StridedView out,
+                  const __grid_constant__ Problem problem) {
+  const int tiles_per_head = ceil_div(problem.queries, B_R);
+  const int batch_head = blockIdx.x / tiles_per_head;
+  const int index = tiles_per_head - 1 - blockIdx.x % tiles_per_head;  // the longest causal tiles start first
+  const Position tile = {batch_head / problem.heads, index * B_R, batch_head % problem.heads};
+  const int warp = uniform(threadIdx.x / WARP_SIZE);
+  const int lane = threadIdx.x % WARP_SIZE;
+  Warp{k, v, problem, shared_memory[0], tile, warp * WARP_ROWS, lane}.run(q, out);
+}

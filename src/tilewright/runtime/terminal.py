@@ -1,0 +1,40 @@
+"""Tables and progress bars. rich is imported on use, to keep `--help` instant."""
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+BAR_WIDTH = 20
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], width: int = 1000) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    layout = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(columns))
+    for column in layout.columns:
+        column.overflow = "fold"
+    for row in rows:
+        layout.add_row(*map(str, row))
+    text = io.StringIO()
+    # Cells may hold users' text, which is not markup.
+    Console(file=text, markup=False, highlight=False, emoji=False, color_system=None, width=width).print(layout)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def bar(used: float, limit: float) -> str:
+    filled = min(round(BAR_WIDTH * used / limit), BAR_WIDTH)
+    return f"{'█' * filled}{'░' * (BAR_WIDTH - filled)} {used / limit:4.0%}"
+
+
+def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
+    """A bar on standard error, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
+    # No refresh thread: it would take turns with the launches being timed.
+    hidden = not sys.stderr.isatty()
+    return track(items, doing, total, console=Console(stderr=True), transient=True, auto_refresh=False, disable=hidden)

@@ -1,0 +1,151 @@
+"""Prunes, compiles, checks and times an op's candidates, and stores the winner."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tilewright.runtime import terminal, timing
+from tilewright.runtime.graph import Recorder
+from tilewright.runtime.registration import intercept
+from tilewright.runtime.tuning import spills, store
+from tilewright.runtime.tuning.ranking import Dropped, Ranking, Timed
+from tilewright.runtime.tuning.tunable import Config, Tunable, as_data
+
+PACE = timing.Pace(run_seconds=0.004, rest_seconds=0.02, rounds=3)
+MOST_COPIES = 32
+log = logging.getLogger("tilewright")
+
+
+def tune(op: Callable[..., Any], /, *arguments: Any, **options: Any) -> Ranking:
+    """Finds the fastest config for `op(*arguments, **options)` and stores it; later calls like this one use it."""
+    if options.get("config") is not None:
+        raise ValueError("config pins a kernel, which leaves nothing to tune; leave it out")
+    operator, operator_arguments = intercept(op, *arguments, **options)
+    device = operator_arguments[0].device
+    if device.type != "cuda":
+        raise ValueError(f"the tensors are on {device}; tuning times kernels, so they must be on a GPU")
+    if operator_arguments[0].numel() == 0:
+        raise ValueError("the first tensor is empty, so there is nothing to time")
+    tunable = operator.implementation(operator_arguments[0])
+    if not isinstance(tunable, Tunable):
+        raise ValueError(f"{operator.name} has one config only, so there is nothing to tune")
+    with torch.cuda.device(device), torch.no_grad():
+        torch.cuda.synchronize()  # the compiling threads read the tensors from streams of their own
+        return search(tunable, tunable.describe(*operator_arguments), _time_by_replay)
+
+
+def search(tunable: Tunable, call: Any, time: Callable[[Tunable, Any, list[Config]], dict[Config, float]]) -> Ranking:
+    key, default = tunable.key(call), tunable.default(call)
+    store.prepare(key)
+    others = [config for config in tunable.candidates(call) if config != default]
+    dropped: list[Dropped] = []
+
+    def survivors(configs: Sequence[Config], reasons: Any) -> list[Config]:
+        verdicts = list(zip(configs, reasons, strict=True))
+        dropped.extend(Dropped(config, reason) for config, reason in verdicts if reason)
+        return [config for config, reason in verdicts if not reason]
+
+    others = survivors(others, (tunable.pruned(call, config) for config in others))
+    log.warning("Tuning %s: compiling and timing %d candidates", tunable.name, 1 + len(others))
+    with _unannounced_compiles(), _compiling_threads() as pool:
+        expected = _as_list(tunable.run(call, default))
+        failures = pool.map(functools.partial(_compile, tunable, call), others)
+        others = survivors(others, terminal.progress(failures, "Compiling", len(others)))
+    others = survivors(others, (_check(tunable.run(call, config), expected) for config in others))
+
+    seconds = time(tunable, call, [default, *others])
+    ranking = Ranking(map(Timed, seconds, seconds.values()), dropped, default, key.path)
+    store.save(key, as_data(ranking[0].config), ranking[0].seconds)
+    tunable.forget()
+    return ranking
+
+
+def _compile(tunable: Tunable, call: Any, config: Config) -> str | None:
+    """By running it once."""
+    try:
+        with spills.listen() as heard:
+            _spoil(tunable.run(call, config))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compilers' and the driver's errors share no other base
+        return f"failure: {error}"
+    return f"spill: {max(heard):,} bytes a thread" if any(heard) else None
+
+
+def _check(result: Any, expected: list[torch.Tensor]) -> str | None:
+    """Compares with the default config's result, row by row."""
+    wrong = not all(map(_agree, _as_list(result), expected))
+    _spoil(result)
+    return "wrong-result: it disagrees with the default config" if wrong else None
+
+
+def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    # Two right answers differ by their roundings and, in float32, by the order of their sums.
+    tolerance = max(2 * torch.finfo(expected.dtype).eps, 1e-5)
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    error = (found.float() - expected).masked_fill_(same, 0).norm(dim=-1)
+    size = expected.float().nan_to_num(0, 0, 0).norm(dim=-1)
+    return bool((error <= tolerance * size).all())
+
+
+def _spoil(result: Any) -> None:
+    """The next candidate gets this memory, and must not pass on what was left in it."""
+    for tensor in _as_list(result):
+        tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+
+
+def _time_by_replay(tunable: Tunable, call: Any, configs: list[Config]) -> dict[Config, float]:
+    """A graph leaves out the host's time, and copies of the tensors that together exceed L2 leave out its help."""
+    tensors = [argument for argument in call if isinstance(argument, torch.Tensor)]
+    l2_bytes = torch.cuda.get_device_properties(call[0].device).L2_cache_size
+    count = min(-(-2 * l2_bytes // sum(tensor.untyped_storage().nbytes() for tensor in tensors)), MOST_COPIES)
+    calls = [call, *(call._make(map(_copy, call)) for _ in range(count - 1))]
+
+    def run_each(config: Config) -> None:
+        for one in calls:
+            tunable.run(one, config)
+
+    recorder = Recorder(call[0].device)
+    graphs = {config: recorder.capture(functools.partial(run_each, config))[0] for config in configs}
+    seconds = timing.gpu_seconds({config: graph.replay for config, graph in graphs.items()}, PACE, doing="Timing")
+    return {config: taken / count for config, taken in seconds.items()}
+
+
+def _copy(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    storage = argument.untyped_storage().clone()
+    return argument.new_empty(0).set_(storage, argument.storage_offset(), argument.shape, argument.stride())
+
+
+def _as_list(result: Any) -> list[torch.Tensor]:
+    return result if isinstance(result, list) else [result]
+
+
+@contextmanager
+def _compiling_threads() -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the queue
+
+
+@contextmanager
+def _unannounced_compiles() -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Compiling")
+
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
