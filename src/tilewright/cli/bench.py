@@ -3,7 +3,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tilewright.cli.generate import Device, Dtype
-from tilewright.cli.output import AsJson, print_json, print_table, progress
+from tilewright.cli.output import AsJson, print_json, print_table
+from tilewright.runtime.terminal import progress
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed beside the peers.")
 
@@ -44,6 +45,37 @@ def _attention_row(case: dict[str, Any], tflops: dict[str, float]) -> tuple[obje
     rates = (f"{tflops[name]:.0f}" if name in tflops else "-" for name in ("tilewright", "cudnn", "flash"))
     ratio = f"{tflops['tilewright'] / max(peers):.3f}" if peers else "-"
     return case["dim"], "causal" if case["causal"] else "full", case["length"], *rates, ratio
+
+
+@app.command()
+def ablation(
+    length: Annotated[int, typer.Option(min=1, help="Of each sequence.")] = 4096,
+    causal: Annotated[bool, typer.Option("--causal", help="With the causal mask.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """The mma attention kernel from its plainest config to its best, one field at a time, at dim 128."""
+    from tilewright.bench import ablation as benchmark
+    from tilewright.bench import machine
+
+    card = machine.device_name(machine.require_gpu("ablation"))
+    result = benchmark.measure(length, causal)
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), **result})
+        return
+    flash = result["flash_tflops"]
+    rows = [
+        (
+            step["change"],
+            step["registers"],
+            step["spill_bytes"],
+            f"{step['tflops']:.0f}",
+            f"{step['tflops'] / flash:.3f}",
+        )
+        for step in result["steps"]
+    ]
+    rows.append(("SDPA's flash backend", "", "", f"{flash:.0f}", "1.000"))
+    columns = ("change", "registers", "spilled bytes", "TFLOP/s", "ratio to flash")
+    print_table(columns, rows, f"Burst, bfloat16, length {length:,}, {'causal' if causal else 'full'}, {card}")
 
 
 @app.command()

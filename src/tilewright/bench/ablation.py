@@ -1,0 +1,52 @@
+"""What each field of the `mma` kernel's config is worth."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tilewright.bench.attention import Case, peers, require_correct
+from tilewright.ops.attention.api import attention
+from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
+from tilewright.runtime import timing
+from tilewright.runtime.device import gpu_of
+
+PLAIN = FlashForwardKernelConfig(torch.bfloat16, 128, 64, 64, 4, False, False, False, 0, 0, 0, False, False)
+CHANGES: list[tuple[str, Any]] = [
+    ("async_copy", True),
+    ("swizzled", True),
+    ("eager_load_blocks", True),
+    ("K_mma_load_K_tiles", 2),
+    ("V_mma_load_K_tiles", 2),
+    ("optimized_softmax", True),
+    ("Q_mma_load_K_tiles", 2),
+    ("B_r", 128),
+    ("mma_double_buffer_loads", True),
+]
+
+
+def measure(length: int, causal: bool) -> dict[str, Any]:
+    from tilewright.ops.attention.mma.build import build
+
+    case = Case(PLAIN.d_head, causal, length)
+    q, k, v = case.inputs(PLAIN.dtype)
+    config, configs = PLAIN, {"plain": PLAIN}
+    for field, value in CHANGES:
+        config = configs[f"{field} = {value}"] = replace(config, **{field: value})
+
+    contenders: dict[str, timing.Work] = {"flash": dict(peers(q, k, v, causal))["flash"]}
+    for change, config in configs.items():
+        contenders[change] = functools.partial(attention, q, k, v, causal=causal, config=config)
+    for name, work in contenders.items():
+        require_correct(name, work(), q, k, v, causal)
+    seconds = timing.gpu_seconds(contenders, doing="Measuring")
+    tflops = {name: case.flops / taken / 1e12 for name, taken in seconds.items()}
+
+    steps = []
+    for change, config in configs.items():
+        used = build(config, gpu_of(q.device), causal).resources
+        steps.append(
+            {"change": change, "registers": used.registers, "spill_bytes": used.spill_bytes, "tflops": tflops[change]}
+        )
+    return {"length": length, "causal": causal, "steps": steps, "flash_tflops": tflops["flash"]}

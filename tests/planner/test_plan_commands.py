@@ -1,0 +1,177 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from command_line import run
+from tilewright.runtime.compiler import CompileError, Source, compile_kernel
+
+LOG = """\
+ptxas info    : 0 bytes gmem
+ptxas info    : Function properties for _Z6helperPf
+    512 bytes stack frame, 99 bytes spill stores, 99 bytes spill loads
+ptxas info    : Compiling entry function '_Z4gemmPf' for 'sm_86'
+ptxas info    : Function properties for _Z4gemmPf
+    24 bytes stack frame, 20 bytes spill stores, 36 bytes spill loads
+ptxas info    : Used 128 registers, used 1 barriers, 24 bytes cumulative stack size, 16384 bytes smem, 364 bytes cmem[0]
+ptxas info    : Compiling entry function 'copy' for 'sm_90a'
+ptxas info    : Function properties for _Z6helperPf
+    512 bytes stack frame, 99 bytes spill stores, 99 bytes spill loads
+ptxas info    : Function properties for copy
+    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info    : Used 14 registers
+"""
+SAVED_AS = {
+    "plain": lambda text: text.encode(),
+    "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "MSBuild": lambda text: "".join(f"12>  {line}\n" for line in text.splitlines()).encode(),
+    "timestamps": lambda text: "".join(f"2026-01-02T03:04:05.678Z {line}\n" for line in text.splitlines()).encode(),
+    "coloured": lambda text: text.replace("Used", "\x1b[1mUsed\x1b[0m").encode(),
+    "wrapped": lambda text: text.replace(" bytes", "\nbytes").encode(),
+    "among Latin-1": lambda text: f"Répertoire\n{text}".encode("latin-1"),
+}
+
+
+def plan(*arguments):
+    result = run("plan", *arguments, "--json")
+    assert run("plan", *arguments).code == result.code == 0
+    return json.loads(result.out)
+
+
+@pytest.mark.parametrize(
+    ("stages", "warps", "queries", "shared_bytes", "fits_static"),
+    [
+        (1, 16, 8, 32896, True),
+        (2, 16, 8, 65792, False),
+        (2, 8, 8, 32896, True),
+        (2, 16, 4, 33024, True),
+        (2, 8, 4, 16512, True),
+        (3, 16, 8, 98688, False),
+        (4, 16, 8, 131584, False),
+    ],
+)
+def test_the_deformable_budget(stages, warps, queries, shared_bytes, fits_static):
+    found = plan("deformable", "--gpu", "h100", "--stages", stages, "--warps", warps, "--queries-per-warp", queries)
+    assert (found["shared_bytes"], found["threads"]) == (shared_bytes, 32 * warps)
+    assert (found["fits_static"], found["fits"], not found["remedies"]) == (fits_static, True, fits_static)
+
+
+def test_remedies_are_ranked_with_their_costs():
+    remedies = plan("deformable")["remedies"]
+    assert [(r["change"], r["shared_bytes"], r["threads"], r["occupancy"], r["needs_opt_in"]) for r in remedies] == [
+        ("queries_per_warp = 4", 33024, 512, 1.0, False),
+        ("stages = 1", 32896, 512, 1.0, False),
+        ("dynamic shared memory", 65792, 512, 0.75, True),
+        ("warps = 8", 32896, 256, 0.75, False),
+    ]
+    assert "16,640 (33.9%) over" in run("plan", "deformable").out
+
+
+def test_dynamic_memory_is_no_remedy_past_the_cards_limit():
+    found = plan("deformable", "--gpu", "rtx4090", "--stages", 4)
+    assert not found["fits"]
+    assert {r["change"] for r in found["remedies"]} == {"warps = 4", "queries_per_warp = 2", "stages = 1"}
+
+
+def test_a_launch_with_a_tail():
+    found = plan("launch", "--threads", 256, "--registers", 72, "--blocks", 396, "--reserved-sms", 8, "--flops", 1e9)
+    assert (found["occupancy"]["blocks_per_sm"], found["waves"]["count"], found["waves"]["last_wave"]) == (3, 2, 24)
+    assert found["roofline"]["limited_by"] == "compute"
+    assert "At most 64 registers would fit 4 blocks" in found["advice"][0]
+    assert "reserved SMs add" in found["advice"][-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["--threads", 512, "--registers", 255], "at most 256 threads, or 128 registers"),
+        (["--threads", 2048], "at most 1,024 threads"),
+        (["--threads", 32, "--registers", 300], "at most 255 registers"),
+        (["--threads", 32, "--shared-bytes", 240000], "7,552 over the dynamic one"),
+    ],
+)
+def test_a_launch_that_cannot_be_says_why(arguments, reason):
+    found = plan("launch", *arguments, "--blocks", 1)
+    assert found["occupancy"]["blocks_per_sm"] == 0
+    assert reason in found["advice"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict", "rule"),
+    [
+        ([], "kept", None),
+        (["--b-r", 64, "--n-warps", 8], "illegal", "rows-per-warp"),
+        (["--d-head", 7], "illegal", "head-size"),
+        (["--q-tiles", 0], "pruned", "q-in-parts"),
+        (["--d-head", 256, "--b-r", 128, "--n-warps", 4], "pruned", "registers"),
+        (["--d-head", 256, "--b-c", 128, "--gpu", "l4"], "does not fit", "shared-memory"),
+        (["--gpu", "t4"], "does not fit", "capability"),
+    ],
+)
+def test_the_verdict_on_an_attention_config(arguments, verdict, rule):
+    found = plan("attention", *arguments)
+    assert (found["verdict"], found["rule"]) == (verdict, rule)
+
+
+def test_an_attention_configs_fragments_and_compiled_registers():
+    found = plan("attention", "--b-r", 64, "--b-c", 64, "--q-tiles", 0, "--k-tiles", 2, "--v-tiles", 0, "--compile")
+    registers = {name: part["registers"] for name, part in found["fragments"].items()}
+    assert registers == {"Q": 32, "K": 16, "S": 32, "P": 16, "V": 128, "O": 64}
+    assert (found["shared_bytes"], found["spill_bytes"], found["occupancy"]["blocks_per_sm"]) == (49152, 0, 2)
+
+
+def test_the_grid_gives_the_rule_that_dropped_each_config():
+    configs = plan("attention", "--grid")["configs"]
+    assert (len(configs), sum(config["rule"] is None for config in configs)) == (512, 112)
+    assert len(plan("attention", "--grid", "--dtype", "float16", "--b-r", 64)["configs"]) == 128
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_ptxas_log_as_people_save_it(tmp_path, form):
+    (tmp_path / "log").write_bytes(SAVED_AS[form](LOG))
+    kernels = plan("ptxas", tmp_path / "log", "--threads", 256)["kernels"]
+    keys = ("name", "registers", "shared_bytes", "stack_bytes", "spill_bytes")
+    assert [[kernel[key] for key in keys] for kernel in kernels] == [
+        ["_Z4gemmPf", 128, 16384, 24, 20],
+        ["copy", 14, 0, 0, 0],
+    ]
+    assert [kernel["gpu"].split()[-1] for kernel in kernels] == ["3090", "HBM3"]
+    assert "spills 20 bytes" in kernels[0]["advice"][0]
+
+
+def test_the_assemblers_own_overflow_through_a_pipe():
+    text = 'extern "C" __global__ void big(int* p) { __shared__ int s[16448]; s[*p] = 1; *p = s[p[1]]; }'
+    with pytest.raises(CompileError) as failure:
+        compile_kernel(Source("big", text, "big.cu"), "sm_80", {})
+    command = [sys.executable, "-m", "tilewright", "plan", "ptxas", "--json"]
+    (error,) = json.loads(subprocess.check_output(command, input=str(failure.value), text=True))["errors"]
+    assert (error["name"], error["shared_bytes"], error["limit"], error["fits_dynamic"]) == ("big", 65792, 49152, True)
+    assert "extern __shared__" in error["advice"][1]
+
+
+@pytest.mark.parametrize("content", [b"", b"make: nothing to be done", LOG.encode("utf-16")])
+def test_a_log_with_no_report_says_how_to_get_one(tmp_path, content):
+    (tmp_path / "log").write_bytes(content)
+    result = run("plan", "ptxas", tmp_path / "log")
+    assert result.code == 1
+    assert all(cause in result.err for cause in ("-Xptxas -v", "UTF-16"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["launch", "--threads", 32, "--gpu", "gtx1080"], "one of t4, v100"),
+        (["deformable", "--channels", 24], "multiple of 16"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    result = run("plan", *arguments)
+    assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+
+
+def test_the_current_gpu():
+    result = run("plan", "launch", "--threads", 32, "--gpu", "current")
+    assert torch.cuda.get_device_name() in result.out if torch.cuda.is_available() else "none was found" in result.err
