@@ -11,10 +11,11 @@ import tilewright
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
-    # Triton reads this as kernels are defined. Each test then sets it as it needs, which is what picks kernel or reference.
+    # Triton reads this as kernels are defined. Each test then sets it as it needs, to pick kernel or reference.
     os.environ["TRITON_INTERPRET"] = "1"
-    for path in Path(tilewright.__path__[0]).glob("ops/**/kernel.py"):
-        import_module(".".join(["tilewright", *path.relative_to(tilewright.__path__[0]).with_suffix("").parts]))
+    package = Path(tilewright.__file__).parent
+    for path in package.glob("ops/**/*kernel.py"):
+        import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
 
     del os.environ["TRITON_INTERPRET"]
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -51,6 +52,13 @@ def _seeded_with_poisoned_outputs(monkeypatch):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 111)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def _memory_left_for_other_workers():
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 def _device(mode, monkeypatch):

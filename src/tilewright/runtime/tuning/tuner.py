@@ -36,7 +36,6 @@ def tune(op: Callable[..., Any], /, *arguments: Any, **options: Any) -> Ranking:
     if not isinstance(tunable, Tunable):
         raise ValueError(f"{operator.name} has one config only, so there is nothing to tune")
     with torch.cuda.device(device), torch.no_grad():
-        torch.cuda.synchronize()  # the compiling threads read the tensors from streams of their own
         return search(tunable, tunable.describe(*operator_arguments), _time_by_replay)
 
 
@@ -53,7 +52,7 @@ def search(tunable: Tunable, call: Any, time: Callable[[Tunable, Any, list[Confi
 
     others = survivors(others, (tunable.pruned(call, config) for config in others))
     log.warning("Tuning %s: compiling and timing %d candidates", tunable.name, 1 + len(others))
-    with _unannounced_compiles(), _compiling_threads() as pool:
+    with _unannounced_compiles(), _compiling_threads(call[0].device) as pool:
         expected = _as_list(tunable.run(call, default))
         failures = pool.map(functools.partial(_compile, tunable, call), others)
         others = survivors(others, terminal.progress(failures, "Compiling", len(others)))
@@ -131,8 +130,10 @@ def _as_list(result: Any) -> list[torch.Tensor]:
 
 
 @contextmanager
-def _compiling_threads() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+def _compiling_threads(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    # Waiting for the device gives a thread its context, and is right besides: each launches on its default stream.
+    enter = torch.cuda.synchronize if device.type == "cuda" else None
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), initializer=enter, initargs=(device,))
     try:
         yield pool
     finally:

@@ -151,6 +151,12 @@ def _rescale_and_add(output: tl.tensor, correction: tl.tensor, product: tl.tenso
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which multiplies the bits of bfloat16 as if they were integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")
+    if a.dtype.is_fp32():  # summed term by term, which stays as accurate as PyTorch only over short runs
+        RUNS: tl.constexpr = a.shape[1] // 16
+        left, right = a.reshape(a.shape[0], RUNS, 16).permute(1, 0, 2), b.reshape(RUNS, 16, b.shape[1])
+        product = tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+    elif INTERPRETED:  # which multiplies the bits of bfloat16 as if they were integers
+        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
+    else:
+        product = tl.dot(a, b)
+    return product
