@@ -118,6 +118,7 @@ def test_the_fields_and_the_grid():
         ({"dtype": torch.float32}, "dtype", False),
         ({"d_head": 40}, "head-size", False),
         ({"B_c": 48}, "block-shape", False),
+        ({"swizzled": None}, "flags", False),
         ({"V_mma_load_K_tiles": 1}, "tile-count", True),
         ({"V_mma_load_K_tiles": 6}, "tile-count", True),
         ({"V_mma_load_K_tiles": 16}, "tile-count", True),
@@ -131,7 +132,7 @@ def test_the_fields_and_the_grid():
 def test_an_illegal_config_is_refused_by_name(fast_device, changes, rule, asserted):
     config, x = replace(BASE, **changes), torch.zeros(1, 1, 1, 64, dtype=torch.float16, device=fast_device)
     assert not tw.should_autotune_config(config)
-    with pytest.raises(ValueError, match=f"breaks the rule {rule}: "):
+    with pytest.raises(ValueError, match=f"{next(iter(changes))}=.* breaks the rule {rule}: "):
         tw.attention(x, x, x, config=config)
     if asserted:
         with pytest.raises(CompileError, match=f'static assertion failed with "{rule}: '):

@@ -104,7 +104,10 @@ def test_a_launch_that_cannot_be_says_why(arguments, reason):
         ([], "kept", None),
         (["--b-r", 64, "--n-warps", 8], "illegal", "rows-per-warp"),
         (["--d-head", 7], "illegal", "head-size"),
-        (["--q-tiles", 0], "pruned", "q-in-parts"),
+        (["--b-r", 128, "--q-tiles", 0], "pruned", "q-in-parts"),
+        (["--b-r", 64], "kept", None),
+        (["--k-tiles", 4, "--no-async-copy"], "kept", None),
+        (["--gpu", "rtx5090", "--compile"], "kept", None),
         (["--d-head", 256, "--b-r", 128, "--n-warps", 4], "pruned", "registers"),
         (["--d-head", 256, "--b-c", 128, "--gpu", "l4"], "does not fit", "shared-memory"),
         (["--gpu", "t4"], "does not fit", "capability"),
@@ -149,6 +152,15 @@ def test_the_assemblers_own_overflow_through_a_pipe():
     (error,) = json.loads(subprocess.check_output(command, input=str(failure.value), text=True))["errors"]
     assert (error["name"], error["shared_bytes"], error["limit"], error["fits_dynamic"]) == ("big", 65792, 49152, True)
     assert "extern __shared__" in error["advice"][1]
+
+
+def test_an_overflow_with_no_target_says_that_the_card_is_a_guess(tmp_path):
+    (tmp_path / "log").write_text(
+        "ptxas error : Entry function 'k' uses too much shared data (0x1d4c0 bytes, 0xc000 max)"
+    )
+    (guessed,), (told,) = (plan("ptxas", tmp_path / "log", *gpu)["errors"] for gpu in ([], ["--gpu", "rtx3090"]))
+    assert (guessed["fits_dynamic"], told["fits_dynamic"]) == (True, False)
+    assert "--gpu" in guessed["advice"][-1]
 
 
 @pytest.mark.parametrize("content", [b"", b"make: nothing to be done", LOG.encode("utf-16")])

@@ -1,6 +1,10 @@
+import ctypes
 import itertools
+import random
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +48,39 @@ cards = st.sampled_from(list(planner.GPUS))
 def test_occupancy(gpu, threads, registers, shared_bytes, blocks, limited_by):
     found = planner.occupancy(gpu, threads=threads, registers=registers, shared_bytes=shared_bytes)
     assert (found.blocks_per_sm, found.limited_by) == (blocks, limited_by)
+
+
+CALCULATOR = """#include <cuda_occupancy.h>
+extern "C" int blocks(int major, int minor, int sm_threads, int sm_bytes, int reserved,
+                      int threads, int registers, int bytes, int barriers) {
+  cudaOccDeviceProp card;
+  card.computeMajor = major, card.computeMinor = minor, card.numSms = 1, card.warpSize = 32;
+  card.maxThreadsPerBlock = 1024, card.maxThreadsPerMultiprocessor = sm_threads;
+  card.regsPerBlock = card.regsPerMultiprocessor = 65536;
+  card.sharedMemPerBlock = 49152, card.sharedMemPerMultiprocessor = sm_bytes;
+  card.sharedMemPerBlockOptin = sm_bytes - reserved, card.reservedSharedMemPerBlock = reserved;
+  cudaOccFuncAttributes kernel;
+  kernel.maxThreadsPerBlock = 1024, kernel.numRegs = registers, kernel.numBlockBarriers = barriers;
+  kernel.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN, kernel.maxDynamicSharedSizeBytes = sm_bytes - reserved;
+  cudaOccDeviceState state;
+  cudaOccResult result;
+  if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &card, &kernel, &state, threads, bytes)) return -1;
+  return result.activeBlocksPerMultiprocessor;
+}"""
+
+
+def test_occupancy_is_that_of_nvidias_calculator_on_every_card(tmp_path):
+    header = next(Path(torch.__file__).parents[1].glob("nvidia/*/include/cuda_occupancy.h"), None)
+    if header is None or shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler, and the CUDA headers that come with PyTorch's CUDA build")
+    command = ["c++", "-xc++", "-shared", "-fPIC", f"-I{header.parent}", "-o", tmp_path / "calculator.so", "-"]
+    subprocess.run(command, input=CALCULATOR, text=True, check=True)
+    calculator, draw = ctypes.CDLL(tmp_path / "calculator.so"), random.Random(0)
+    for gpu, _ in itertools.product(planner.GPUS.values(), range(3000)):
+        tops = {"threads": (130, 1100), "registers": (40, 255), "shared_bytes": (5000, 240000), "barriers": (1, 16)}
+        block = {name: draw.randint(1, draw.choice(choices)) for name, choices in tops.items()}
+        card = (*gpu.capability, gpu.sm.max_threads, gpu.sm.shared_bytes, gpu.sm.reserved_shared_bytes)
+        assert planner.occupancy(gpu, **block).blocks_per_sm == calculator.blocks(*card, *block.values())
 
 
 @pytest.mark.gpu

@@ -50,12 +50,14 @@ def generate(
             note(f"{error}, so the prompt is continued as with --raw")
             stream = llm.stream(prompt, params)
 
-        start = time.perf_counter()
+        start, first = time.perf_counter(), None
         for piece in stream:
+            first = first or time.perf_counter()
             print(piece, end="", flush=True)
-        seconds = time.perf_counter() - start
+        end = time.perf_counter()
         print(flush=True)
         assert stream.completion is not None
-        tokens = len(stream.completion.token_ids)
+        tokens, first = len(stream.completion.token_ids), first or end
+        rate = f", then {(tokens - 1) / (end - first):,.1f} tokens/s" if tokens > 1 and end > first else ""
         cut_short = "; cut off at the length limit" if stream.completion.finish_reason == "length" else ""
-        note(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s) on {llm.device}{cut_short}")
+        note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{cut_short}")

@@ -56,6 +56,8 @@ class Gpu:
     @property
     def sm(self) -> Multiprocessor:
         """A capability newer than the table's has the limits of the nearest one below it."""
+        if self.capability < min(_SM_BY_CAPABILITY):
+            raise ValueError(f"{self.name} has compute capability {self.capability}; the table starts at (7, 0)")
         return _SM_BY_CAPABILITY[max(known for known in _SM_BY_CAPABILITY if known <= self.capability)]
 
     @property

@@ -2,7 +2,7 @@
 
 from tilewright.hardware import gpus
 from tilewright.hardware.gpus import WARP_SIZE, Gpu
-from tilewright.planner.budget import GO_DYNAMIC, Footprint, shared_memory
+from tilewright.planner.budget import GO_DYNAMIC, OPT_IN, Footprint, shared_memory
 from tilewright.planner.grids import Waves, waves
 from tilewright.planner.ptxas import Overflow, Resources
 from tilewright.planner.residency import best_block_size, occupancy, register_limit
@@ -10,7 +10,7 @@ from tilewright.planner.residency import best_block_size, occupancy, register_li
 WASTEFUL_WAVES = 0.9
 
 
-def on_block(gpu: Gpu, block: Footprint, barriers: int = 1) -> list[str]:
+def on_block(gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False) -> list[str]:
     found = occupancy(gpu, **block._asdict(), barriers=barriers)
     if found.blocks_per_sm == 0:
         return _why_it_cannot_launch(gpu, block)
@@ -18,7 +18,8 @@ def on_block(gpu: Gpu, block: Footprint, barriers: int = 1) -> list[str]:
     if block.threads % WARP_SIZE:
         advice.append(f"The last warp has {-block.threads % WARP_SIZE} idle lanes; use a multiple of 32 threads.")
     if block.shared_bytes > gpus.STATIC_SHARED_BYTES:
-        advice.append(f"{shared_memory(gpu, shared_bytes=block.shared_bytes)}: {GO_DYNAMIC}.")
+        remedy = OPT_IN if is_dynamic else GO_DYNAMIC
+        advice.append(f"{shared_memory(gpu, shared_bytes=block.shared_bytes)}: {remedy}.")
     more = found.blocks_per_sm + 1
     if [name for name, limit in found.limits.items() if limit < more] == ["shared_memory"]:
         room = gpu.sm.shared_bytes // more // gpu.sm.shared_granularity * gpu.sm.shared_granularity

@@ -8,9 +8,10 @@ from tilewright.hardware.gpus import STATIC_SHARED_BYTES, Gpu
 from tilewright.planner.cards import find_gpu, require_at_least
 from tilewright.planner.residency import Occupancy, occupancy
 
+OPT_IN = "opt in with cudaFuncAttributeMaxDynamicSharedMemorySize"
 GO_DYNAMIC = (
-    "declare the buffers `extern __shared__`, pass their size at launch, and opt in with "
-    "cudaFuncAttributeMaxDynamicSharedMemorySize (the opt-in alone does not lift the static limit)"
+    f"declare the buffers `extern __shared__`, pass their size at launch, and {OPT_IN} "
+    "(the opt-in alone does not lift the static limit)"
 )
 
 

@@ -9,6 +9,9 @@ def find_gpu(gpu: str | Gpu) -> Gpu:
     """Case, spaces and hyphens do not matter, so "RTX 4090" is "rtx4090"."""
     if isinstance(gpu, Gpu):
         return gpu
+    for card in GPUS.values():
+        if card.name == gpu:
+            return card
     name = "".join(filter(str.isalnum, str(gpu).lower()))
     if name == "current":
         try:

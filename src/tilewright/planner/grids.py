@@ -32,6 +32,7 @@ def persistent_grid(gpu: str | Gpu, *, tiles: int, blocks_per_sm: int, reserved_
 def split_count(gpu: str | Gpu, *, blocks: int, blocks_per_sm: int, most: int, reserved_sms: int = 0) -> int:
     """Into how many parts, from 1 to `most`, to cut each block's work so as to fill one wave and start no second."""
     require_at_least(1, blocks=blocks)
+    require_at_least(0, most=most)
     return max(1, min(_slots(gpu, blocks_per_sm, reserved_sms) // blocks, most))
 
 

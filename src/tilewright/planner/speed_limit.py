@@ -1,5 +1,6 @@
 """The roofline: the least time that some work can take, at the datasheet's rates."""
 
+import numbers
 from dataclasses import dataclass
 
 from tilewright.hardware.gpus import Gpu
@@ -21,7 +22,9 @@ def roofline(gpu: str | Gpu, *, flops: float, bytes_moved: float) -> Roofline:
     if card.tensor_flops is None:
         raise ValueError(f"the tensor-core rate of {card.name} is not in the table; pass a Gpu that has tensor_flops")
     for name, amount in (("flops", flops), ("bytes_moved", bytes_moved)):
-        if not 0 <= amount < float("inf"):
+        if not isinstance(amount, numbers.Real):
+            raise TypeError(f"{name} is {amount!r}; it must be a number")
+        if not 0 <= float(amount) < float("inf"):
             raise ValueError(f"{name} is {amount}; it must be finite and at least 0")
     compute, memory = flops / card.tensor_flops, bytes_moved / card.bytes_per_second
     limited_by = "compute" if compute > memory else "memory"

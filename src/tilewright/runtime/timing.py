@@ -32,11 +32,11 @@ SUSTAINED = Pace(run_seconds=0.2, rest_seconds=0.0, rounds=3)
 
 def gpu_seconds(contenders: Mapping[Key, Work], pace: Pace = BURST, doing: str = "") -> dict[Key, float]:
     """The GPU time of one call of each contender."""
-    calls = {key: max(2, round(pace.run_seconds / _time_on_gpu(work, calls=2))) for key, work in contenders.items()}
+    calls = {key: max(2, round(pace.run_seconds / time_on_gpu(work, calls=2))) for key, work in contenders.items()}
 
     def measure(key: Key) -> float:
         time.sleep(pace.rest_seconds)
-        return _time_on_gpu(contenders[key], calls[key])
+        return time_on_gpu(contenders[key], calls[key])
 
     return medians(list(contenders), measure, pace.rounds, doing)
 
@@ -60,7 +60,7 @@ def medians(keys: Sequence[Key], measure: Callable[[Key], float], rounds: int, d
     return {key: statistics.median(values) for key, values in samples.items()}
 
 
-def _time_on_gpu(work: Work, calls: int) -> float:
+def time_on_gpu(work: Work, calls: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     work()  # keeps the GPU busy while the first timed call is being launched
     work()

@@ -43,12 +43,12 @@ def attention(
     gpu_name: views.GpuName = "h100",
     as_json: AsJson = False,
 ) -> None:
-    """Judge a config of the mma attention kernel. Fields left out are the planner's first choice for the card."""
+    """Judge a config of the mma attention kernel. Fields left out are the planner's choice for the card."""
     gpu = planner.find_gpu(gpu_name)
     import torch
 
     from tilewright.ops.attention.mma import config as configs
-    from tilewright.ops.attention.mma.defaults import ranked_configs
+    from tilewright.ops.attention.mma.defaults import completed, ranked_configs
 
     chosen = (dtype and getattr(torch, dtype), d_head, b_r, b_c, n_warps, async_copy, eager_load_blocks, swizzled)
     rest = (q_tiles, k_tiles, v_tiles, double_buffer, optimized_softmax)
@@ -56,15 +56,16 @@ def attention(
     given: views.Report = {
         name: value for name, value in zip(names, (*chosen, *rest), strict=True) if value is not None
     }
+    if grid and reserved_sms:
+        raise ValueError("--reserved-sms changes the waves, which --grid does not show")
     if grid:
         matching = list(dict.fromkeys(replace(config, **given) for config in configs.grid()))
         _show_grid(gpu, [_report(config, gpu, compile_it, causal) for config in progress(matching, "Judging")], as_json)
         return
 
-    default, *_ = ranked_configs(
-        gpu, torch.bfloat16, d_head if d_head in configs.D_HEADS else 128, batch * heads, length
-    )
-    config = replace(default, **given)
+    known_d_head = d_head if d_head in configs.D_HEADS else 128
+    ranked = ranked_configs(gpu, torch.bfloat16, known_d_head, batch * heads, length, reserved_sms)
+    config = completed(given, ranked, gpu, compile_it=compile_it, causal=causal)
     report = _report(config, gpu, compile_it, causal)
     if "occupancy" in report:
         views.add_waves(report, gpu, batch * heads * -(-length // config.B_r), reserved_sms)

@@ -45,8 +45,10 @@ def deformable(
     )
     columns = ("", "stages", "warps", "queries", "threads", "bytes", "of the static limit", "fits", "blocks per SM")
     print_table(columns, rows, f"{channels} channels of {element_bytes} bytes, on {gpu.name}\n")
-    print(f"\n{planner.shared_memory(gpu, shared_bytes=budget['shared_bytes'])}.")
-    views.print_advice(notes + ([] if budget["fits"] else views.block_report(gpu, asked.footprint)["advice"]))
+    print()
+    fit = f"{planner.shared_memory(gpu, shared_bytes=budget['shared_bytes'])}."
+    obstacles = [] if budget["fits"] else views.block_report(gpu, asked.footprint)["advice"]
+    views.print_advice(dict.fromkeys([fit, *obstacles, *notes]))
     if remedies:
         ranked = (
             (rank, r.change, f"{r.shared_bytes:,}", r.threads, r.blocks_per_sm, f"{r.occupancy:.0%}", r.cost)

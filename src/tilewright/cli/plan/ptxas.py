@@ -37,9 +37,14 @@ def ptxas(
             "and save it as UTF-8 (Windows PowerShell's > writes UTF-16)"
         )
 
-    cards = {kernel.name: chosen or gpu_for_target(kernel.target) for kernel in kernels}
-    errors = [_error_report(cards.get(error.name) or chosen or planner.GPUS["h100"], error) for error in overflows]
     explained = [(chosen or gpu_for_target(kernel.target), kernel) for kernel in kernels]
+    errors = []
+    for overflow in overflows:
+        failed = [
+            (gpu, k) for gpu, k in explained if (k.name, k.shared_bytes) == (overflow.name, overflow.shared_bytes)
+        ]
+        errors += [_error_report(gpu, overflow) for gpu, _ in failed] or [_error_report(chosen, overflow)]
+        explained = [entry for entry in explained if entry not in failed]  # what did not assemble has no occupancy
     reports = [_kernel_report(gpu, kernel, threads, dynamic_bytes) for gpu, kernel in explained]
     if as_json:
         print_json({"errors": errors, "kernels": reports})
@@ -54,13 +59,16 @@ def ptxas(
         print()
 
 
-def _error_report(gpu: Gpu, error: Overflow) -> views.Report:
+def _error_report(known: Gpu | None, error: Overflow) -> views.Report:
+    gpu = known or planner.GPUS["h100"]
     fits = planner.shared_memory(gpu, shared_bytes=error.shared_bytes).fits
-    return {**asdict(error), "gpu": gpu.name, "fits_dynamic": fits, "advice": advice.on_overflow(gpu, error)}
+    caveat = [] if known else ["The log names no target, and other cards have lower limits: say which with --gpu."]
+    return {**asdict(error), "gpu": gpu.name, "fits_dynamic": fits, "advice": advice.on_overflow(gpu, error) + caveat}
 
 
 def _kernel_report(gpu: Gpu, kernel: Resources, threads: int | None, dynamic_bytes: int) -> views.Report:
     shared_bytes = kernel.shared_bytes + dynamic_bytes
-    threads = threads or planner.best_block_size(gpu, registers=kernel.registers, shared_bytes=shared_bytes) or 32
-    report = views.block_report(gpu, Footprint(threads, kernel.registers, shared_bytes), kernel.barriers)
-    return {**asdict(kernel), "gpu": gpu.name, **report, "advice": advice.on_report(kernel) + report["advice"]}
+    size = threads or planner.best_block_size(gpu, registers=kernel.registers, shared_bytes=shared_bytes) or 32
+    report = views.block_report(gpu, Footprint(size, kernel.registers, shared_bytes), kernel.barriers, is_dynamic=True)
+    caveat = [] if threads else ["A log shows neither the block size nor __launch_bounds__: give yours with --threads."]
+    return {**asdict(kernel), "gpu": gpu.name, **report, "advice": advice.on_report(kernel) + report["advice"] + caveat}

@@ -20,13 +20,13 @@ GpuName = Annotated[str, typer.Option("--gpu", help=GPU_HELP)]
 ReservedSms = Annotated[int, typer.Option(min=0, help="SMs held by others, such as NCCL.")]
 
 
-def block_report(gpu: Gpu, block: Footprint, barriers: int = 1) -> Report:
+def block_report(gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False) -> Report:
     fit = planner.shared_memory(gpu, shared_bytes=block.shared_bytes)
     return {
         **block._asdict(),
         "fits_static": fit.fits_static,
         "occupancy": asdict(planner.occupancy(gpu, **block._asdict(), barriers=barriers)),
-        "advice": advice.on_block(gpu, block, barriers),
+        "advice": advice.on_block(gpu, block, barriers, is_dynamic),
     }
 
 
@@ -60,10 +60,10 @@ def print_block(gpu: Gpu, report: Report) -> None:
         resident = f"blocks per SM: {found['blocks_per_sm']} ({found['warps_per_sm']} warps), limited by {limit}"
         print(f"Occupancy  {bar(found['fraction'], 1)}  {resident}")
     if grid := report.get("waves"):
-        shape = f"waves: {grid['count']:,} of {grid['slots']:,} slots, with {grid['last_wave']:,} blocks in the last"
+        shape = f"waves: {grid['count']:,}; blocks at once: {grid['slots']:,}; in the last wave: {grid['last_wave']:,}"
         print(f"Slots used {bar(grid['efficiency'], 1)}  {shape}")
     if limit := report.get("roofline"):
-        print(f"Roofline   at least {limit['seconds'] * 1e6:,.1f} µs, limited by {limit['limited_by']}")
+        print(f"Roofline   at least {limit['seconds'] * 1e6:,.3f} µs, limited by {limit['limited_by']}")
     print_advice(report["advice"])
 
 

@@ -11,9 +11,9 @@ from tilewright.ops.attention.cached import launcher as cached
 from tilewright.ops.attention.hopper import config as hopper_configs
 from tilewright.ops.attention.hopper import launcher as hopper
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
-from tilewright.ops.attention.mma import footprint, rules
 from tilewright.ops.attention.mma import launcher as mma
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig, d_head_for, grid
+from tilewright.ops.attention.mma.verdict import judge
 from tilewright.ops.attention.plan import Call
 from tilewright.runtime import tensor_map
 from tilewright.runtime.compiler import INCLUDE_DIR
@@ -102,9 +102,8 @@ class Attention(Tunable):
             return hopper_configs.misfit(config, hopper.padded_dim(call))
         if not isinstance(config, FlashForwardKernelConfig):
             return cached.launch.pruned(_as_cached(call), config)
-        if rule := rules.broken_rule(config):
-            return str(rule)
-        return footprint.misfit(config, gpu_of(call.q.device)) or footprint.certain_spill(config)
+        verdict = judge(config, gpu_of(call.q.device))
+        return None if verdict.kind == "kept" else f"{verdict.rule}: {verdict.reason}"
 
     def run(self, call: Call, config: Config) -> list[torch.Tensor]:
         return _launcher(call, config)(call.q, call.k, call.v)

@@ -1,5 +1,6 @@
 """The shared memory of a deformable-attention kernel that stages each sampling point's 2 x 2 pixels through TMA."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -26,7 +27,7 @@ class Staging:
         if self.tile_bytes % TILE_ALIGNMENT:
             raise ValueError(
                 f"channels is {self.channels}; a 2 x 2 tile must be a multiple of {TILE_ALIGNMENT} bytes, "
-                f"so it must be a multiple of {TILE_ALIGNMENT // (4 * self.element_bytes)}"
+                f"so it must be a multiple of {TILE_ALIGNMENT // math.gcd(TILE_ALIGNMENT, 4 * self.element_bytes)}"
             )
 
     @property

@@ -69,6 +69,7 @@ class Tunable(ABC):
         for config in (self.default(call), *self.candidates(call)):
             if as_data(config) == stored and not self.pruned(call, config):
                 return config
+        store.log.warning("Ignoring %s, whose config cannot serve this call.", self.key(call).path)
         return None
 
 

@@ -13,12 +13,14 @@ import torch
 from tilewright.runtime import terminal, timing
 from tilewright.runtime.graph import Recorder
 from tilewright.runtime.registration import intercept
+from tilewright.runtime.reservation import reserve_sms
 from tilewright.runtime.tuning import spills, store
 from tilewright.runtime.tuning.ranking import Dropped, Ranking, Timed
 from tilewright.runtime.tuning.tunable import Config, Tunable, as_data
 
 PACE = timing.Pace(run_seconds=0.004, rest_seconds=0.02, rounds=3)
-MOST_COPIES = 32
+MOST_LAUNCHES = 32  # in a graph
+SHORT_SECONDS = 200e-6
 log = logging.getLogger("tilewright")
 
 
@@ -35,7 +37,7 @@ def tune(op: Callable[..., Any], /, *arguments: Any, **options: Any) -> Ranking:
     tunable = operator.implementation(operator_arguments[0])
     if not isinstance(tunable, Tunable):
         raise ValueError(f"{operator.name} has one config only, so there is nothing to tune")
-    with torch.cuda.device(device), torch.no_grad():
+    with torch.cuda.device(device), torch.no_grad(), reserve_sms(0):
         return search(tunable, tunable.describe(*operator_arguments), _time_by_replay)
 
 
@@ -104,9 +106,12 @@ def _spoil(result: Any) -> None:
 def _time_by_replay(tunable: Tunable, call: Any, configs: list[Config]) -> dict[Config, float]:
     """A graph leaves out the host's time, and copies of the tensors that together exceed L2 leave out its help."""
     tensors = [argument for argument in call if isinstance(argument, torch.Tensor)]
-    l2_bytes = torch.cuda.get_device_properties(call[0].device).L2_cache_size
-    count = min(-(-2 * l2_bytes // sum(tensor.untyped_storage().nbytes() for tensor in tensors)), MOST_COPIES)
-    calls = [call, *(call._make(map(_copy, call)) for _ in range(count - 1))]
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    enough = -(-2 * torch.cuda.get_device_properties().L2_cache_size // sum(tensor.nbytes for tensor in tensors))
+    affordable = torch.cuda.mem_get_info()[0] // 4 // sum(storage.nbytes() for storage in storages.values())
+    calls = [call, *(_copy(call, storages) for _ in range(min(enough, affordable, MOST_LAUNCHES) - 1))]
+    if timing.time_on_gpu(lambda: tunable.run(call, configs[0]), calls=2) < SHORT_SECONDS:
+        calls *= MOST_LAUNCHES // len(calls)  # or the replay's own launch would be what is timed
 
     def run_each(config: Config) -> None:
         for one in calls:
@@ -115,14 +120,17 @@ def _time_by_replay(tunable: Tunable, call: Any, configs: list[Config]) -> dict[
     recorder = Recorder(call[0].device)
     graphs = {config: recorder.capture(functools.partial(run_each, config))[0] for config in configs}
     seconds = timing.gpu_seconds({config: graph.replay for config, graph in graphs.items()}, PACE, doing="Timing")
-    return {config: taken / count for config, taken in seconds.items()}
+    return {config: taken / len(calls) for config, taken in seconds.items()}
 
 
-def _copy(argument: Any) -> Any:
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    storage = argument.untyped_storage().clone()
-    return argument.new_empty(0).set_(storage, argument.storage_offset(), argument.shape, argument.stride())
+def _copy(call: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
+    """Whole storages are copied, so that views keep their strides, alignment and overlaps."""
+    copies = {address: storage.clone() for address, storage in storages.items()}
+
+    def moved(x: torch.Tensor) -> torch.Tensor:
+        return x.new_empty(0).set_(copies[x.untyped_storage().data_ptr()], x.storage_offset(), x.shape, x.stride())
+
+    return call._make(moved(argument) if isinstance(argument, torch.Tensor) else argument for argument in call)
 
 
 def _as_list(result: Any) -> list[torch.Tensor]:
@@ -132,8 +140,8 @@ def _as_list(result: Any) -> list[torch.Tensor]:
 @contextmanager
 def _compiling_threads(device: torch.device) -> Iterator[ThreadPoolExecutor]:
     # Waiting for the device gives a thread its context, and is right besides: each launches on its default stream.
-    enter = torch.cuda.synchronize if device.type == "cuda" else None
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), initializer=enter, initargs=(device,))
+    enter = functools.partial(torch.cuda.synchronize, device) if device.type == "cuda" else None
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), initializer=enter)
     try:
         yield pool
     finally:

@@ -8,13 +8,14 @@ from tilewright.ops.attention.mma.config import FlashForwardKernelConfig, d_head
 from tilewright.ops.attention.plan import Call, Plan
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import LoadedKernel
+from tilewright.runtime.reservation import reserved_sms
 from tilewright.runtime.tensor_view import StridedView
 
 
 def default_config(call: Call) -> FlashForwardKernelConfig:
     batch, queries, heads, _ = call.q.shape
     gpu = gpu_of(call.q.device)
-    ranked = defaults.ranked_configs(gpu, call.q.dtype, d_head_for(call.dim), batch * heads, queries)
+    ranked = defaults.ranked_configs(gpu, call.q.dtype, d_head_for(call.dim), batch * heads, queries, reserved_sms())
     return first_without_spills(ranked, gpu, call.causal, (call.q.shape[3], call.v.shape[3]))
 
 

@@ -1,4 +1,4 @@
-"""All that can be said of one config of the `mma` kernel on one card, for `tilewright plan attention`."""
+"""All that can be said of one config of the `mma` kernel on one card, for the planner and the tuner."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ class Verdict:
     kind: Literal["illegal", "does not fit", "pruned", "kept"]
     rule: str | None = None
     reason: str | None = None
-    block: Footprint | None = None  # an illegal config has none
+    block: Footprint | None = None  # None if there is no such kernel for the card
     spill_bytes: int | None = None  # known once compiled; until then the registers are an estimate
 
 
@@ -24,7 +24,7 @@ def judge(config: FlashForwardKernelConfig, gpu: Gpu, *, compile_it: bool = Fals
     block = Footprint(footprint.threads(config), footprint.estimated_registers(config), footprint.shared_bytes(config))
     if misfit := footprint.misfit(config, gpu):
         name, _, reason = misfit.partition(": ")
-        return Verdict("does not fit", name, reason, block)
+        return Verdict("does not fit", name, reason, None if name == "capability" else block)
 
     spill_bytes = None
     objection = rules.broken_rule(config, rules.PRUNED) or footprint.certain_spill(config)
