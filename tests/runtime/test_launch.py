@@ -22,7 +22,7 @@ def launch(out, threads, shared_bytes=0):
 
 def test_a_failed_launch_raises_and_the_next_one_works():
     out = torch.zeros(2048, dtype=torch.int32, device="cuda")
-    with pytest.raises(CudaError, match="launching count with 1 blocks of 2,048 threads: CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(CudaError, match="launching count with 1 blocks of 2048 threads: CUDA_ERROR_INVALID_VALUE"):
         launch(out, 2048)
     with pytest.raises(CudaError, match="loading count with 1,000,000 bytes of dynamic shared memory"):
         launch(out, 32, shared_bytes=1_000_000)

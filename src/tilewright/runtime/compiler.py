@@ -28,8 +28,8 @@ class Source:
     include_dirs: tuple[Path, ...] = (INCLUDE_DIR,)
 
     @classmethod
-    def from_file(cls, kernel: str, path: Path, *, include_dir: Path) -> "Source":
-        return cls(kernel, path.read_text(encoding="utf-8"), path.name, (INCLUDE_DIR, include_dir))
+    def from_file(cls, kernel: str, path: Path, *, include_dir: Path | None = None) -> "Source":
+        return cls(kernel, path.read_text(encoding="utf-8"), path.name, (INCLUDE_DIR, include_dir or path.parent))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -45,7 +45,7 @@ class Binary:
     ptx: str
     log: str
 
-    @property
+    @functools.cached_property
     def resources(self) -> Resources:
         return next(found for found in parse_report(self.log) if found.name == self.kernel)
 

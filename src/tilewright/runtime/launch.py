@@ -56,23 +56,36 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: LoadedKernel, blocks: int, threads: int, arguments: Sequence[Any], *, overlap: bool = False
+        self,
+        kernel: LoadedKernel,
+        blocks: int | tuple[int, ...],
+        threads: int | tuple[int, ...],
+        arguments: Sequence[Any],
+        *,
+        shared_bytes: int | None = None,  # by default, all that the kernel opted in to
+        cluster: tuple[int, ...] | None = None,
+        overlap: bool = False,
     ) -> None:
         self.kernel, self.blocks, self.threads = kernel, blocks, threads
         self._device = kernel.device
-        self._doing = f"launching {kernel.name} with {blocks:,} blocks of {threads:,} threads"
+        self._doing = f"launching {kernel.name} with {blocks} blocks of {threads} threads"
         self._arguments = arguments  # kept alive for the pointers below
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._stream = 0
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = kernel.shared_bytes
+        config.gridDimX, config.gridDimY, config.gridDimZ = (blocks, 1, 1) if isinstance(blocks, int) else blocks
+        config.blockDimX, config.blockDimY, config.blockDimZ = (threads, 1, 1) if isinstance(threads, int) else threads
+        config.sharedMemBytes = kernel.shared_bytes if shared_bytes is None else shared_bytes
+        attributes = []
         if overlap:
-            attribute = driver.CUlaunchAttribute()
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+            attributes.append(_attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
+            attributes[-1].value.programmaticStreamSerializationAllowed = 1
+        if cluster:
+            attributes.append(_attribute("CLUSTER_DIMENSION"))
+            sides = attributes[-1].value.clusterDim
+            sides.x, sides.y, sides.z = cluster
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         self._call = (config, kernel.function, ctypes.addressof(self._pointers), 0)
 
     def __call__(self) -> None:
@@ -83,3 +96,9 @@ class Launch:
         if torch._C._cuda_getDevice() != self._device or driver.cuLaunchKernelEx(*self._call)[0]:
             with DeviceContext(self._device):
                 check(driver.cuLaunchKernelEx(*self._call), self._doing)
+
+
+def _attribute(name: str) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    return attribute

@@ -27,17 +27,19 @@ class Operator:
     """An op whose first argument is a tensor, with three implementations that all take the schema's arguments.
 
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
-    "module:function", imported on first use since Triton may be absent.
+    "module:function", imported on first use since Triton may be absent. A CUDA kernel is not `interpretable`.
     """
 
-    def __init__(self, schema: str, *, outputs: Function, reference: Function, kernel: str) -> None:
+    def __init__(
+        self, schema: str, *, outputs: Function, reference: Function, kernel: str, interpretable: bool = True
+    ) -> None:
         self.name = schema.partition("(")[0]
         self._reference, self._kernel_name = reference, kernel
         self._registered = _define(schema, self._run, outputs)
-        self.outputs = outputs
+        self.outputs, self._interpretable = outputs, interpretable
         _operators[self._registered] = self
-        self._mutates = self._registered._schema.is_mutable
         parameters = self._registered._schema.arguments
+        self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
         self._tensor_places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
 
     def __call__(self, *arguments: Any) -> Any:
@@ -49,24 +51,29 @@ class Operator:
                 if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
                     _refuse_gradient(tensor, self.name)
                 if tensor.requires_grad and torch.is_grad_enabled():
-                    if self._mutates:
+                    if self._written_places:
                         _refuse_gradient(tensor, self.name)
                     return _WithoutGradient.apply(self._registered, self.name, *arguments)
-                direct = direct and type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
+                direct = direct and type(tensor) in _PLAIN_TYPES and not (tensor.is_neg() or tensor.is_conj())
+        if self._written_places and direct:  # so that autograd notices, if it saved the tensor for a backward pass
+            torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
         if direct and arguments[0].is_cuda:
             return self._kernel(*arguments)
         return self._registered(*arguments)
 
     def implementation(self, tensor: torch.Tensor) -> Function:
         """What serves tensors on this one's device."""
-        return self._kernel if uses_kernels(tensor) else self._reference
+        return self._kernel if self._takes_kernel(tensor) else self._reference
+
+    def _takes_kernel(self, tensor: torch.Tensor) -> bool:
+        return uses_kernels(tensor) and (self._interpretable or tensor.is_cuda)
 
     @functools.cached_property
     def _kernel(self) -> Function:
         return pkgutil.resolve_name(self._kernel_name)
 
     def _run(self, *arguments: Any) -> Any:
-        if uses_kernels(arguments[0]):
+        if self._takes_kernel(arguments[0]):
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)

@@ -1,57 +1,97 @@
 """Descriptors that tell the TMA unit how a tensor lies in memory."""
 
-import ctypes
+import operator
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
-from cuda.bindings import driver
 
-from tilewright.hardware.driver import check
-from tilewright.runtime.launch import DeviceContext
+from tilewright.runtime.descriptor import ALIGNMENT, ELEMENT_BYTES, Descriptor
+from tilewright.runtime.device import gpu_of
 
-ALIGNMENT = 16  # bytes, of the address and of every stride but the last
-_DESCRIPTOR_BYTES = 128
-_DATA_TYPES = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
+_RAW_TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 
 def can_describe(tensor: torch.Tensor) -> bool:
     """Whether TMA can address this view as it is."""
-    offsets = (tensor.data_ptr(), *_byte_strides(tensor)[:-1])
+    offsets = (tensor.data_ptr(), *_byte_strides(tensor))
     return tensor.stride(-1) == 1 and all(offset % ALIGNMENT == 0 for offset in offsets)
 
 
-def _byte_strides(tensor: torch.Tensor) -> list[int]:
-    """Torch lets an axis of one element have any stride; the driver does not."""
-    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
-    return [stride * tensor.element_size() if size > 1 else ALIGNMENT for size, stride in sizes_and_strides]
+def require_tma(device: torch.device) -> None:
+    gpu = gpu_of(device)
+    if gpu.capability < (9, 0):
+        raise ValueError(
+            f"TMA needs compute capability 9.0, and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
+        )
 
 
 class TensorMap:
-    """Describes `tensor` as boxes of shape `box`, both in torch's axis order, in the 128-byte swizzle."""
+    """Describes `tensor` as boxes of shape `box`, in torch's order of axes. It validates on any device.
 
-    def __init__(self, tensor: torch.Tensor, box: Sequence[int]) -> None:
-        self._address, self._context = tensor.data_ptr(), DeviceContext(tensor.get_device())
-        with self._context:
-            encoded = driver.cuTensorMapEncodeTiled(
-                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}"),
-                tensor.dim(),
-                self._address,
-                [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
-                [driver.cuuint64_t(stride) for stride in reversed(_byte_strides(tensor)[:-1])],
-                [driver.cuuint32_t(size) for size in reversed(box)],
-                [driver.cuuint32_t(1)] * tensor.dim(),
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    `swizzle`, `interleave` and `l2_promotion` are in bytes, with 0 for none. `fill` is what a load brings from outside
+    the tensor. `data_type` is one of the driver's, such as "tfloat32"; by default it follows the dtype.
+    """
+
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        box: Sequence[int],
+        *,
+        swizzle: int = 0,
+        element_strides: Sequence[int] | None = None,
+        interleave: int = 0,
+        l2_promotion: int = 128,
+        fill: Literal["zero", "nan"] = "zero",
+        data_type: str | None = None,
+    ) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+        if fill not in ("zero", "nan"):
+            raise ValueError(f"fill is {fill!r}; it must be 'zero' or 'nan'")
+        if tensor.dim() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+            raise ValueError(
+                f"TMA cannot serve this: the last axis has stride {tensor.stride(-1)}; it must be contiguous"
             )
-        self._descriptor = check(encoded, "describing a tensor to the TMA unit")
-        self.argument = (ctypes.c_char * _DESCRIPTOR_BYTES).from_address(self._descriptor.getPtr())
+        self._descriptor = Descriptor(
+            tensor.data_ptr(),
+            _data_type(tensor, data_type),
+            tuple(tensor.shape),
+            _byte_strides(tensor),
+            _integers("box", box),
+            (1,) * tensor.dim() if element_strides is None else _integers("element_strides", element_strides),
+            swizzle,
+            interleave,
+            l2_promotion,
+            nan_fill=fill == "nan",
+        )
+        if rule := self._descriptor.broken_rule():
+            raise ValueError(f"TMA cannot serve this: {rule}")
+        self.tensor, self.box, self.box_bytes = tensor, self._descriptor.box, self._descriptor.box_bytes
 
-    def point_at(self, address: int) -> None:
-        """Moves the map to another tensor of the same shape and strides, which is far cheaper than a new map."""
-        if address != self._address:
-            if driver.cuTensorMapReplaceAddress(self._descriptor, address)[0]:  # as in a thread with no context yet
-                with self._context:
-                    check(driver.cuTensorMapReplaceAddress(self._descriptor, address), "moving a tensor map")
-            self._address = address
+    def __repr__(self) -> str:
+        return f"TensorMap({self.tensor.dtype}, shape={tuple(self.tensor.shape)}, box={self.box})"
+
+
+def _byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Torch lets an axis of one element have any stride; the driver does not."""
+    sizes_and_strides = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return tuple(stride * tensor.element_size() if size > 1 else 2 * ALIGNMENT for size, stride in sizes_and_strides)
+
+
+def _data_type(tensor: torch.Tensor, chosen: str | None) -> str:
+    """A dtype that the driver has no name for is moved as unsigned integers of its size."""
+    fitting = [name for name, size in ELEMENT_BYTES.items() if size == tensor.element_size()]
+    if not fitting:
+        raise ValueError(f"TMA cannot serve this: {tensor.dtype} has {tensor.element_size()} bytes, and the most is 8")
+    if chosen is not None and chosen not in fitting:
+        raise ValueError(f"data_type is {chosen!r}; for {tensor.dtype} it must be one of {', '.join(fitting)}")
+    name = chosen or str(tensor.dtype).removeprefix("torch.")
+    return name if name in fitting else _RAW_TYPES[tensor.element_size()]
+
+
+def _integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} is {values!r}; it must be a sequence of integers") from None

@@ -17,6 +17,7 @@ from tilewright.ops.attention.mma.verdict import judge
 from tilewright.ops.attention.plan import Call
 from tilewright.runtime import tensor_map
 from tilewright.runtime.compiler import INCLUDE_DIR
+from tilewright.runtime.descriptor import ALIGNMENT
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.reservation import reserved_sms
 from tilewright.runtime.tuning.tunable import Bucket, Config, Tunable, rounded
@@ -38,7 +39,7 @@ class Attention(Tunable):
             (q.shape, q.stride(), q.dtype, q.get_device()),
             (k.shape, k.stride(), k.dtype, k.get_device()),
             (v.shape, v.stride(), v.dtype, v.get_device()),
-            (q.data_ptr() | k.data_ptr() | v.data_ptr()) % tensor_map.ALIGNMENT,
+            (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT,
             options if options[-1] is None else (*options[:-1], *options[-1]),
             reserved_sms(),
         )

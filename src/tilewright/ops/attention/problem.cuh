@@ -1,5 +1,7 @@
 // What an attention kernel is told about its call. `Problem` in problem.py mirrors this.
 #pragma once
+#include <tilewright/fragment.cuh>
+#include <tilewright/numeric.cuh>
 #include <tilewright/tensor_view.cuh>
 
 namespace tw::attention {

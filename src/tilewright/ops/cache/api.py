@@ -34,8 +34,6 @@ def append_to_cache(
     checks.require_beside("starts", starts, "k_cache", k_cache, checks.INDICES)
     checks.require_shape("starts", starts, batch=batch)
     APPEND_TO_CACHE(k_cache, v_cache, k, v, starts, block_table)
-    if not torch.compiler.is_compiling():  # so that autograd notices, if it saved a cache for a backward pass
-        torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
 APPEND_TO_CACHE = Operator(

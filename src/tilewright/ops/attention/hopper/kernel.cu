@@ -15,9 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   SharedMemory& shared = shared_memory[0];
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    q.map.prefetch_descriptor();
-    k.map.prefetch_descriptor();
-    v.map.prefetch_descriptor();
+    prefetch_descriptor(q.map);
+    prefetch_descriptor(k.map);
+    prefetch_descriptor(v.map);
     for (auto& pipeline : shared.q) {
       pipeline.init(WARPGROUP_WARPS);
     }

@@ -10,6 +10,7 @@ from tilewright.ops.attention.plan import Call, Plan
 from tilewright.ops.attention.problem import ELEMENTS
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.launch import LoadedKernel
 from tilewright.runtime.reservation import reserved_sms
 from tilewright.runtime.tensor_map import TensorMap
@@ -58,9 +59,12 @@ def _load(config: HopperAttentionConfig, dtype: torch.dtype, dim: int, causal: b
 
 
 def plan(call: Call, config: HopperAttentionConfig) -> Plan:
-    def views(*tensors: torch.Tensor) -> list[TensorMap]:
+    def views(*tensors: torch.Tensor) -> list[EncodedMap]:
         box_rows = (configs.WARPGROUP_ROWS, config.block_n, config.block_n, WARP_ROWS)
-        return [TensorMap(x, (1, rows, 1, PANEL_COLUMNS)) for x, rows in zip(tensors, box_rows, strict=True)]
+        return [
+            EncodedMap(TensorMap(x, (1, rows, 1, PANEL_COLUMNS), swizzle=2 * PANEL_COLUMNS))
+            for x, rows in zip(tensors, box_rows, strict=True)
+        ]
 
     kernel = _load(config, call.q.dtype, padded_dim(call), call.causal, call.q.get_device())
     threads = configs.threads(config)

@@ -1,6 +1,7 @@
 // The Hopper kernel's compile-time shape and its shared memory. The CONFIG_ macros come from launcher.py.
 #pragma once
 #include <tilewright/pipeline.cuh>
+#include <tilewright/tiled_view.cuh>
 #include <tilewright/wgmma.cuh>
 
 #include "mask.cuh"

@@ -18,7 +18,8 @@ TW_DEVICE u32 opaque(u32 value) {
   asm("" : "+r"(value));
   return value;
 }
-TW_DEVICE char* opaque(char* pointer) {
+template <class T>
+TW_DEVICE T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }

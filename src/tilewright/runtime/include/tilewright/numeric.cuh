@@ -4,8 +4,23 @@
 
 namespace tw {
 
-// Kernels never compute on a single half: they move them in pairs and multiply them on tensor cores.
+// As they lie in memory. Kernels compute in float32, or on tensor cores from packed pairs.
+struct Float32 {
+  float value;
+
+  TW_DEVICE float widened() const { return value; }
+  static TW_DEVICE Float32 rounded(float value) { return {value}; }
+};
+
 struct Float16 {
+  unsigned short bits;
+
+  TW_DEVICE float widened() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static TW_DEVICE Float16 rounded(float value) { return {static_cast<unsigned short>(pack(value, 0.f))}; }
   static TW_DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -14,6 +29,10 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  unsigned short bits;
+
+  TW_DEVICE float widened() const { return __uint_as_float(u32(bits) << 16); }
+  static TW_DEVICE BFloat16 rounded(float value) { return {static_cast<unsigned short>(pack(value, 0.f))}; }
   static TW_DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

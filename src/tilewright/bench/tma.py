@@ -1,0 +1,41 @@
+"""The TMA operations beside torch's copies."""
+
+import torch
+
+from tilewright import tma
+from tilewright.runtime import timing
+
+SIDE = 16384  # 512 MB of bfloat16
+COPIES = 8
+BASELINE = "torch copy"
+
+
+def measure() -> dict[str, float]:
+    """Bytes a second, counting each byte that has to be read or written once."""
+    from tilewright.ops.tma import launcher
+
+    src = torch.randn(SIDE, SIDE, device="cuda", dtype=torch.bfloat16)
+    dst, part = torch.empty_like(src), src[: SIDE // COPIES]
+    spread, copied = part.expand(COPIES, *part.shape), 2 * src.nbytes
+    # The work, its right result, and its bytes.
+    contenders: dict[str, tuple[timing.Work, torch.Tensor | None, int]] = {
+        BASELINE: (lambda: dst.copy_(src), src, copied),
+        "tma.copy": (lambda: tma.copy(src), src, copied),
+        "torch transposing copy": (lambda: dst.copy_(src.T), src.T, copied),
+        "tma.transpose": (lambda: tma.transpose(src), src.T, copied),
+        "torch broadcast": (lambda: spread.contiguous(), spread, part.nbytes + src.nbytes),
+        "tma.broadcast, multicast": (lambda: tma.broadcast(part, COPIES), spread, part.nbytes + src.nbytes),
+        "tma.broadcast, plain loads": (
+            lambda: launcher.broadcast(part, COPIES, multicast=False),
+            spread,
+            part.nbytes + src.nbytes,
+        ),
+        "torch add_": (lambda: dst.add_(src), None, 3 * src.nbytes),
+        "tma.reduce": (lambda: tma.reduce(dst, src), src, 3 * src.nbytes),
+    }
+    for name, (work, expected, _) in contenders.items():
+        dst.zero_()
+        if expected is not None and not torch.equal(work(), expected):  # type: ignore[arg-type]
+            raise AssertionError(f"{name} is wrong, so its time would mean nothing")
+    seconds = timing.gpu_seconds({name: work for name, (work, _, _) in contenders.items()}, doing="Measuring")
+    return {name: moved / seconds[name] for name, (_, _, moved) in contenders.items()}

@@ -1,0 +1,117 @@
+import ctypes
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.hardware.gpus import KB
+from tilewright.ops.tma import layout, reference
+from tilewright.runtime.kernel import Kernel, shipped_kernel
+from tilewright.runtime.tensor_map import TensorMap, require_tma
+
+STAGES = 4
+CLUSTER = 4
+TILES_PER_BLOCK = 8
+BOXES_DOWN, BOXES_ACROSS = 2, 1
+BARRIER_ROOM = 128
+GATHER_THREADS = 128
+_HERE = Path(__file__).parent
+_RAW = {1: "unsigned char", 2: "unsigned short", 4: "u32", 8: "u64"}
+
+
+def move_kernel(rank: int, op: str) -> Kernel:
+    # A reduction comes back to dst, so its source should not push that out of L2.
+    mode = {"hint": "NORMAL"} if op == "copy" else {"hint": "EVICT_FIRST", "reduction": op.upper()}
+    return shipped_kernel(_HERE / "move.cu", rank=rank, stages=STAGES, stage_bytes=layout.STAGE_BYTES, **mode)
+
+
+def broadcast_kernel(rank: int, cluster: int, multicast: bool) -> Kernel:
+    return shipped_kernel(
+        _HERE / "broadcast.cu", rank=rank, cluster=cluster, multicast=multicast, stage_bytes=layout.STAGE_BYTES
+    )
+
+
+def transpose_kernel(rank: int, element_bytes: int) -> Kernel:
+    boxes = {"boxes_down": BOXES_DOWN, "boxes_across": BOXES_ACROSS}
+    return shipped_kernel(_HERE / "transpose.cu", rank=rank, element=_RAW[element_bytes], **boxes)
+
+
+def gather_kernel(rank: int, element_bytes: int) -> Kernel:
+    return shipped_kernel(_HERE / "gather.cu", rank=rank, element=_RAW[element_bytes])
+
+
+def move(src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
+    require_tma(src.device)
+    layout.require_apart(src, dst)
+    unsigned = dst.dtype == torch.int64 and op == "add"  # the hardware adds only those, to the same bits
+    transfers, ends = layout.transfers(src, dst.expand_as(src), data_type="uint64" if unsigned else None)
+    for end in ends:
+        reference.combine(*end, op)
+    for source, target in transfers:
+        tiles = layout.tile_count(target.tensor.shape, target.box)
+        move_kernel(len(target.box), op).launch(
+            -(-tiles // TILES_PER_BLOCK),
+            1,
+            *(source, target, *_shape_and_box(target), target.box_bytes, tiles),
+            shared_bytes=STAGES * layout.STAGE_BYTES + BARRIER_ROOM,
+        )
+
+
+def broadcast(src: torch.Tensor, copies: int, multicast: bool = True) -> torch.Tensor:
+    require_tma(src.device)
+    out = src.new_empty((copies, *src.shape))
+    cluster = min(copies, CLUSTER)
+    transfers, ends = layout.transfers(src.expand_as(out), out, keep_first=True)
+    for end in ends:
+        reference.combine(*end, "copy")
+    for source, target in transfers:
+        tiles = layout.tile_count(target.tensor.shape[1:], target.box[1:])
+        broadcast_kernel(len(target.box), cluster, multicast).launch(
+            tiles * cluster,
+            1,
+            *(source, target, *_shape_and_box(target), target.box_bytes),
+            shared_bytes=layout.STAGE_BYTES + BARRIER_ROOM,
+            cluster=cluster if multicast else None,
+        )
+    return out
+
+
+def transpose(src: torch.Tensor) -> torch.Tensor:
+    require_tma(src.device)
+    out = src.new_empty(src.mT.shape)
+    if out.numel():
+        source, target = layout.transposition(src, out)
+        tile = (*source.box[:-2], BOXES_DOWN * source.box[-2], BOXES_ACROSS * source.box[-1])
+        boxes = BOXES_DOWN * BOXES_ACROSS
+        transpose_kernel(src.dim(), src.element_size()).launch(
+            layout.tile_count(src.shape, tile),
+            64 * boxes,
+            *(source, target, _coord(src.shape), _coord(tile)),
+            shared_bytes=boxes * source.box_bytes + KB,
+        )
+    return out
+
+
+def gather_tiles(src: torch.Tensor, origins: torch.Tensor, box: list[int]) -> torch.Tensor:
+    require_tma(src.device)
+    out = src.new_empty((len(origins), *box))
+    if out.numel() == 0 or src.numel() == 0:
+        return out.zero_()
+    source, columns = layout.gathering(src, box), layout.GATHERED_COLUMNS
+    gather_kernel(src.dim(), src.element_size()).launch(
+        (len(origins), -(-box[-1] // columns)),
+        GATHER_THREADS,
+        *(source, origins.contiguous(), out, _coord(src.shape), math.prod(box[:-1]), box[-1], columns, source.box[-1]),
+        shared_bytes=BARRIER_ROOM + source.box_bytes,
+    )
+    return out
+
+
+def _coord(values: Sequence[int]) -> Any:
+    return (ctypes.c_int * len(values))(*values)
+
+
+def _shape_and_box(tensor_map: TensorMap) -> tuple[Any, Any]:
+    return _coord(tensor_map.tensor.shape), _coord(tensor_map.box)

@@ -1,0 +1,56 @@
+"""Has the driver turn a `TensorMap` into the 128 bytes that a kernel takes."""
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver
+
+from tilewright.hardware.driver import check
+from tilewright.runtime.descriptor import Descriptor
+from tilewright.runtime.launch import DeviceContext
+from tilewright.runtime.tensor_map import TensorMap, require_tma
+
+_DESCRIPTOR_BYTES = 128
+
+
+def encode(fields: Descriptor) -> tuple[Any, Any]:
+    """The driver's own (status, result), with no check of ours before it."""
+
+    def choice(kind: Any, prefix: str, size: int) -> Any:
+        return getattr(
+            kind, f"CU_TENSOR_MAP_{prefix}{size}B" if size else f"CU_TENSOR_MAP_{prefix.removesuffix('L2_')}NONE"
+        )
+
+    fill = "NAN_REQUEST_ZERO_FMA" if fields.nan_fill else "NONE"
+    return driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{fields.data_type.upper()}"),
+        len(fields.shape),
+        fields.address,
+        [driver.cuuint64_t(size) for size in reversed(fields.shape)],
+        [driver.cuuint64_t(stride) for stride in reversed(fields.byte_strides or (0,))],  # never a null pointer
+        [driver.cuuint32_t(side) for side in reversed(fields.box)],
+        [driver.cuuint32_t(step) for step in reversed(fields.element_strides)],
+        choice(driver.CUtensorMapInterleave, "INTERLEAVE_", fields.interleave),
+        choice(driver.CUtensorMapSwizzle, "SWIZZLE_", fields.swizzle),
+        choice(driver.CUtensorMapL2promotion, "L2_PROMOTION_L2_", fields.l2_promotion),
+        getattr(driver.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+    )
+
+
+class EncodedMap:
+    """A `TensorMap` as a kernel's argument. It does not keep the tensor alive."""
+
+    def __init__(self, tensor_map: TensorMap) -> None:
+        require_tma(tensor_map.tensor.device)
+        self._address, self._context = tensor_map._descriptor.address, DeviceContext(tensor_map.tensor.get_device())
+        with self._context:
+            self._encoded = check(encode(tensor_map._descriptor), f"encoding {tensor_map}")
+        self.argument = (ctypes.c_char * _DESCRIPTOR_BYTES).from_address(self._encoded.getPtr())
+
+    def point_at(self, address: int) -> None:
+        """Moves the map to another tensor of the same shape and strides, which is far cheaper than a new map."""
+        if address != self._address:
+            if driver.cuTensorMapReplaceAddress(self._encoded, address)[0]:  # as in a thread with no context yet
+                with self._context:
+                    check(driver.cuTensorMapReplaceAddress(self._encoded, address), "moving a tensor map")
+            self._address = address
