@@ -53,4 +53,6 @@ recompiles = len(compiled) - before
 run_all(dtype=torch.float32)
 for dtype in (torch.float16, torch.float32):  # the largest tiles
     tw.attention(*torch.zeros(3, 1, 64, 1, 256, dtype=dtype))
+value, locations, weights = calls("cpu")["deformable_attention"][1]
+tw.deformable_attention(value, [(8, 8), (0, 0)], locations.requires_grad_(), weights).sum().backward()
 json.dump({"kernels": list(compiled.values()), "recompiles": recompiles}, sys.stdout)

@@ -50,6 +50,10 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
             [heads(1, length), floats(length, 32), floats(length, 32), integers([list(range(length))])],
         ),
         "swiglu": (lambda gate, up: tw.swiglu(gate, up), [floats(length, 64), floats(length, 64)]),
+        "deformable_attention": (
+            lambda value, at, weights: tw.deformable_attention(value, [(3, length), (2, 2)], at, weights),
+            [floats(1, 3 * length + 4, 2, 32), floats(1, 3, 2, 2, 4, 2), floats(1, 3, 2, 2, 4)],
+        ),
         "argmax": (lambda x: tw.argmax(x), [floats(1, 5000 + length)]),
     }
 

@@ -51,8 +51,11 @@ def row_errors(result, truth):
 
 
 def assert_accurate(result, naive, *arguments, **options):
+    assert_within_twice(result, naive(*widened(arguments), **options), naive(*arguments, **options))
+
+
+def assert_within_twice(result, truth, own):
     """Every row is within twice the error of PyTorch's worst row, or one rounding if PyTorch happens to be exact."""
-    truth, own = naive(*widened(arguments), **options), naive(*arguments, **options)
     assert (result.shape, result.dtype) == (own.shape, own.dtype)
     if result.numel():
         bound = max(2 * row_errors(own, truth).max().item(), torch.finfo(result.dtype).eps)
@@ -70,3 +73,15 @@ def assert_lse_accurate(lse, q, k, v, **options):
     if seen.any():
         ulp = torch.finfo(torch.float32).eps * max(truth[seen].abs().max().item(), 1)
         assert (lse - truth)[seen].abs().max() <= max(2 * (own - truth)[seen].abs().max(), 8 * ulp)
+
+
+def deformable_attention(value, shapes, locations, weights):
+    """Samples in the widest of the dtypes, as PyTorch's own would have to for locations that are not rounded."""
+    batch, _, heads, channels = value.shape
+    wide, out = torch.promote_types(value.dtype, locations.dtype), 0
+    for level, (maps, shape) in enumerate(zip(value.split([h * w for h, w in shapes], 1), shapes, strict=True)):
+        images = maps.permute(0, 2, 3, 1).reshape(batch * heads, channels, *shape)
+        grid = 2 * locations[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1
+        samples = F.grid_sample(images.to(wide), grid.to(wide), align_corners=False).to(value.dtype)
+        out = out + (samples * weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None].to(value.dtype)).sum(-1)
+    return out.reshape(batch, heads * channels, -1).mT

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tilewright import planner as planner
+    from tilewright import tma as tma
     from tilewright.engine.llm import LLM as LLM
     from tilewright.engine.request import Completion as Completion
     from tilewright.engine.request import SamplingParams as SamplingParams
@@ -16,15 +17,19 @@ if TYPE_CHECKING:
     from tilewright.ops.attention.mma.rules import autotune_configs as autotune_configs
     from tilewright.ops.attention.mma.rules import should_autotune_config as should_autotune_config
     from tilewright.ops.cache.api import append_to_cache as append_to_cache
+    from tilewright.ops.deformable.api import deformable_attention as deformable_attention
+    from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.norm.api import rms_norm as rms_norm
     from tilewright.ops.rope.api import rope as rope
     from tilewright.ops.swiglu.api import swiglu as swiglu
+    from tilewright.runtime.kernel import Kernel as Kernel
     from tilewright.runtime.reservation import reserve_sms as reserve_sms
     from tilewright.runtime.tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
 
+_MODULES = ("compat", "planner", "tma")
 _HOMES = {
     "LLM": "engine.llm",
     "Completion": "engine.request",
@@ -37,10 +42,13 @@ _HOMES = {
     "autotune_configs": "ops.attention.mma.rules",
     "should_autotune_config": "ops.attention.mma.rules",
     "append_to_cache": "ops.cache.api",
+    "deformable_attention": "ops.deformable.api",
+    "DeformableTmaConfig": "ops.deformable.budget",
     "linear": "ops.linear.api",
     "rms_norm": "ops.norm.api",
     "rope": "ops.rope.api",
     "swiglu": "ops.swiglu.api",
+    "Kernel": "runtime.kernel",
     "reserve_sms": "runtime.reservation",
     "tune": "runtime.tuning.tuner",
 }
@@ -48,8 +56,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "planner":
-        return import_module("tilewright.planner")
+    if name in _MODULES:
+        return import_module(f"tilewright.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"tilewright.{_HOMES[name]}"), name)
@@ -57,4 +65,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "planner", "__version__"]
+    return [*__all__, *_MODULES, "__version__"]

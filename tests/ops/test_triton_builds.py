@@ -7,6 +7,7 @@ import pytest
 from tilewright.hardware.gpus import GPUS
 
 KERNELS = {"append_to_cache", "argmax", "cached_attention", "gemv", "merge_splits", "rms_norm", "rope", "swiglu"}
+KERNELS |= {"deformable_gather"}
 
 
 @pytest.mark.parametrize("card", ["a100", "rtx4090", "h100"])

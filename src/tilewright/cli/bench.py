@@ -79,6 +79,39 @@ def ablation(
 
 
 @app.command()
+def tma(as_json: AsJson = False) -> None:
+    """The TMA operations on 512 MB, against torch's contiguous copy."""
+    from tilewright.bench import machine
+    from tilewright.bench import tma as benchmark
+
+    card = machine.device_name(machine.require_gpu("tma"))
+    rates = benchmark.measure()
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "bytes_per_second": rates})
+        return
+    rows = ((name, f"{rate / 1e12:.2f}", f"{rate / rates[benchmark.BASELINE]:.3f}") for name, rate in rates.items())
+    print_table(("operation", "TB/s", "ratio to torch's copy"), rows, f"Bytes read and written, bfloat16, {card}")
+
+
+@app.command()
+def deformable(as_json: AsJson = False) -> None:
+    """Deformable attention in float16, against deformops if it is installed."""
+    from tilewright.bench import deformable as benchmark
+    from tilewright.bench import machine
+
+    card = machine.device_name(machine.require_gpu("deformable"))
+    results = {name: benchmark.measure(benchmark.SHAPES[name]) for name in progress(benchmark.SHAPES, "Measuring")}
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "seconds": results})
+        return
+    for direction in ("forward", "backward"):
+        names = next(iter(results.values()))[direction]
+        rows = ((name, *(f"{result[direction][name] * 1e6:.1f}" for result in results.values())) for name in names)
+        print_table(("", *results), rows, f"{direction.capitalize()} µs, {card}")
+        print()
+
+
+@app.command()
 def decode(
     model: Annotated[
         list[str] | None,

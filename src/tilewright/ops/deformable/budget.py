@@ -1,4 +1,4 @@
-"""The shared memory of a deformable-attention kernel that stages each sampling point's 2 x 2 pixels through TMA."""
+"""The shared memory of the deformable-attention kernel that stages each sampling point's 2 x 2 pixels through TMA."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,21 @@ from tilewright.planner.cards import require_at_least
 BARRIER_BYTES = 8
 TILE_ALIGNMENT = 128  # bytes; TMA writes to no other address in shared memory
 COMMON_SHAPES = [(1, 16, 8), (2, 16, 8), (2, 8, 8), (2, 16, 4), (2, 8, 4), (3, 16, 8), (4, 16, 8)]
+
+
+@dataclass(frozen=True)
+class DeformableTmaConfig:
+    """Pins the TMA kernel. Each of a block's `warps` has `stages` loads in flight, each for `queries_per_warp`."""
+
+    stages: int
+    warps: int
+    queries_per_warp: int
+
+    def __post_init__(self) -> None:
+        require_at_least(1, stages=self.stages, warps=self.warps, queries_per_warp=self.queries_per_warp)
+        for name, count in (("warps", self.warps), ("queries_per_warp", self.queries_per_warp)):
+            if count > WARP_SIZE:
+                raise ValueError(f"{name} is {count}; it must be at most {WARP_SIZE}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,10 @@
+"""Drop-ins for other libraries. Each module loads on first use, since it may import that library."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("mmcv", "transformers"):
+        raise AttributeError(f"module 'tilewright.compat' has no attribute {name!r}")
+    return import_module(f"tilewright.compat.{name}")
