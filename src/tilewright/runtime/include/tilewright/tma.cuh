@@ -76,7 +76,12 @@ TW_DEVICE u64 cache_policy(CacheHint hint) {
   TW_TMA_AT_RANK(3, "%1, %2, %3", __VA_ARGS__)         \
   TW_TMA_AT_RANK(4, "%1, %2, %3, %4", __VA_ARGS__)     \
   TW_TMA_AT_RANK(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
-#define TW_TO_SHARED ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TW_TO_CLUSTER ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#if __CUDA_ARCH__ >= 1200  // where the cluster form is a call, not an instruction
+#define TW_TO_SHARED ".shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define TW_TO_SHARED TW_TO_CLUSTER
+#endif
 
 // One thread calls each of these. `box` is 128-byte aligned, and the origin's last coordinate 16-byte aligned.
 
@@ -96,7 +101,7 @@ TW_DEVICE void tma_load(void* box, const TensorMap& map, Coord<RANK> origin, Bar
 template <int RANK>
 TW_DEVICE void tma_load_multicast(void* box, const TensorMap& map, Coord<RANK> origin, Barrier& done,
                                   unsigned short blocks, CacheHint hint = CacheHint::NORMAL) {
-  TW_TMA("cp.async.bulk.tensor", TW_TO_SHARED ".multicast::cluster.L2::cache_hint [%6], ", ", [%7], %8, %9",
+  TW_TMA("cp.async.bulk.tensor", TW_TO_CLUSTER ".multicast::cluster.L2::cache_hint [%6], ", ", [%7], %8, %9",
          "r"(shared_address(box)), "r"(done.address()), "h"(blocks), "l"(detail::cache_policy(hint)))
 }
 
