@@ -5,6 +5,6 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("mmcv", "transformers"):
+    if name not in ("flash_attn", "mmcv", "sdpa", "transformers"):
         raise AttributeError(f"module 'tilewright.compat' has no attribute {name!r}")
     return import_module(f"tilewright.compat.{name}")

@@ -1,4 +1,4 @@
-"""Switches transformers' models to our kernels."""
+"""Switches the deformable attention of a transformers detector to our kernel."""
 
 import functools
 import types

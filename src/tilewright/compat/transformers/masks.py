@@ -1,0 +1,131 @@
+"""Describes a mask where its pattern is known, so that the kernels can skip what it hides, and builds it otherwise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from tilewright.ops.attention.options import Window
+
+EVERYTHING: Window = (None, None)
+
+
+@dataclass(eq=False)
+class BandMask:
+    """A (batch, 1, queries, keys) mask that is a window around each query, less the padding.
+
+    Some models compute with their mask before attention, or instead of calling ours. To them this acts as the
+    additive tensor that eager attention gets, which is built on first use and from then on is the mask.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    window: Window
+    lengths: torch.Tensor | None  # (batch): how much of a static cache is filled, these queries' keys included
+    real_keys: torch.Tensor | None  # (batch, 1, 1, keys): False for padding
+    built: torch.Tensor | None = None
+    ndim = 4
+
+    def tensor(self) -> torch.Tensor:
+        if self.built is None:
+            _, _, queries, keys = self.shape
+            ends = keys if self.lengths is None else self.lengths[:, None, None, None]
+            places = torch.arange(-queries, 0, device=self.device)[:, None] + ends
+            ahead = torch.arange(keys, device=self.device) - places
+            left, right = self.window
+            hidden = torch.zeros_like(ahead, dtype=torch.bool) if left is None else ahead < -left
+            if right is not None:
+                hidden = hidden | (ahead > right)
+            if self.real_keys is not None:
+                hidden = hidden | ~self.real_keys
+            zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.built = zeros.masked_fill_(hidden, torch.finfo(self.dtype).min)
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"'BandMask' object has no attribute {name!r}")
+        return getattr(self.tensor(), name)
+
+
+def _on_the_tensor(name: str) -> Callable[..., Any]:
+    return lambda mask, *operands: getattr(mask.tensor(), name)(*operands)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+for _operator in ("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "rsub", "mul", "truediv"):
+    setattr(BandMask, f"__{_operator}__", _on_the_tensor(f"__{_operator}__"))
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | torch.Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., torch.Tensor] = masking_utils.causal_mask_function,
+    attention_mask: torch.Tensor | BandMask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **options: Any,
+) -> torch.Tensor | BandMask:
+    """What `AttentionMaskInterface` calls. Never None, which would leave causality to a guess."""
+    if isinstance(attention_mask, BandMask):  # `generate` makes a static cache's masks before it calls the model
+        return attention_mask
+    window = _window(mask_function, options)
+    end = q_offset - kv_offset + q_length  # the slot after the last query's; a tensor, from some static caches
+    lengths = None
+    if window is not None and window != EVERYTHING and (isinstance(end, torch.Tensor) or end != kv_length):
+        if window[1] == 0 and (isinstance(end, torch.Tensor) or 0 <= end < kv_length):
+            lengths = torch.zeros(batch_size, dtype=torch.int32, device=device) + end
+        else:
+            window = None
+    if window is None:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options["allow_is_bidirectional_skip"] = False
+        return masking_utils.eager_mask(*sizes, mask_function, attention_mask, dtype=dtype, device=device, **options)
+
+    real_keys = None
+    if attention_mask is not None:
+        columns = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        columns = columns[:, kv_offset : kv_offset + kv_length]
+        # A static cache's decode steps are compiled and replayed, so they must not wait for the GPU or change form.
+        if is_tracing(columns) or (lengths is not None and q_length == 1) or _has_padding(columns, lengths):
+            real_keys = columns[:, None, None].contiguous()
+    shape = torch.Size((batch_size, 1, q_length, kv_length))
+    return BandMask(shape, dtype, torch.device(device), window, lengths, real_keys)
+
+
+def _window(mask_function: Callable[..., torch.Tensor], options: dict[str, Any]) -> Window | None:
+    """None for any pattern that is not known to be a plain window."""
+    if mask_function is masking_utils.causal_mask_function:
+        return None, 0
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return EVERYTHING
+    # A local pattern is a closure, which torch.compile cannot look into. It slides or is chunked, as the config tells,
+    # and transformers allows a skip only if it has laid nothing else over it.
+    size, config = options.get("local_size"), options.get("config")
+    if size is None or size != getattr(config, "sliding_window", None):
+        return None
+    if size == getattr(config, "attention_chunk_size", None):
+        return None
+    if options.get("allow_is_causal_skip"):
+        return size - 1, 0
+    return (size, size) if options.get("allow_is_bidirectional_skip") else None
+
+
+def _has_padding(real_keys: torch.Tensor, lengths: torch.Tensor | None) -> bool:
+    """Tokenizers give a mask even where nothing is padded. One read per forward pass spares every layer from it."""
+    if lengths is not None:
+        real_keys = real_keys | (torch.arange(real_keys.shape[1], device=lengths.device) >= lengths[:, None])
+    return not real_keys.all()

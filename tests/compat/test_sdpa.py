@@ -1,0 +1,152 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, bias, sdpa_kernel
+
+import oracle
+from tilewright.compat import sdpa
+from tilewright.compat.sdpa import scaled_dot_product_attention
+
+HALF = torch.float16
+
+
+def tensors(device, q_leading, k_leading=None, v_leading=None, queries=9, keys=13, dtype=HALF):
+    k_leading = q_leading if k_leading is None else k_leading
+    shapes = (*q_leading, queries), (*k_leading, keys), (*(k_leading if v_leading is None else v_leading), keys)
+    return [torch.randn(*shape, 64, device=device, dtype=dtype) for shape in shapes]
+
+
+def pytorch(*arguments, **options):
+    """Its plain implementation, which rounds to the inputs' dtype as it goes."""
+    was_allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*arguments, **options)
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
+
+
+def check(*arguments, **options):
+    oracle.assert_accurate(scaled_dot_product_attention(*arguments, **options), pytorch, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "leading",
+    [
+        [()],
+        [(3,)],
+        [(2, 4)],
+        [(2, 3, 2)],
+        [(2, 4), (1, 4)],
+        [(2, 4), (2, 1)],
+        [(1, 1), (2, 4)],
+        [(2, 4), ()],
+        [(4,), (2, 1, 4), (3, 1)],
+        [(0, 2)],
+        [(0,)],
+    ],
+    ids=str,
+)
+def test_leading_axes_broadcast(fast_device, leading):
+    check(*tensors(fast_device, *leading), scale=0.2)
+
+
+@pytest.mark.parametrize("leading", [[(2, 4), (2, 2)], [(4,), (2,)], [(2, 6), (2, 3), (1, 2)]], ids=str)
+def test_grouped_heads(fast_device, leading):
+    check(*tensors(fast_device, *leading), enable_gqa=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(9, 9), (1, 9), (5, 150), (150, 5), (9, 1)])
+def test_causal_is_aligned_top_left_without_a_mask(fast_device, queries, keys, monkeypatch):
+    masks, attention = [], sdpa.attention
+    monkeypatch.setattr(sdpa, "attention", lambda *qkv, mask, **rest: masks.append(mask) or attention(*qkv, **rest))
+    check(*tensors(fast_device, (2, 2), queries=queries, keys=keys), is_causal=True)
+    assert masks == [None]
+
+
+def test_the_result_has_the_inputs_dtype(fast_device, dtype):
+    check(*tensors(fast_device, (2, 2), dtype=dtype), is_causal=True)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+@pytest.mark.parametrize(
+    ("leading", "shape"),
+    [
+        ((), (9, 13)),
+        ((3,), (3, 1, 13)),
+        ((2, 4), (13,)),
+        ((2, 4), (2, 1, 1, 13)),
+        ((2, 4), (4, 9, 13)),
+        ((2, 3, 2), (3, 1, 9, 13)),
+        ((2, 3, 2), (1, 1, 1, 9, 13)),
+    ],
+    ids=str,
+)
+def test_masks_broadcast(fast_device, leading, shape, boolean):
+    mask = torch.randn(shape, device=fast_device, dtype=HALF)
+    check(*tensors(fast_device, leading), mask > -0.5 if boolean else mask)
+
+
+def test_a_row_that_is_all_masked_gives_zeros(fast_device):
+    mask = torch.ones(9, 13, device=fast_device, dtype=torch.bool).tril(-1)
+    check(*tensors(fast_device, (2, 2)), mask)
+
+
+@pytest.mark.parametrize(("make", "diagonal"), [(bias.causal_upper_left, 0), (bias.causal_lower_right, 4)])
+def test_causal_bias_objects_are_understood(fast_device, make, diagonal):
+    qkv, mask = tensors(fast_device, (2, 2)), torch.ones(9, 13, device=fast_device, dtype=torch.bool).tril(diagonal)
+    oracle.assert_accurate(scaled_dot_product_attention(*qkv, make(9, 13)), pytorch, *qkv, mask)
+    with pytest.raises(ValueError, match=r"must be for \(9, 13\)"):
+        scaled_dot_product_attention(*qkv, make(9, 14))
+
+
+def test_autocast_casts_a_mix_of_dtypes(fast_device):
+    q, k, v = tensors(fast_device, (2, 2))
+    with torch.autocast(fast_device, HALF):
+        out = scaled_dot_product_attention(q.float(), k.float(), v)
+    oracle.assert_accurate(out, pytorch, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("leading", "options", "message"),
+    [
+        ([(2, 4), (2, 2)], {}, "enable_gqa=True"),
+        ([(2, 4), (3, 4)], {}, "must broadcast"),
+        ([(2, 4), (2, 3)], {"enable_gqa": True}, "multiple of key's 3"),
+        ([()], {"enable_gqa": True}, "heads, sequence, dim"),
+        ([(2,)], {"attn_mask": torch.ones(9, 13), "is_causal": True}, "cannot go with is_causal"),
+        ([(2,)], {"attn_mask": torch.ones(9, 13, dtype=torch.int64)}, "attn_mask has dtype"),
+        ([(2,)], {"attn_mask": torch.ones(9, 12)}, "attn_mask has shape"),
+        ([(2,)], {"attn_mask": torch.ones(3, 2, 9, 13)}, "attn_mask has shape"),
+        ([(2,)], {"value": torch.ones(2, 12, 64, dtype=HALF), "is_causal": True}, "value has 12 rows"),
+        ([(2,)], {"key": torch.ones(2, 13, 32, dtype=HALF)}, "has dim 32"),
+        ([(2,)], {"key": torch.ones(2, 13, 64)}, "key has dtype"),
+    ],
+)
+def test_what_pytorch_refuses_is_refused(leading, options, message):
+    arguments = dict(zip(("query", "key", "value"), tensors("cpu", *leading), strict=True)) | options
+    with pytest.raises((RuntimeError, IndexError)):
+        pytorch(**arguments)
+    with pytest.raises((TypeError, ValueError), match=message):
+        scaled_dot_product_attention(**arguments)
+
+
+def test_dropout_and_nested_tensors_are_refused():
+    with pytest.raises(NotImplementedError, match="dropout"):
+        scaled_dot_product_attention(*tensors("cpu", (2,)), dropout_p=0.1)
+    nested = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(5, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="query is a nested tensor"):
+        scaled_dot_product_attention(nested, nested, nested)
+
+
+def test_it_compiles_to_one_graph(fast_device):
+    def calls(q, k, v, mask):
+        causal = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return causal, scaled_dot_product_attention(q[0], k[0, 0], v[0, 0], mask)
+
+    compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
+    for queries, keys in ((9, 13), (20, 7)):
+        qkv = tensors(fast_device, (2, 4), (2, 2), queries=queries, keys=keys)
+        mask = torch.rand(queries, keys, device=fast_device) > 0.3
+        assert all(map(torch.equal, compiled(*qkv, mask), calls(*qkv, mask)))
