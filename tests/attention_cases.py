@@ -19,6 +19,25 @@ def tensors(device, dtype, batch, queries, keys, heads=2, kv_heads=2, dim=64, v_
     return [torch.randn(batch, *shape, device=device, dtype=dtype) for shape in shapes]
 
 
+def integers(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def paged(k, v, lengths, page_size):
+    """The caches cut into shuffled pages. Table entries past a sequence's length name no page."""
+    batch, capacity = k.shape[:2]
+    table = torch.randperm(batch * capacity // page_size, device=k.device)
+    k, v = (x.reshape(-1, page_size, *x.shape[2:])[table.argsort()] for x in (k, v))
+    unused = torch.arange(0, capacity, page_size, device=k.device) >= lengths[:, None]
+    return k, v, table.view(batch, -1).masked_fill(unused, -7).int()
+
+
+def score_options(q):
+    heads = q.shape[-2]
+    slopes = torch.rand(heads, device=q.device) / 16
+    return {"softcap": 2.0, "alibi_slopes": slopes, "sinks": torch.randn(heads, device=q.device)}
+
+
 def check(q, k, v, config=None, **options):
     out, lse = tw.attention(q, k, v, **options, return_lse=True, config=config)
     oracle.assert_accurate(out, oracle.attention, q, k, v, **options)

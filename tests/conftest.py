@@ -84,6 +84,31 @@ def fast_device(request, monkeypatch):
     return _device(request.param, monkeypatch)
 
 
+@pytest.fixture(
+    params=[
+        "reference",
+        INTERPRETER,
+        *(pytest.param(kernel, marks=pytest.mark.gpu) for kernel in ("general", "mma")),
+        pytest.param("hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    ]
+)
+def attention_device(request, monkeypatch):
+    """Runs a test on each attention kernel, wherever that kernel is able, whether or not it would be chosen."""
+    if request.param in ("reference", "interpreter"):
+        yield _device(request.param, monkeypatch)
+        return
+    from tilewright.ops.attention import choice, dispatch
+
+    def forced(call):
+        kernel = "general" if choice.refusal(call) else request.param
+        return "mma" if kernel == "hopper" and choice.hopper.refusal(call) else kernel, "forced"
+
+    monkeypatch.setattr(choice, "best_kernel", forced)
+    dispatch.attention.forget()
+    yield "cuda"
+    dispatch.attention.forget()
+
+
 @pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=str)
 def dtype(request):
     if request.param == torch.bfloat16 and "interpreter" in request.node.callspec.params.values():

@@ -32,6 +32,10 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
             lambda q, k, v: tw.attention(q, k, v, causal=True),
             [heads(2, length, 4), heads(2, length), heads(2, length)],
         ),
+        "attention_varlen": (
+            lambda q, k, v, bounds, sinks: tw.attention_varlen(q, k, v, bounds, bounds, causal=True, sinks=sinks),
+            [*(floats(2 * length, 2, dim) for _ in range(3)), integers([0, 3, 2 * length]), floats(2)],
+        ),
         "attention_cached": (
             attend_paged,
             [heads(1, 1, 4), heads(pages, 16), heads(pages, 16), integers([length]), integers([list(range(pages))])],

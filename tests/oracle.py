@@ -4,11 +4,20 @@ import torch
 import torch.nn.functional as F
 
 
-def attention(q, k, v, causal=False, scale=None, window=None, return_lse=False):
+def attention(
+    q, k, v, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, mask=None,
+    return_lse=False,
+):  # fmt: skip
     queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
     k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
-    ahead = (torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)).to(q.device)
+    ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(q.dtype)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
     left, right = window or (None, None)
     hidden = (ahead > 0) & causal
     if left is not None:
@@ -16,7 +25,10 @@ def attention(q, k, v, causal=False, scale=None, window=None, return_lse=False):
     if right is not None:
         hidden |= ahead > right
     scores = scores.masked_fill(hidden, -torch.inf)
-    out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).masked_fill(hidden, 0), v)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1).masked_fill(scores.isneginf(), 0)[..., :keys]
+    out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     return (out, scores.logsumexp(-1)) if return_lse else out
 
 

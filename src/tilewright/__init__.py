@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.ops.argmax.api import argmax as argmax
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
+    from tilewright.ops.attention.api import attention_varlen as attention_varlen
     from tilewright.ops.attention.hopper.config import HopperAttentionConfig as HopperAttentionConfig
     from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as FlashForwardKernelConfig
     from tilewright.ops.attention.mma.rules import autotune_configs as autotune_configs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tilewright.ops.norm.api import rms_norm as rms_norm
     from tilewright.ops.rope.api import rope as rope
     from tilewright.ops.swiglu.api import swiglu as swiglu
+    from tilewright.runtime.explanation import explain as explain
     from tilewright.runtime.kernel import Kernel as Kernel
     from tilewright.runtime.reservation import reserve_sms as reserve_sms
     from tilewright.runtime.tuning.tuner import tune as tune
@@ -37,6 +39,7 @@ _HOMES = {
     "argmax": "ops.argmax.api",
     "attention": "ops.attention.api",
     "attention_cached": "ops.attention.api",
+    "attention_varlen": "ops.attention.api",
     "HopperAttentionConfig": "ops.attention.hopper.config",
     "FlashForwardKernelConfig": "ops.attention.mma.config",
     "autotune_configs": "ops.attention.mma.rules",
@@ -48,6 +51,7 @@ _HOMES = {
     "rms_norm": "ops.norm.api",
     "rope": "ops.rope.api",
     "swiglu": "ops.swiglu.api",
+    "explain": "runtime.explanation",
     "Kernel": "runtime.kernel",
     "reserve_sms": "runtime.reservation",
     "tune": "runtime.tuning.tuner",

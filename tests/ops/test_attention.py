@@ -10,8 +10,8 @@ from attention_cases import VIEWS, check, tensors
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 300), (70, 70), (33, 130), (130, 33)])
-def test_matches_the_oracle(device, dtype, causal, queries, keys):
-    check(*tensors(device, dtype, 2, queries, keys, heads=4), causal=causal)
+def test_matches_the_oracle(attention_device, dtype, causal, queries, keys):
+    check(*tensors(attention_device, dtype, 2, queries, keys, heads=4), causal=causal)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,21 @@ def test_grouped_heads(device, heads, kv_heads):
 
 
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(56, 56), (72, 72), (80, 80), (96, 96), (8, 8), (37, 37), (256, 256), (192, 128), (32, 128)]
+    ("dim", "v_dim"),
+    [
+        (56, 56),
+        (72, 72),
+        (80, 80),
+        (96, 96),
+        (8, 8),
+        (37, 37),
+        (256, 256),
+        (192, 128),
+        (32, 128),
+        (160, 160),
+        (64, 256),
+        (250, 99),
+    ],
 )
 def test_any_dim(device, dim, v_dim):
     check(*tensors(device, torch.float16, 2, 20, 45, dim=dim, v_dim=v_dim), causal=True)
@@ -76,9 +90,9 @@ sides = st.none() | st.integers(0, 80)
 
 
 @given(st.integers(1, 70), st.integers(0, 300), st.booleans(), st.none() | st.tuples(sides, sides))
-def test_random_lengths_and_windows(device, queries, keys, causal, window):
+def test_random_lengths_and_windows(attention_device, queries, keys, causal, window):
     torch.manual_seed(0)
-    check(*tensors(device, torch.float16, 1, queries, keys, kv_heads=1, dim=32), causal=causal, window=window)
+    check(*tensors(attention_device, torch.float16, 1, queries, keys, kv_heads=1, dim=32), causal=causal, window=window)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +109,12 @@ def test_random_lengths_and_windows(device, queries, keys, causal, window):
         (lambda q: {"scale": float("nan")}, ValueError, "scale is nan"),
         (lambda q: {"window": (-1, 0)}, ValueError, "or None for no bound"),
         (lambda q: {"window": 4}, TypeError, "window is 4; it must be a pair"),
+        (lambda q: {"softcap": 0}, ValueError, "softcap is 0; it must be positive, or None"),
+        (lambda q: {"alibi_slopes": q[0, 0, 0]}, ValueError, r"alibi_slopes has shape \(16,\); it must be \(heads=4\)"),
+        (lambda q: {"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
+        (lambda q: {"mask": q[:, :, 0, :5] > 0}, ValueError, r"mask has shape \(2, 5, 5\); it must broadcast to"),
+        (lambda q: {"mask": q[0, :, 0, :5].long()}, TypeError, "mask has dtype torch.int64"),
+        (lambda q: {"dropout": 0.1}, NotImplementedError, "dropout is 0.1"),
         (lambda q: {"config": "fast"}, TypeError, "config must be a"),
     ],
 )

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,20 +7,7 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
-from attention_cases import tensors
-
-
-def integers(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def paged(k, v, lengths, page_size):
-    """The caches cut into shuffled pages. Table entries past a sequence's length name no page."""
-    batch, capacity = k.shape[:2]
-    table = torch.randperm(batch * capacity // page_size, device=k.device)
-    k, v = (x.reshape(-1, page_size, *x.shape[2:])[table.argsort()] for x in (k, v))
-    unused = torch.arange(0, capacity, page_size, device=k.device) >= lengths[:, None]
-    return k, v, table.view(batch, -1).masked_fill(unused, -7).int()
+from attention_cases import integers, paged, score_options, tensors
 
 
 def check(q, k, v, lengths, page_size=None, **options):
@@ -30,29 +19,55 @@ def check(q, k, v, lengths, page_size=None, **options):
         k_cache, v_cache, table = paged(k_cache, v_cache, on_device, page_size)
     out, lse = tw.attention_cached(q, k_cache, v_cache, on_device, block_table=table, return_lse=True, **options)
 
+    def own(b, n):
+        return options | {name: options[name][[b]][..., :n] for name in ["mask"] if name in options}
+
     def each_sequence(q, k, v):
-        parts = (oracle.attention(q[[b]], k[[b], :n], v[[b], :n], **options) for b, n in enumerate(lengths))
+        parts = (oracle.attention(q[[b]], k[[b], :n], v[[b], :n], **own(b, n)) for b, n in enumerate(lengths))
         return torch.cat(list(parts))
 
     oracle.assert_accurate(out, each_sequence, q, k, v)
     for b, n in enumerate(lengths):
-        oracle.assert_lse_accurate(lse[[b]], q[[b]], k[[b], :n], v[[b], :n], **options)
+        oracle.assert_lse_accurate(lse[[b]], q[[b]], k[[b], :n], v[[b], :n], **own(b, n))
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize("queries", [1, 11])
-def test_what_lies_beyond_the_length_never_matters(device, dtype, queries, page_size):
-    check(*tensors(device, dtype, 4, queries, 128, heads=4), [32, 64, 96, 48], page_size, causal=True)
+def test_what_lies_beyond_the_length_never_matters(attention_device, dtype, queries, page_size):
+    check(*tensors(attention_device, dtype, 4, queries, 128, heads=4), [32, 64, 96, 48], page_size, causal=True)
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 256])
-def test_any_page_size(device, page_size):
-    check(*tensors(device, torch.float16, 2, 1, 256), [13, 256], page_size)
+def test_any_page_size(attention_device, page_size):
+    check(*tensors(attention_device, torch.float16, 2, 1, 256), [13, 256], page_size)
 
 
 @pytest.mark.parametrize("window", [None, (200, 0)])
-def test_long_contexts_split_across_programs(device, dtype, window):
-    check(*tensors(device, dtype, 3, 2, 768, heads=3, kv_heads=1), [768, 0, 130], 16, causal=True, window=window)
+def test_long_contexts_split_across_programs(attention_device, dtype, window):
+    check(
+        *tensors(attention_device, dtype, 3, 2, 768, heads=3, kv_heads=1), [768, 0, 130], 16, causal=True, window=window
+    )
+
+
+@pytest.mark.parametrize("page_size", [None, 16, 64])
+def test_a_chunk_of_a_prompt_with_every_option(attention_device, page_size):
+    q, k, v = tensors(attention_device, torch.float16, 3, 70, 320, heads=4)
+    options = score_options(q) | {"mask": torch.rand(3, 1, 70, 320, device=attention_device) < 0.7}
+    check(q, k, v, [320, 75, 201], page_size, causal=True, window=(150, None), **options)
+
+
+@pytest.mark.parametrize("capacity", [150, 256])
+@pytest.mark.parametrize("queries", [1, 30])
+def test_sequences_in_any_row_and_from_any_slot(attention_device, queries, capacity):
+    q, k, v = tensors(attention_device, torch.float16, 3, queries, 101)
+    rows, starts = integers([4, 0, 2], q.device), integers([0, 49, 7], q.device)
+    k_cache, v_cache = torch.full((2, 5, capacity, 2, 64), torch.nan, device=q.device, dtype=q.dtype)
+    tw.append_to_cache(k_cache, v_cache, k, v, starts, cache_indices=rows)
+    assert k_cache[[1, 3]].isnan().all()
+    out = tw.attention_cached(q, k_cache, v_cache, starts + 101, cache_indices=rows, starts=starts, causal=True)
+    oracle.assert_accurate(out, oracle.attention, q, k, v, causal=True)
+    out = tw.attention_cached(q, k_cache[rows], v_cache[rows], starts.long() + 101, starts=starts.long())
+    oracle.assert_accurate(out, oracle.attention, q, k, v)
 
 
 @pytest.mark.gpu
@@ -61,13 +76,16 @@ def test_a_context_of_128k():
 
 
 @given(st.lists(st.integers(0, 320), min_size=1, max_size=3), st.integers(1, 9), st.sampled_from([None, 16]))
-def test_random_lengths(device, lengths, queries, page_size):
+def test_random_lengths(attention_device, lengths, queries, page_size):
     torch.manual_seed(0)
-    q, k, v = tensors(device, torch.float16, len(lengths), queries, 320, kv_heads=1, dim=32)
+    q, k, v = tensors(attention_device, torch.float16, len(lengths), queries, 320, kv_heads=1, dim=32)
     check(q, k, v, lengths, page_size, causal=True)
 
 
-def test_kernels_stay_inside_the_cache_whatever_the_indices(kernel_device):
+def test_kernels_stay_inside_the_cache_whatever_the_indices(attention_device):
+    if attention_device == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("the reference refuses them")
+    kernel_device = attention_device
     q, k, v = tensors(kernel_device, torch.float16, 3, 1, 16)
     out = tw.attention_cached(q, k, v, integers([2**31 - 1, -5, 16], kernel_device))
     assert torch.equal(out, tw.attention_cached(q, k, v, integers([16, 0, 16], kernel_device)))
@@ -83,3 +101,9 @@ def test_bad_indices_on_the_host_are_refused():
         tw.attention_cached(q, k, v, integers([3], "cpu"), block_table=integers([[-1]], "cpu"))
     with pytest.raises(ValueError, match="pages of 12 tokens; the page size must be a power of two"):
         tw.attention_cached(q, k[:, :12], v[:, :12], integers([3], "cpu"), block_table=integers([[0]], "cpu"))
+    with pytest.raises(ValueError, match="cache_indices or block_table holds 1"):
+        tw.attention_cached(q, k, v, integers([3], "cpu"), cache_indices=integers([1], "cpu"))
+    with pytest.raises(ValueError, match="starts cannot go with block_table"):
+        tw.attention_cached(
+            q, k, v, *integers([[3]], "cpu"), block_table=integers([[0]], "cpu"), starts=integers([0], "cpu")
+        )

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from op_calls import NAMES, calls
 
@@ -11,6 +12,21 @@ pytestmark = pytest.mark.parametrize("name", NAMES)
 
 def fresh(tensors):
     return [tensor.clone() for tensor in tensors]
+
+
+def operators_called(function, tensors):
+    found = []
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "tilewright":
+                found.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Listener():
+        function(*tensors)
+    assert found
+    return found
 
 
 def test_compiles_to_one_graph(fast_device, name, monkeypatch):
@@ -28,6 +44,13 @@ def test_is_one_node_to_a_tracer(fast_device, name, options):
     function, tensors = calls(fast_device)[name]
     graph = make_fx(function, **options)(*tensors).graph
     assert sum(str(node.target).startswith(f"tilewright.{name}.") for node in graph.nodes) == 1
+
+
+def test_passes_opcheck(fast_device, name, monkeypatch):
+    monkeypatch.undo()
+    function, tensors = calls(fast_device)[name]
+    for node, arguments in operators_called(function, tensors):
+        assert set(torch.library.opcheck(node, arguments).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors_give_the_shape(name):

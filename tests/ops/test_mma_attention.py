@@ -9,12 +9,13 @@ import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
 from tilewright.hardware.driver import check as driver_result
 from tilewright.ops.attention import dispatch
-from tilewright.ops.attention.hopper import config as hopper_configs
+from tilewright.ops.attention.call import Call
 from tilewright.ops.attention.hopper import launcher as hopper
+from tilewright.ops.attention.hopper.layout import Layout
 from tilewright.ops.attention.mma import footprint
 from tilewright.ops.attention.mma import launcher as mma
 from tilewright.ops.attention.mma.config import D_HEADS
-from tilewright.ops.attention.plan import Call
+from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.device import gpu_of
 
 pytestmark = pytest.mark.gpu
@@ -59,7 +60,7 @@ def check_config(config, causal):
     for shape in [(1, 1, 77, 3, 3), (2, 333, 900, 6, 2), (2, 500, 100, 2, 2)]:
         q, k, v = tensors("cuda", config.dtype, *shape, dim=config.d_head)
         check(q, k, v, causal=causal, config=config)
-    plan = mma.plan(Call(q, k, v, 1.0, None, 0 if causal else None, False), config)
+    plan = mma.plan(Call(q, k, v, right=0 if causal else None), config)
     assert_the_planner_agrees_with_the_driver(plan.launch, footprint.shared_bytes(config))
 
 
@@ -76,15 +77,12 @@ def test_off_the_grid(changes, causal):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("dim", hopper_configs.DIMS)
-def test_the_planner_agrees_with_the_driver_on_the_hopper_kernel(dtype, causal, dim):
-    call = Call(*tensors("cuda", dtype, 1, 8, 8, dim=dim), 1.0, None, 0 if causal else None, False)
-    for config in hopper_configs.ALL:
-        if not hopper_configs.misfit(config, dim):
-            planned = hopper_configs.shared_bytes(config, dim)
-            assert_the_planner_agrees_with_the_driver(hopper.plan(call, config).launch, planned)
+@pytest.mark.parametrize(("queries", "dim"), [(8, 128), (4096, 64), (4096, 128), (4096, 256)])
+def test_the_planner_agrees_with_the_driver_on_the_hopper_kernel(queries, dim):
+    call = Call(*tensors("cuda", torch.bfloat16, 2, queries, 8, dim=dim))
+    config = hopper.default_config(call)
+    planned = Layout(config, Variant.of(call)).shared_bytes
+    assert_the_planner_agrees_with_the_driver(hopper.plan(call, config).launch, planned)
 
 
 @pytest.fixture
@@ -124,17 +122,17 @@ class TestAsTheDefault:
         oracle.assert_accurate(tw.attention(q, k, v)[-1:], oracle.attention, q[-1:], k[-1:], v[-1:])
 
 
-def test_a_pinned_config_copies_a_view_it_cannot_read_and_refuses_a_window():
+def test_a_pinned_config_copies_a_view_it_cannot_read_and_refuses_a_negative_scale():
     q, k, v = VIEWS["off alignment"](*tensors("cuda", torch.float16, 2, 40, 40, dim=128))
     check(q, k, v, config=BASE)
-    with pytest.raises(ValueError, match="pins the mma kernel, which takes no window"):
-        tw.attention(q, k, v, window=(3, 3), config=BASE)
+    with pytest.raises(ValueError, match="pins one of the CUDA kernels, which take a positive scale"):
+        tw.attention(q, k, v, scale=-1.0, config=BASE)
 
 
 @pytest.mark.hopper
 def test_reserved_sms_shrink_the_persistent_grid():
     q, k, v = tensors("cuda", torch.bfloat16, 4, 1024, 1024, 16, 16)
-    call, sms = Call(q, k, v, 1.0, None, 0, False), gpu_of(q.device).sm_count
+    call, sms = Call(q, k, v, right=0), gpu_of(q.device).sm_count
     whole = tw.attention(q, k, v, causal=True)
     with tw.reserve_sms(9):
         assert hopper.plan(call, hopper.default_config(call)).launch.blocks == sms - 9

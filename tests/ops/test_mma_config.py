@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright.hardware.gpus import GPUS
 from tilewright.ops.attention.mma import footprint, rules
-from tilewright.ops.attention.mma.build import build, first_without_spills
+from tilewright.ops.attention.mma.build import build, first_without_spills, plain_variant
 from tilewright.ops.attention.mma.config import D_HEADS
 from tilewright.ops.attention.mma.defaults import ranked_configs
+from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import CompileError
 
 BASE = tw.FlashForwardKernelConfig(torch.float16, 64, 64, 64, 4, True, True, True, 2, 2, 2, False, True)
@@ -28,7 +29,7 @@ LETTERS = {
 
 
 def ptx(**changes):
-    return build(replace(BASE, **changes), GPUS["a100"], causal=False).ptx
+    return build(replace(BASE, **changes), GPUS["a100"], plain_variant(replace(BASE, **changes))).ptx
 
 
 def trace(**changes):
@@ -136,7 +137,7 @@ def test_an_illegal_config_is_refused_by_name(fast_device, changes, rule, assert
         tw.attention(x, x, x, config=config)
     if asserted:
         with pytest.raises(CompileError, match=f'static assertion failed with "{rule}: '):
-            build(config, GPUS["a100"], causal=False)
+            build(config, GPUS["a100"], plain_variant(config))
 
 
 @pytest.mark.parametrize(
@@ -192,8 +193,9 @@ def test_defaults_follow_the_cards_shared_memory_and_the_problems_size():
 @pytest.mark.parametrize(("d_head", "causal"), [(32, True), (64, False), (96, True), (128, False), (256, True)])
 def test_the_default_compiles_without_spills_and_as_planned(card, d_head, causal):
     gpu = GPUS[card]
-    config = first_without_spills(ranked_configs(gpu, torch.bfloat16, d_head, 64, 4096), gpu, causal)
-    binary = build(config, gpu, causal)
+    variant = Variant(torch.bfloat16, d_head, d_head, causal)
+    config = first_without_spills(ranked_configs(gpu, torch.bfloat16, d_head, 64, 4096), gpu, variant)
+    binary = build(config, gpu, variant)
     assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
     assert "warning" not in binary.log
     planned, true = footprint.occupancy(config, gpu), footprint.occupancy(config, gpu, binary.resources.registers)

@@ -6,7 +6,7 @@ import pytest
 
 from tilewright.hardware.gpus import GPUS
 
-KERNELS = {"append_to_cache", "argmax", "cached_attention", "gemv", "merge_splits", "rms_norm", "rope", "swiglu"}
+KERNELS = {"append_to_cache", "argmax", "general_attention", "gemv", "merge_splits", "rms_norm", "rope", "swiglu"}
 KERNELS |= {"deformable_gather"}
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright import planner
 from tilewright.hardware.driver import check
-from tilewright.ops.attention.cached import kernel as cached_kernel
+from tilewright.ops.attention.general import kernel as general_kernel
 from tilewright.runtime.compiler import Source, compile_kernel
 from tilewright.runtime.launch import LoadedKernel
 
@@ -136,7 +136,7 @@ def test_splits_and_persistent_grids_fill_one_wave_and_no_more(gpu, blocks, bloc
 
 def test_reserved_sms_reach_the_split_count(kernel_device, monkeypatch):
     grids = []
-    monkeypatch.setattr(cached_kernel.cached_attention, "launch", lambda _, grid, *a, **k: grids.append(grid))
+    monkeypatch.setattr(general_kernel.general_attention, "launch", lambda _, grid, *a, **k: grids.append(grid))
     q, cache = (torch.zeros(1, tokens, 1, 16, device=kernel_device) for tokens in (1, 4096))
     lengths = torch.ones(1, dtype=torch.int32, device=kernel_device)
     with tw.reserve_sms(planner.find_gpu("current" if q.is_cuda else "a100").sm_count - 3):

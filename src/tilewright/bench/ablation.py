@@ -27,7 +27,7 @@ CHANGES: list[tuple[str, Any]] = [
 
 
 def measure(length: int, causal: bool) -> dict[str, Any]:
-    from tilewright.ops.attention.mma.build import build
+    from tilewright.ops.attention.mma.build import build, plain_variant
 
     case = Case(PLAIN.d_head, causal, length)
     q, k, v = case.inputs(PLAIN.dtype)
@@ -45,7 +45,7 @@ def measure(length: int, causal: bool) -> dict[str, Any]:
 
     steps = []
     for change, config in configs.items():
-        used = build(config, gpu_of(q.device), causal).resources
+        used = build(config, gpu_of(q.device), plain_variant(config, causal)).resources
         steps.append(
             {"change": change, "registers": used.registers, "spill_bytes": used.spill_bytes, "tflops": tflops[change]}
         )

@@ -44,9 +44,10 @@ def cases(dims: Sequence[int], lengths: Sequence[int]) -> list[Case]:
     return list(itertools.starmap(Case, itertools.product(dims, (False, True), lengths)))
 
 
-def throughput(case: Case, dtype: torch.dtype, sustained: bool) -> dict[str, Any]:
-    """TFLOP/s by contender, and the memory that our call takes beyond its output."""
+def throughput(case: Case, dtype: torch.dtype, sustained: bool, spread: float = 1) -> dict[str, Any]:
+    """TFLOP/s by contender, and the memory that our call takes beyond its output. `spread` is the logits' deviation."""
     q, k, v = case.inputs(dtype)
+    q *= spread
     contenders = {OURS: lambda: attention(q, k, v, causal=case.causal), **dict(peers(q, k, v, case.causal))}
     result: dict[str, Any] = {"dim": case.dim, "causal": case.causal, "length": case.length}
     for name, work in contenders.items():
@@ -77,11 +78,13 @@ def host_microseconds(dtype: torch.dtype) -> dict[str, float]:
 def peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> Iterator[tuple[str, Work]]:
     """The backends that take these inputs on this card."""
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    grouped = q.shape[2] != k.shape[2]
     for name, backend in BACKENDS.items():
 
         def work(backend: SDPBackend = backend) -> torch.Tensor:
             with sdpa_kernel(backend):
-                return F.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+                out = F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=grouped)
+            return out.transpose(1, 2)
 
         try:
             with warnings.catch_warnings(action="ignore"):

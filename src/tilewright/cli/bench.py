@@ -11,10 +11,11 @@ app = typer.Typer(no_args_is_help=True, help="Measure speed beside the peers.")
 
 @app.command()
 def attention(
-    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128]")] = None,
+    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128, 256]")] = None,
     length: Annotated[list[int] | None, typer.Option(min=1, help="May repeat.  [default: 1024, 4096, 16384]")] = None,
     dtype: Annotated[Literal["bfloat16", "float16"], typer.Option(help="Of q, k and v.")] = "bfloat16",
     sustained: Annotated[bool, typer.Option(help="Also run back to back, until the card throttles.")] = True,
+    spread: Annotated[float, typer.Option(min=0, max=100, help="The standard deviation of the logits.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
@@ -24,11 +25,13 @@ def attention(
     from tilewright.bench import machine
 
     card = machine.device_name(machine.require_gpu("attention"))
-    cases = benchmark.cases(dim or (64, 128), length or (1024, 4096, 16384))
-    results = [benchmark.throughput(case, getattr(torch, dtype), sustained) for case in progress(cases, "Measuring")]
+    cases = benchmark.cases(dim or (64, 128, 256), length or (1024, 4096, 16384))
+    results = [
+        benchmark.throughput(case, getattr(torch, dtype), sustained, spread) for case in progress(cases, "Measuring")
+    ]
     host = benchmark.host_microseconds(getattr(torch, dtype))
     if as_json:
-        context = {"device": card, "versions": machine.versions(), "dtype": dtype}
+        context = {"device": card, "versions": machine.versions(), "dtype": dtype, "spread": spread}
         print_json({**context, "cases": results, "host_microseconds": host})
         return
     for pace in ("burst", "sustained") if sustained else ("burst",):
@@ -45,6 +48,53 @@ def _attention_row(case: dict[str, Any], tflops: dict[str, float]) -> tuple[obje
     rates = (f"{tflops[name]:.0f}" if name in tflops else "-" for name in ("tilewright", "cudnn", "flash"))
     ratio = f"{tflops['tilewright'] / max(peers):.3f}" if peers else "-"
     return case["dim"], "causal" if case["causal"] else "full", case["length"], *rates, ratio
+
+
+@app.command()
+def options(as_json: AsJson = False) -> None:
+    """Attention with each option against plain attention, and on small shapes against SDPA, at dim 128."""
+    from tilewright.bench import attention_options as benchmark
+    from tilewright.bench import machine
+
+    card = machine.device_name(machine.require_gpu("options"))
+    costs, small = list(benchmark.costs()), list(benchmark.small_shapes())
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "options": costs, "small_shapes": small})
+        return
+    rows = (
+        (cost["case"], f"{ours:.0f}", f"{plain:.0f}", f"{ours / plain:.2f}", f"{cost['speedup']:.2f}")
+        for cost in costs
+        for ours, plain in [(cost["tflops"], cost["plain_tflops"])]
+    )
+    print_table(("case", "TFLOP/s", "plain", "ratio", "plain's time / ours"), rows, f"Useful work, burst, {card}")
+    print()
+    _print_microseconds(small, ("queries", "keys", "heads", "kv_heads"), card)
+
+
+@app.command()
+def cached(as_json: AsJson = False) -> None:
+    """Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128."""
+    from tilewright.bench import cached_attention as benchmark
+    from tilewright.bench import machine
+
+    card = machine.device_name(machine.require_gpu("cached"))
+    results = [benchmark.measure(*shape) for shape in progress(benchmark.SHAPES, "Measuring")]
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "cases": results})
+        return
+    _print_microseconds(results, ("batch", "length"), card)
+
+
+def _print_microseconds(results: list[dict[str, Any]], sizes: tuple[str, ...], card: str) -> None:
+    names = list(dict.fromkeys(name for result in results for name in result["seconds"]))
+    rows = (
+        (
+            *(result[size] for size in sizes),
+            *(f"{result['seconds'][name] * 1e6:.1f}" if name in result["seconds"] else "-" for name in names),
+        )
+        for result in results
+    )
+    print_table((*sizes, *names), rows, f"µs by graph replay, bfloat16, {card}")
 
 
 @app.command()

@@ -7,10 +7,8 @@ import torch.nn.functional as F
 
 from tilewright.models.architecture import Architecture
 from tilewright.models.weights import Layer, Weights
+from tilewright.ops.attention.call import Call
 from tilewright.ops.unchecked import UncheckedOps
-
-CAUSAL = (None, None, 0, False)  # scale, left, right, return_lse
-NOT_PINNED = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,8 @@ class Decoder:
         k_cache, v_cache = cache.unbind()
         ops.append_to_cache(k_cache, v_cache, k, v, step.positions[:, 0], step.block_table)
         if step.lengths is None:
-            (mixed,) = ops.attention(q, k, v, *CAUSAL, NOT_PINNED)
+            call = Call(q, k, v, right=0)
         else:
-            (mixed,) = ops.attention_cached(q, k_cache, v_cache, step.lengths, step.block_table, *CAUSAL)
+            call = Call(q, k_cache, v_cache, lengths=step.lengths, block_table=step.block_table, right=0)
+        (mixed,) = ops.attention(*call)
         return ops.linear(mixed.flatten(2), *layer.attention_out)

@@ -5,7 +5,7 @@ On a CPU, the checks are a noticeable part of a small model's decode step. Trace
 
 import torch
 
-from tilewright.ops.attention.api import ATTENTION, ATTENTION_CACHED
+from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.cache.api import APPEND_TO_CACHE
 from tilewright.ops.linear.api import LINEAR
 from tilewright.ops.norm.api import RMS_NORM
@@ -18,7 +18,6 @@ class UncheckedOps:
 
     def __init__(self, like: torch.Tensor) -> None:
         self.attention = ATTENTION.implementation(like)
-        self.attention_cached = ATTENTION_CACHED.implementation(like)
         self.append_to_cache = APPEND_TO_CACHE.implementation(like)
         self.linear = LINEAR.implementation(like)
         self.rms_norm = RMS_NORM.implementation(like)

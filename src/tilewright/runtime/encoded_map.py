@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
 from tilewright.hardware.driver import check
@@ -10,7 +11,7 @@ from tilewright.runtime.descriptor import Descriptor
 from tilewright.runtime.launch import DeviceContext
 from tilewright.runtime.tensor_map import TensorMap, require_tma
 
-_DESCRIPTOR_BYTES = 128
+_DESCRIPTOR_BYTES, _ALIGNMENT = 128, 64
 
 
 def encode(fields: Descriptor) -> tuple[Any, Any]:
@@ -38,14 +39,25 @@ def encode(fields: Descriptor) -> tuple[Any, Any]:
 
 
 class EncodedMap:
-    """A `TensorMap` as a kernel's argument. It does not keep the tensor alive."""
+    """A descriptor of a tensor as a kernel's argument. It does not keep the tensor alive.
 
-    def __init__(self, tensor_map: TensorMap) -> None:
-        require_tma(tensor_map.tensor.device)
-        self._address, self._context = tensor_map._descriptor.address, DeviceContext(tensor_map.tensor.get_device())
+    `followed_by` is the rest of a struct that starts with the map.
+    """
+
+    def __init__(self, tensor: torch.Tensor, descriptor: Descriptor, followed_by: bytes = b"") -> None:
+        require_tma(tensor.device)
+        self._address, self._context = descriptor.address, DeviceContext(tensor.get_device())
         with self._context:
-            self._encoded = check(encode(tensor_map._descriptor), f"encoding {tensor_map}")
-        self.argument = (ctypes.c_char * _DESCRIPTOR_BYTES).from_address(self._encoded.getPtr())
+            encoded = check(encode(descriptor), f"encoding {descriptor}")
+        size = _DESCRIPTOR_BYTES + len(followed_by) + -len(followed_by) % _ALIGNMENT
+        memory = ctypes.create_string_buffer(size + _ALIGNMENT)
+        self.argument = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % _ALIGNMENT)
+        self.argument.raw = ctypes.string_at(encoded.getPtr(), _DESCRIPTOR_BYTES) + followed_by
+        self._encoded = driver.CUtensorMap(ctypes.addressof(self.argument))
+
+    @classmethod
+    def of(cls, tensor_map: TensorMap) -> "EncodedMap":
+        return cls(tensor_map.tensor, tensor_map._descriptor)
 
     def point_at(self, address: int) -> None:
         """Moves the map to another tensor of the same shape and strides, which is far cheaper than a new map."""

@@ -157,7 +157,7 @@ def _as_argument(place: int, value: Any, kind: str, size: int) -> Any:
     if isinstance(value, torch.Tensor) or value is None:
         argument = ctypes.c_void_p(None if value is None else value.data_ptr())
     elif isinstance(value, TensorMap):
-        encoded = EncodedMap(value)
+        encoded = EncodedMap.of(value)
         argument = type(encoded.argument).from_buffer_copy(encoded.argument)
     elif isinstance(value, np.generic):
         argument = ctypes.create_string_buffer(value.tobytes(), value.nbytes)

@@ -63,9 +63,9 @@ class Operator:
 
     def implementation(self, tensor: torch.Tensor) -> Function:
         """What serves tensors on this one's device."""
-        return self._kernel if self._takes_kernel(tensor) else self._reference
+        return self._kernel if self.takes_kernel(tensor) else self._reference
 
-    def _takes_kernel(self, tensor: torch.Tensor) -> bool:
+    def takes_kernel(self, tensor: torch.Tensor) -> bool:
         return uses_kernels(tensor) and (self._interpretable or tensor.is_cuda)
 
     @functools.cached_property
@@ -73,7 +73,7 @@ class Operator:
         return pkgutil.resolve_name(self._kernel_name)
 
     def _run(self, *arguments: Any) -> Any:
-        if self._takes_kernel(arguments[0]):
+        if self.takes_kernel(arguments[0]):
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)

@@ -13,7 +13,9 @@ class StridedView(ctypes.Structure):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "StridedView":
-        return cls(tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:3]))
+        """An axis of one element stands for any number of them."""
+        strides = (stride if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False))
+        return cls(tensor.data_ptr(), *(stride * tensor.element_size() for stride in strides))
 
     @property
     def argument(self) -> "StridedView":

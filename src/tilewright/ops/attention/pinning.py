@@ -4,7 +4,6 @@ from dataclasses import fields
 
 import torch
 
-from tilewright.ops.attention import problem
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
 from tilewright.ops.attention.mma import rules
 from tilewright.ops.attention.mma.config import DTYPES, FlashForwardKernelConfig, d_head_for
@@ -13,7 +12,7 @@ Config = HopperAttentionConfig | FlashForwardKernelConfig
 _FLASH_FIELDS = [(field.name, field.type) for field in fields(FlashForwardKernelConfig)][1:]
 
 
-def encode(config: Config, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[int]:
+def encode(config: Config, q: torch.Tensor, v: torch.Tensor) -> list[int]:
     """Refuses a config that could not serve these tensors on any card."""
     if isinstance(config, HopperAttentionConfig):
         return [config.block_m, config.block_n, config.stages]
@@ -21,7 +20,6 @@ def encode(config: Config, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) ->
         kind = type(config).__name__
         raise TypeError(f"config must be a HopperAttentionConfig or a FlashForwardKernelConfig, not {kind}")
     rules.require_legal(config)
-    problem.check_tensors(q, k, v)
     if config.dtype != q.dtype:
         raise ValueError(f"config has dtype {config.dtype}; it must be q's, {q.dtype}")
     d_head = d_head_for(max(q.shape[3], v.shape[3]))

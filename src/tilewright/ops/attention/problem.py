@@ -1,15 +1,18 @@
 """What every attention implementation agrees on: which tensors fit together, and what comes back."""
 
-import ctypes
-import math
-
 import torch
 
 from tilewright.ops import checks
+from tilewright.ops.attention.call import Call
 
 LARGEST_DIM = 256
-ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}  # as numeric.cuh names them
-LOG2_E = math.log2(math.e)
+
+
+def checked(call: Call) -> Call:
+    """`tw.attention` leaves this to whatever serves it; the other two functions have done their own."""
+    if not call.ragged:
+        check_tensors(call.q, call.k, call.v)
+    return call
 
 
 def check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -27,7 +30,7 @@ def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_name: str, 
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"q has {heads} heads; it must have a multiple of {k_name}'s {kv_heads} "
-            "(the axes are batch, sequence, heads, dim)"
+            "(the last three axes are sequence, heads, dim)"
         )
     if k.shape[3] != q.shape[3]:
         raise ValueError(f"{k_name} has dim {k.shape[3]}; it must be {q.shape[3]}, as q's")
@@ -36,26 +39,7 @@ def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_name: str, 
             raise ValueError(f"{name} has dim {tensor.shape[3]}; it must be from 1 to {LARGEST_DIM}")
 
 
-def empty_outputs(q: torch.Tensor, v: torch.Tensor, return_lse: bool) -> list[torch.Tensor]:
-    batch, queries, heads, _ = q.shape
-    out = q.new_empty((batch, queries, heads, v.shape[3]))
-    return [out, q.new_empty((batch, heads, queries), dtype=torch.float32)] if return_lse else [out]
-
-
-def scale_or_default(scale: float | None, q: torch.Tensor) -> float:
-    return q.shape[3] ** -0.5 if scale is None else scale
-
-
-class Problem(ctypes.Structure):
-    """Mirrors `Problem` in problem.cuh."""
-
-    _fields_ = (
-        ("lse", ctypes.c_void_p),
-        *((name, ctypes.c_int) for name in ("batch", "heads", "queries", "keys", "group")),
-        ("scale_log2", ctypes.c_float),
-    )
-
-    @classmethod
-    def of(cls, q: torch.Tensor, k: torch.Tensor, scale: float) -> "Problem":
-        batch, queries, heads, _ = q.shape
-        return cls(None, batch, heads, queries, k.shape[1], heads // k.shape[2], scale * LOG2_E)
+def empty_outputs(call: Call) -> list[torch.Tensor]:
+    batch, queries, heads, _ = call.q.shape
+    out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
+    return [out, out.new_empty((batch, heads, queries), dtype=torch.float32)] if call.return_lse else [out]

@@ -1,83 +1,134 @@
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
 from tilewright.ops import checks
 from tilewright.ops.attention import problem
-from tilewright.ops.cache import layout
+from tilewright.ops.attention.call import Call
 from tilewright.ops.cache.reference import read
 
 QUERIES_AT_ONCE = 512  # keeps the masks and scores linear in the length
 
 
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    return_lse: bool,
-    config: list[int] | None,  # picks a GPU kernel, so there is nothing for it to change here
-) -> list[torch.Tensor]:
-    problem.check_tensors(q, k, v)
-    return _attend(q, k, v, scale, left, right, return_lse)
+def attention(*arguments: Any) -> list[torch.Tensor]:
+    call = problem.checked(Call(*arguments))
+    if not call.ragged:
+        return _attend(call)
+    results = [_attend(sequence) for sequence in _sequences(call)]
+    if not results:
+        return problem.empty_outputs(call)
+    return _joined(results, 1, 2) if call.packed else _joined(results, 0, 0)
 
 
-def attention_cached(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    lengths: torch.Tensor,
-    block_table: torch.Tensor | None,
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    return_lse: bool,
-) -> list[torch.Tensor]:
-    on_host = lengths.tolist()
-    checks.require_within("lengths", on_host, layout.capacity(k_cache, block_table), "the cache's capacity")
-    results = []
-    for b, length in enumerate(on_host):
-        k, v = read(k_cache, v_cache, block_table, b, length)
-        results.append(_attend(q[b : b + 1], k, v, scale, left, right, return_lse))
-    return _joined(results, 0, 0) if results else problem.empty_outputs(q, v_cache, return_lse)
+def _sequences(call: Call) -> Iterator[Call]:
+    """Each as a dense call of its own, after all the indices have been checked."""
+    rows = [] if call.query_bounds is None else _spans("cu_seqlens_q", call.query_bounds, call.q.shape[1])
+    for b, slots in enumerate(_slots(call)):
+        k, v = read(
+            call.k, call.v, call.block_table, b if call.block_table is not None or not call.packed else 0, slots
+        )
+        mask = None if call.mask is None else _part(_part(call.mask, 0, range(b, b + 1)), 3, slots)
+        slopes = None if call.alibi_slopes is None else _part(call.alibi_slopes, 0, range(b, b + 1))
+        q = call.q[:, rows[b].start : rows[b].stop] if call.packed else call.q[b : b + 1]
+        yield call._replace(q=q, k=k, v=v, mask=mask, alibi_slopes=slopes)
+    if call.packed:  # rows past the last sequence see no key
+        padding = call.q[:, rows[-1].stop if rows else 0 :]
+        k, v = (x.new_zeros(1, 0, *x.shape[2:]) for x in (call.k, call.v))
+        yield call._replace(q=padding, k=k, v=v, alibi_slopes=None)
 
 
-def _attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    return_lse: bool,
-) -> list[torch.Tensor]:
-    if q.numel() == 0:
-        return problem.empty_outputs(q, v, return_lse)
-    queries, keys = q.shape[1], k.shape[1]
-    left = keys if left is None else min(left, keys)
-    right = queries if right is None else min(right, queries)
-    scale = problem.scale_or_default(scale, q)
-    results = []
-    for first in range(0, queries, QUERIES_AT_ONCE):
-        chunk = _rows(q, range(first, min(first + QUERIES_AT_ONCE, queries)))
-        places = range(first + keys - queries, first + keys - queries + chunk.shape[2])  # among the keys
-        seen = range(max(places.start - left, 0), max(min(places.stop + right, keys), 0))
-        visible = None  # a lone query sees all of `seen`
-        if len(places) > 1:
-            distance = torch.arange(seen.start, seen.stop) - torch.arange(places.start, places.stop)[:, None]
-            visible = (distance >= -left) & (distance <= right)
-        k_seen, v_seen = _rows(k, seen), _rows(v, seen)
-        out = F.scaled_dot_product_attention(chunk, k_seen, v_seen, visible, scale=scale, enable_gqa=True)
-        results.append([out.transpose(1, 2).to(q.dtype).contiguous()])
-        if return_lse:
-            scores = chunk @ k_seen.repeat_interleave(q.shape[2] // k.shape[2], 1).mT * scale
-            results[-1].append((scores if visible is None else scores.where(visible, -torch.inf)).logsumexp(-1))
-    return _joined(results, 1, 2)
+def _slots(call: Call) -> list[range]:
+    """Where each sequence's keys lie."""
+    if call.key_bounds is not None and call.block_table is None:
+        return _spans("cu_seqlens_k", call.key_bounds, call.capacity)
+    if call.key_bounds is not None:
+        name, lengths = "cu_seqlens_k.diff()", call.key_bounds.diff().tolist()
+    else:
+        assert call.lengths is not None
+        name, lengths = "lengths", call.lengths.tolist()
+    checks.require_within(name, lengths, call.capacity, "the cache's capacity")
+    if call.starts is None:
+        return list(map(range, lengths))
+    checks.require_within("starts", call.starts.tolist(), call.capacity, "the cache's capacity")
+    return list(map(range, call.starts.tolist(), lengths))
 
 
-def _rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:
-    """As SDPA takes them: heads first."""
+def _spans(name: str, bounds: torch.Tensor, total: int) -> list[range]:
+    values = bounds.tolist()
+    checks.require_within(name, values, total, "the number of rows")
+    if values[0] != 0 or values != sorted(values):
+        raise ValueError(f"{name} is {values!r:.80}; it must start at 0 and never fall: a running sum of the lengths")
+    return [range(start, stop) for start, stop in pairwise(values)]
+
+
+def _attend(call: Call) -> list[torch.Tensor]:
+    if call.q.numel() == 0:
+        return problem.empty_outputs(call)
+    queries = call.q.shape[1]
+    chunks = (range(first, min(first + QUERIES_AT_ONCE, queries)) for first in range(0, queries, QUERIES_AT_ONCE))
+    return _joined([_attend_rows(call, rows) for rows in chunks], 1, 2)
+
+
+def _attend_rows(call: Call, rows: range) -> list[torch.Tensor]:
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    left = keys if call.left is None else min(call.left, keys)
+    right = queries if call.right is None else min(call.right, queries)
+    places = range(rows.start + keys - queries, rows.stop + keys - queries)  # among the keys
+    seen = range(max(places.start - left, 0), max(min(places.stop + right, keys), 0))
+    q, k, v = _heads_first(call.q, rows), _heads_first(call.k, seen), _heads_first(call.v, seen)
+
+    bias = visible = None  # a lone query sees all of `seen`
+    if len(rows) > 1 or call.alibi_slopes is not None:
+        distance = torch.arange(seen.start, seen.stop) - torch.arange(places.start, places.stop)[:, None]
+        visible = (distance >= -left) & (distance <= right)
+        if call.alibi_slopes is not None:
+            bias = -call.alibi_slopes.float()[:, :, None, None] * distance.abs()
+    if call.mask is not None:
+        mask = _part(_part(call.mask, 2, rows), 3, seen)
+        if mask.dtype == torch.bool:
+            visible = mask if visible is None else visible & mask
+        else:
+            bias = mask.float() if bias is None else bias + mask
+
+    if bias is None and call.softcap is None and call.sinks is None:  # as much as SDPA knows
+        out = F.scaled_dot_product_attention(q, k, v, visible, scale=call.softmax_scale, enable_gqa=True)
+        lse = _logits(call, q, k, bias, visible).logsumexp(-1) if call.return_lse else None
+    else:
+        logits = _logits(call, q, k, bias, visible)
+        lse = logits.logsumexp(-1)
+        weights = logits.softmax(-1)[..., : len(seen)].masked_fill(lse.isneginf()[..., None], 0)
+        out = weights @ v.repeat_interleave(call.group, 1)
+    out = out.transpose(1, 2).to(call.q.dtype).contiguous()
+    return [out, lse] if call.return_lse and lse is not None else [out]
+
+
+def _logits(
+    call: Call, q: torch.Tensor, k: torch.Tensor, bias: torch.Tensor | None, visible: torch.Tensor | None
+) -> torch.Tensor:
+    """A row's sink, if it has one, comes after its keys."""
+    scores = q @ k.repeat_interleave(call.group, 1).mT * call.softmax_scale
+    if call.softcap is not None:
+        scores = call.softcap * (scores / call.softcap).tanh()
+    if bias is not None:
+        scores = scores + bias
+    if visible is not None:
+        scores = scores.where(visible, -torch.inf)
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return scores
+
+
+def _part(tensor: torch.Tensor, axis: int, indices: range) -> torch.Tensor:
+    """An axis of size 1 stands for every index."""
+    if tensor.shape[axis] == 1:
+        return tensor.narrow(axis, 0, min(len(indices), 1))
+    return tensor[(slice(None),) * axis + (slice(indices.start, indices.stop),)]
+
+
+def _heads_first(tensor: torch.Tensor, rows: range) -> torch.Tensor:
     if len(rows) < tensor.shape[1]:
         tensor = tensor[:, rows.start : rows.stop]
     return tensor.transpose(1, 2).float()

@@ -1,67 +1,117 @@
-// Deals tiles of query rows to the blocks of a persistent grid.
+// Numbers the tiles of a call in the order in which they had best be started.
 //
-// The order is fixed, so there is no counter for two streams or graphs to share. Neighbouring blocks work on the same
-// head and find its K and V in L2.
+// They go head by head, so that blocks running at the same time find the same K and V in L2, and within a head from
+// the last rows up, since causal tiles grow longer downwards. The last few heads go together, longest tile first:
+// what is left at the very end is then short, and the SMs finish at the same time.
 #pragma once
-#include "problem.cuh"
+#include "mask.cuh"
 
 namespace tw::attention {
 
 // A head's tiles cover more rows than it has. The spare ones go above row 0, in whole multiples of ALIGN, since there
 // they belong to the shortest causal tile instead of the longest.
-template <bool CAUSAL, int BLOCK_M, int ALIGN, int DIM>
-class Scheduler {
- public:
-  TW_DEVICE explicit Scheduler(const Problem& problem)
-      : problem(problem),
-        batch_heads(problem.batch * problem.heads),
-        tiles_per_head(ceil_div(problem.queries, BLOCK_M)),
-        by_length(batch_heads * tiles_per_head <= gridDim.x ||
-                  batch_heads / problem.group * i64(problem.keys) <= KEYS_IN_L2) {}
+template <int BLOCK_M, int BLOCK_N, int ALIGN>
+struct Scheduler {
+  const Problem& problem;
 
-  // The first row of this block's next tile; false when there is none.
-  TW_DEVICE bool next(Position& first) {
-    const Tile tile = !CAUSAL ? in_order() : by_length ? longest_first() : in_pairs();
-    const int top = (problem.queries - tiles_per_head * BLOCK_M) / ALIGN * ALIGN;
-    first = {tile.batch_head / problem.heads, top + tile.index * BLOCK_M, tile.batch_head % problem.heads};
-    ++round;
-    return tile.batch_head < batch_heads && tile.index >= 0;
+  // False for a number that packed sequences left unused.
+  TW_DEVICE bool find(u32 number, Tile& tile) const {
+    tile.split = SPLIT ? number % problem.splits : 0;
+    if constexpr (SPLIT) number /= problem.splits;
+    int index;
+    if (packed()) {
+      const int sequence = sequence_with(number / problem.heads);
+      locate(sequence, tile);
+      number -= first_slot(sequence) * problem.heads;
+      const u32 per_head = ceil_div(tile.queries, BLOCK_M);
+      if (number >= per_head * problem.heads) return false;
+      tile.head = head_and_index(number, problem.heads, per_head, index);
+    } else {
+      const u32 per_head = ceil_div(problem.queries, BLOCK_M);
+      const u32 head = head_and_index(number, problem.sequences * problem.heads, per_head, index);
+      locate(head / problem.heads, tile);
+      tile.head = head % problem.heads;
+    }
+    const int spare_rows = ceil_div(tile.queries, BLOCK_M) * BLOCK_M - tile.queries;
+    tile.row = index * BLOCK_M - spare_rows / ALIGN * ALIGN;
+    choose_blocks(tile);
+    return true;
   }
 
  private:
-  static constexpr int KEYS_IN_L2 = (32 << 20) / (2 * DIM * HALF_BYTES);
+  TW_DEVICE bool packed() const { return RAGGED && problem.query_bounds; }
 
-  struct Tile {
-    int batch_head, index;
-  };
-
-  TW_DEVICE Tile in_order() const {
-    const int n = round * gridDim.x + blockIdx.x;
-    return {n / tiles_per_head, n % tiles_per_head};
+  TW_DEVICE u32 head_and_index(u32 number, u32 heads, u32 per_head, int& index) const {
+    const u32 sorted_heads = min(heads, (problem.sorted_tiles + per_head - 1) / per_head);
+    const u32 early_heads = heads - sorted_heads;
+    if (!CAUSAL || number < early_heads * per_head) {
+      index = per_head - 1 - number % per_head;
+      return number / per_head;
+    }
+    number -= early_heads * per_head;
+    index = per_head - 1 - number / sorted_heads;
+    return early_heads + number % sorted_heads;
   }
 
-  // Causal tiles grow longer down a head. Dealing them back and forth by length, across all heads, balances best;
-  // but it has every head under way at once.
-  TW_DEVICE Tile longest_first() const {
-    const int n = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    return {n % batch_heads, tiles_per_head - 1 - n / batch_heads};
+  // The rows after the last bound count as one more sequence, which has no keys.
+  TW_DEVICE int query_bound(int sequence) const {
+    if (sequence > problem.sequences) return problem.queries;
+    return clamp(__ldg(problem.query_bounds + sequence), 0, problem.queries);
   }
 
-  // Head by head, in the order longest, shortest, next longest and so on: any two in a row then cost the same.
-  // Where that leaves a middle tile over, every other head goes in reverse, which pairs two of them.
-  TW_DEVICE Tile in_pairs() const {
-    const int n = (round / 2 * gridDim.x + blockIdx.x) * 2 + round % 2;
-    const int batch_head = n / tiles_per_head;
-    const bool reversed = batch_head % 2 == 1 && tiles_per_head % 2 == 1;
-    const int rank = reversed ? tiles_per_head - 1 - n % tiles_per_head : n % tiles_per_head;
-    return {batch_head, rank % 2 == 0 ? tiles_per_head - 1 - rank / 2 : rank / 2};
+  // Each sequence has a slot for each of its tiles and at most one more, which spares a sum over all those before it.
+  TW_DEVICE u32 first_slot(int sequence) const { return u32(query_bound(sequence)) / BLOCK_M + sequence; }
+
+  TW_DEVICE int sequence_with(u32 slot) const {
+    int low = 0;
+    int high = problem.sequences;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (first_slot(middle) <= slot) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
   }
 
-  const Problem& problem;
-  const int batch_heads;
-  const int tiles_per_head;
-  const bool by_length;
-  int round = 0;
+  // Whatever the indices in memory are, the rows that this names exist.
+  TW_DEVICE void locate(int sequence, Tile& tile) const {
+    tile.sequence = tile.query_batch = tile.key_batch = sequence;
+    tile.query_start = tile.key_start = 0;
+    tile.queries = problem.queries;
+    int key_end = problem.keys;
+    if (packed()) {
+      tile.query_batch = tile.key_batch = 0;
+      tile.query_start = query_bound(sequence);
+      tile.queries = max(query_bound(sequence + 1) - tile.query_start, 0);
+      const int start = __ldg(problem.key_bounds + sequence);
+      const int end = __ldg(problem.key_bounds + min(sequence + 1, problem.sequences));
+      tile.key_start = PAGE_SIZE ? 0 : start;
+      key_end = PAGE_SIZE ? end - start : end;
+      tile.sequence = min(sequence, problem.sequences - 1);
+    } else if (RAGGED) {
+      if (problem.starts) tile.key_start = __ldg(problem.starts + sequence);
+      key_end = __ldg(problem.lengths + sequence);
+    }
+    if constexpr (RAGGED) tile.key_start = clamp(tile.key_start, 0, problem.keys);
+    tile.keys = RAGGED ? clamp(key_end, tile.key_start, problem.keys) - tile.key_start : key_end;
+  }
+
+  // A tile with nothing to see takes one block past the keys, all of it masked, and so writes zeros like any other.
+  TW_DEVICE void choose_blocks(Tile& tile) const {
+    Blocks blocks = Mask<BLOCK_N>{problem, tile}.touched(tile.row, BLOCK_M);
+    if constexpr (SPLIT) {
+      const int count = max(blocks.end - blocks.first, 0);
+      blocks = {blocks.first + count * tile.split / problem.splits,
+                blocks.first + count * (tile.split + 1) / problem.splits};
+    }
+    const int past_the_keys = ceil_div(tile.keys, BLOCK_N);
+    if (blocks.first >= blocks.end) blocks = {past_the_keys, past_the_keys + 1};
+    tile.first_block = blocks.first;
+    tile.end_block = blocks.end;
+  }
 };
 
 }  // namespace tw::attention

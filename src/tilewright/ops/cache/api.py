@@ -13,18 +13,20 @@ def append_to_cache(
     starts: torch.Tensor | int,
     *,
     block_table: torch.Tensor | None = None,
+    cache_indices: torch.Tensor | None = None,
 ) -> None:
     """Writes k and v, (batch, tokens, kv_heads, dim), into the caches in place, from slot `starts[b]` on.
 
     `starts` is one integer for the whole batch, or a tensor. Starts on the host that overflow the cache are an
     error; those on a GPU cannot be read without stalling, so their tokens that do not fit are dropped.
+    `block_table` and `cache_indices` say where a sequence lies, as for `attention_cached`.
     """
     checks.require_tensor("k_cache", k_cache)
     for name, tensor in (("v_cache", v_cache), ("k", k), ("v", v)):
         checks.require_beside(name, tensor, "k_cache", k_cache)
     checks.require_shape("k", k, batch=None, tokens=None, kv_heads=None, dim=None)
     batch, tokens = k.shape[:2]
-    layout.check_cache(k_cache, v_cache, block_table, batch)
+    block_table = layout.checked_table(k_cache, v_cache, block_table, cache_indices, batch)
     checks.require_shape("k", k, batch=batch, tokens=tokens, kv_heads=k_cache.shape[2], dim=k_cache.shape[3])
     checks.require_shape("v", v, batch=batch, tokens=tokens, kv_heads=v_cache.shape[2], v_dim=v_cache.shape[3])
     if isinstance(starts, checks.INTEGERS):

@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.cache import paging
-from tilewright.ops.cache.paging import locate
+from tilewright.ops.cache.paging import locate, page_of
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 
@@ -66,6 +66,7 @@ def append_to_cache(
 
     slot = tl.load(starts + sequence).to(tl.int64) + token
     fits = (slot >= 0) & (slot < capacity)
-    outer, inner, fits = locate(sequence, slot, fits, block_table, table_stride, pages, PAGE_SIZE)
+    outer = page_of(sequence, slot, fits, block_table, table_stride, PAGE_SIZE)
+    inner, fits = locate(outer, slot, fits, pages, PAGE_SIZE)
     tl.store(at(k_cache, (outer, inner, head, channel)), keys, mask=in_k & fits)
     tl.store(at(v_cache, (outer, inner, head, channel)), values, mask=in_v & fits)

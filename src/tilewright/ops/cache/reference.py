@@ -33,15 +33,15 @@ def append_to_cache(
 
 
 def read(
-    k_cache: torch.Tensor, v_cache: torch.Tensor, block_table: torch.Tensor | None, sequence: int, length: int
+    k_cache: torch.Tensor, v_cache: torch.Tensor, block_table: torch.Tensor | None, sequence: int, slots: range
 ) -> list[torch.Tensor]:
-    """K and V of one sequence's first `length` tokens, each as a batch of one."""
+    """K and V in these slots of one sequence, each as a batch of one."""
     if block_table is None:
-        return [cache[sequence : sequence + 1, :length] for cache in (k_cache, v_cache)]
-    pages = _pages(k_cache, block_table, sequence, 0, length)
+        return [cache[sequence : sequence + 1, slots.start : slots.stop] for cache in (k_cache, v_cache)]
+    pages = _pages(k_cache, block_table, sequence, 0, slots.stop)
     in_order = pages and pages == list(range(pages[0], pages[0] + len(pages)))
     selection = slice(pages[0], pages[-1] + 1) if in_order else pages  # a slice copies nothing
-    return [cache[None, selection].flatten(1, 2)[:, :length] for cache in (k_cache, v_cache)]
+    return [cache[None, selection].flatten(1, 2)[:, slots.start : slots.stop] for cache in (k_cache, v_cache)]
 
 
 def require_room(start: int, tokens: int, capacity: int) -> None:
@@ -52,5 +52,6 @@ def require_room(start: int, tokens: int, capacity: int) -> None:
 def _pages(cache: torch.Tensor, block_table: torch.Tensor, sequence: int, start: int, stop: int) -> list[int]:
     page_size = cache.shape[1]
     pages = block_table[sequence, start // page_size : -(-stop // page_size)].tolist() if stop > start else []
-    checks.require_within("block_table", pages, cache.shape[0] - 1, "the cache's last page")
+    name = "block_table" if block_table.shape[1] > 1 else "cache_indices or block_table"
+    checks.require_within(name, pages, cache.shape[0] - 1, "the cache's last page or row")
     return pages

@@ -10,6 +10,7 @@ from tilewright.ops.deformable.budget import COMMON_SHAPES, DeformableTmaConfig
 from tilewright.ops.deformable.call import Call
 from tilewright.ops.deformable.direct import DirectConfig
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.explanation import Explanation
 from tilewright.runtime.tuning.tunable import Bucket, Tunable, rounded
 
 Config = DirectConfig | DeformableTmaConfig
@@ -43,6 +44,13 @@ class Forward(Tunable):
         if reason := staged.refusal(call):
             raise ValueError(f"config pins the TMA kernel, which {reason}")
         return DeformableTmaConfig(*call.pinned)
+
+    def explain(self, call: Call) -> Explanation:
+        config = self.choose(call)
+        if isinstance(config, DirectConfig):
+            refused = [f"the TMA kernel {reason}"] if (reason := staged.refusal(call)) else []
+            return Explanation("direct", config, (*refused, self.origin(call)))
+        return Explanation("tma", config, (self.origin(call) if call.pinned is None else "config pins it",))
 
     def run(self, call: Call, config: Config) -> torch.Tensor:
         if call.is_empty:

@@ -55,7 +55,7 @@ def forward(call: Call, config: DeformableTmaConfig) -> torch.Tensor:
     levels = value.split([height * width for height, width in call.shapes], 1)
     box = (1, 2, 2, 1, value.shape[3])
     maps = [
-        EncodedMap(TensorMap(x.unflatten(1, shape), box, l2_promotion=0))
+        EncodedMap.of(TensorMap(x.unflatten(1, shape), box, l2_promotion=0))
         for x, shape in zip(levels, call.shapes, strict=True)
     ]
     all_maps = b"".join(bytes(encoded.argument) for encoded in maps)

@@ -1,9 +1,8 @@
 """The GEMV: a program owns a few rows of the weight, and its lanes read along them 16 bytes at a time."""
 
-import triton
 import triton.language as tl
 
-from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
+from tilewright.runtime.triton_kernel import follow_previous_kernel, line_starts, prefetch_to_l2, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of
 
 PREFETCHED_LINES = tl.constexpr(64)  # of each row; prefetching all of a long row measured slower
@@ -25,7 +24,8 @@ def gemv(
     token = tl.arange(0, TOKENS)[:, None, None]
     feature = tl.program_id(0) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :, None]
     if OVERLAP:
-        _prefetch_to_l2(weight, tl.minimum(feature, features - 1), width)
+        columns = line_starts(weight, width, PREFETCHED_LINES)[None, None, :]
+        prefetch_to_l2(at(weight, (tl.minimum(feature, features - 1), columns)))
     follow_previous_kernel(OVERLAP)
 
     products = tl.zeros([TOKENS, BLOCK_FEATURES, STEP], tl.float32)
@@ -44,11 +44,3 @@ def gemv(
     if bias is not None:
         sums += tl.load(at(bias, (feature,)), mask=feature < features).to(tl.float32)
     tl.store(row_of(out, token, (feature,)), sums, mask=feature < features)
-
-
-@triton.jit
-def _prefetch_to_l2(weight: View, feature: tl.tensor, width: tl.tensor) -> None:
-    """Keeps memory busy while the previous kernel ends. Safe even if that kernel writes the weight: L2 is coherent."""
-    per_line: tl.constexpr = 128 * 8 // weight.base.dtype.element_ty.primitive_bitwidth
-    lines = at(weight, (feature, tl.minimum(tl.arange(0, PREFETCHED_LINES)[None, None, :] * per_line, width - 1)))
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

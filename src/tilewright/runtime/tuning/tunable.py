@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.explanation import Explanation
 from tilewright.runtime.tuning import store
 
 Config = Any  # a frozen dataclass
@@ -45,10 +46,16 @@ class Tunable(ABC):
         return self.run(call, self.choose(call))
 
     def choose(self, call: Any) -> Config:
-        seen = (call[0].device, *self.bucket(call).values())
-        if seen not in self._winners:
-            self._winners[seen] = self._stored_winner(call)
-        return self._winners[seen] or self.default(call)
+        return self._winner(call) or self.default(call)
+
+    def explain(self, call: Any) -> Explanation:
+        return Explanation(self.name, self.choose(call), (self.origin(call),))
+
+    def origin(self, call: Any) -> str:
+        """Of the config that a call takes when none is pinned."""
+        if self._winner(call):
+            return f"the config won when such a call was tuned ({self.key(call).path})"
+        return "the config is the default for these shapes; tw.tune may find a faster one"
 
     def forget(self) -> None:
         """Makes later calls look in the store again."""
@@ -60,6 +67,12 @@ class Tunable(ABC):
     @functools.cached_property
     def _source_digest(self) -> str:
         return cache.digest([path.read_bytes() for path in self._sources])
+
+    def _winner(self, call: Any) -> Config | None:
+        seen = (call[0].device, *self.bucket(call).values())
+        if seen not in self._winners:
+            self._winners[seen] = self._stored_winner(call)
+        return self._winners[seen]
 
     def _stored_winner(self, call: Any) -> Config | None:
         """Matched against the candidates, so that no file can make a call take a config that it must not."""

@@ -1,116 +1,139 @@
 // A warpgroup that computes 64 rows of each tile.
 //
-// A step starts S = Q K^T for one block of keys together with O += P V for the block before, and takes the softmax of
-// S while the tensor cores finish that and serve the other warpgroups. Nothing drains between tiles: the first
-// product of a tile goes out with the last one of the tile before.
+// A step starts S = Q K^T for one block of keys together with O += P V for the block before, and then takes the softmax
+// of S while the tensor cores serve the other warpgroups. A warp stalls while it issues its products, so they keep the
+// tensor cores busy only if its softmax is no longer than they are: hence `try_absorb`.
+//
+// Nothing drains between tiles. The first product of a tile goes out with the last one of the tile before, whose output
+// is stored under the second.
 #pragma once
 #include "hopper/layout.cuh"
-#include "softmax.cuh"
+#include "results.cuh"
+#include "scores.cuh"
 
 namespace tw::attention {
 
 struct Consumer {
-  const OutputView& out;
   const Problem& problem;
   SharedMemory& shared;
   const int index;  // among the consumers
   const int warp;   // within the warpgroup
   const int lane;
+  const TiledView<FRAGMENT_ROWS>* out;  // if the output is staged
 
-  Work work;
   u32 tiles_taken = 0;
-  u32 keys_taken = 0;  // blocks
+  u32 blocks_taken = 0;
+  int block;     // the next, counting down
+  Blocks whole;  // of this tile's, those that need no mask
+  int first_block;
   bool output_started = false;
   OnlineSoftmax softmax;
-  Slice q[DIM / SLICE_COLUMNS];
+  OnlineSoftmax finished;  // of the tile before
   Accumulator<BLOCK_N> scores;
   Slice weights[BLOCK_N / SLICE_COLUMNS];  // of the block before
-  Accumulator<DIM> output;
+  Accumulator<V_DIM> output;
+
+  enum class Step { FIRST_OF_ALL, FIRST_OF_TILE, SECOND_OF_TILE, MASKED, UNMASKED };
 
   TW_DEVICE void run() {
     if (!take_tile()) return;
     if (index == CONSUMERS - 1) pass_turn();
-    step<Step::FIRST_OF_ALL>(work.blocks - 1);
+    step<Step::FIRST_OF_ALL>();
     while (true) {
       finish_blocks();
-      const Position finished = work.first;
-      const OnlineSoftmax finished_softmax = softmax;
-      if (!take_tile()) {
-        drain();
-        store(finished, finished_softmax);
-        store_wait<0>();
-        return;
+      finished = softmax;
+      if (!take_tile()) break;
+      step<Step::FIRST_OF_TILE>();
+      if (block >= first_block) {
+        step<Step::SECOND_OF_TILE>();
+      } else {
+        store_finished();
       }
-      step<Step::FIRST_OF_TILE>(work.blocks - 1);
-      store(finished, finished_softmax);
     }
+    drain();
+    store_finished();
+    store_wait<0>();
   }
 
-  enum class Step { FIRST_OF_ALL, FIRST_OF_TILE, MASKED, UNMASKED };
-
-  TW_DEVICE Mask<CAUSAL, BLOCK_N> mask() const { return {problem}; }
+  // It stays in shared memory, since registers are short and few steps need it.
+  TW_DEVICE const Tile& tile(int ago = 0) const { return shared.tiles[(tiles_taken - 1 - ago) % TILES_IN_FLIGHT]; }
+  TW_DEVICE int first_row(const Tile& of) const { return of.row + index * wgmma::ROWS + warp * FRAGMENT_ROWS; }
+  TW_DEVICE Mask<BLOCK_N> mask() const { return {problem, tile()}; }
 
   TW_DEVICE bool take_tile() {
-    const QueryView::Tile& tile = shared.q[index].wait(tiles_taken++);
-    work = shared.work[index];
-    work.blocks = uniform(work.blocks);
-    work.first.row = uniform(work.first.row);
-    if constexpr (Q_IN_REGISTERS) {
-#pragma unroll
-      for (int slice = 0; slice < DIM / SLICE_COLUMNS; ++slice) {
-        q[slice].load(tile.slice_address(warp * FRAGMENT_ROWS, slice, lane));
-      }
-    }
-    return work.blocks > 0;
+    shared.q_pipeline[index].wait(tiles_taken++);
+    block = uniform(tile().end_block - 1);
+    first_block = uniform(tile().first_block);
+    const Blocks unmasked = mask().whole(tile().row + index * wgmma::ROWS, wgmma::ROWS);
+    whole = {WINDOWED ? uniform(max(unmasked.first, first_block)) : first_block, uniform(unmasked.end)};
+    return block >= 0;
   }
 
-  // All of the tile's blocks but the one that opened it.
   TW_DEVICE void finish_blocks() {
-    int block = work.blocks - 2;
     if constexpr (CAUSAL) {
 #pragma unroll 1
-      for (; block >= 0 && mask().cuts(work.first.row, block); --block) {
-        step<Step::MASKED>(block);
-      }
+      while (block >= max(whole.end, first_block))
+        step<Step::MASKED>();
     }
 #pragma unroll 1
-    for (; block >= 0; --block) {
-      step<Step::UNMASKED>(block);
+    while (block >= whole.first)
+      step<Step::UNMASKED>();
+    if constexpr (WINDOWED) {
+#pragma unroll 1
+      while (block >= first_block)
+        step<Step::MASKED>();
     }
   }
 
   template <Step KIND>
-  TW_DEVICE void step(int block) {
+  TW_DEVICE void step() {
     constexpr bool OPENS_TILE = KIND == Step::FIRST_OF_ALL || KIND == Step::FIRST_OF_TILE;
     constexpr bool HAS_WEIGHTS = KIND != Step::FIRST_OF_ALL;
-
-    const KeyView::Tile& keys = shared.k.wait(keys_taken);
+    const KeyBuffer& keys = shared.k[shared.k_pipeline.wait(blocks_taken)];
     wait_turn();
-    start_scores(keys);
-    if constexpr (HAS_WEIGHTS) start_output();
-    pass_turn();
+    wgmma::start_times_transposed<Element>(scores, shared.q[index], keys);
+    if constexpr (KIND == Step::SECOND_OF_TILE) {
+      pass_turn();
+      store_finished();
+      start_output();
+    } else {
+      if constexpr (HAS_WEIGHTS) start_output();
+      pass_turn();
+    }
 
     wgmma::wait<HAS_WEIGHTS ? 1 : 0>(scores);
-    shared.k.release(keys_taken, lane == 0);
-    const bool done_with_q = Q_IN_REGISTERS ? OPENS_TILE : block == 0;
-    if constexpr (OPENS_TILE || !Q_IN_REGISTERS) shared.q[index].release(0, lane == 0 && done_with_q);
-    if (KIND == Step::MASKED || (OPENS_TILE && mask().cuts(work.first.row, block))) {
-      mask().apply(scores, work.first.row + warp * FRAGMENT_ROWS, block, lane);
-    }
-    softmax.absorb<OPENS_TILE>(scores, problem.scale_log2);
-
+    shared.k_pipeline.release(blocks_taken, lane == 0);
+    shared.q_pipeline[index].release(0, lane == 0 && block == first_block);
+    change_scores(scores, problem, tile(), first_row(tile()), block, lane);
+    if (needs_mask<KIND>()) mask().apply(scores, first_row(tile()), block, lane);
+    if constexpr (OPENS_TILE) softmax.guess_reference(scores, problem);
     if constexpr (HAS_WEIGHTS) {
-      keep_softmax_above();
       wgmma::wait<0>(output);
-      shared.v.release(keys_taken - 1, lane == 0);
+      shared.v_pipeline.release(blocks_taken - 1, lane == 0);
     }
+    if (__builtin_expect(!softmax.try_absorb(scores, weights, problem), false)) absorb_with_maxima<OPENS_TILE>();
+    output_started = !OPENS_TILE;
+    ++blocks_taken;
+    --block;
+  }
+
+  // Where the answer is nearly always yes, it is a constant: with no branch, the masking hides among the exponentials.
+  template <Step KIND>
+  TW_DEVICE bool needs_mask() const {
+    const bool is_cut = block >= whole.end || (WINDOWED && block < whole.first);
+    if constexpr (KIND == Step::MASKED || KIND == Step::UNMASKED) return KIND == Step::MASKED;
+    if constexpr (KIND == Step::SECOND_OF_TILE) return (CAUSAL || WINDOWED) && is_cut;
+    return CAUSAL || is_cut;
+  }
+
+  template <bool OPENS_TILE>
+  TW_DEVICE void absorb_with_maxima() {
+    softmax.absorb<OPENS_TILE>(scores, problem);
 #pragma unroll
     for (int slice = 0; slice < scores.SLICES; ++slice) {
       weights[slice] = scores.rounded<Element>(slice);
     }
     if constexpr (!OPENS_TILE) softmax.rescale(output);
-    output_started = !OPENS_TILE;
-    ++keys_taken;
   }
 
   // The last product of all has no scores to go out with.
@@ -121,38 +144,26 @@ struct Consumer {
     wgmma::wait<0>(output);
   }
 
-  TW_DEVICE void start_scores(const KeyView::Tile& keys) {
-    if constexpr (Q_IN_REGISTERS) {
-      wgmma::start_times_transposed<Element>(scores, q, keys);
-    } else {
-      wgmma::start_times_transposed<Element>(scores, shared.q[index].items[0], keys);
-    }
-  }
-
   TW_DEVICE void start_output() {
-    wgmma::start_times<Element>(output, weights, shared.v.wait(keys_taken - 1), output_started);
+    const ValueBuffer& values = shared.v[shared.v_pipeline.wait(blocks_taken - 1)];
+    wgmma::start_times<Element>(output, weights, values, output_started);
   }
 
+  // The consumers start their products in rotation, so that one's softmax falls under another's products.
   TW_DEVICE void wait_turn() const {
-    if (TAKE_TURNS) sync_named(1 + index, 2 * WARPGROUP_SIZE);
+    if (CONSUMERS > 1) sync_named(1 + index, 2 * WARPGROUP_SIZE);
   }
   TW_DEVICE void pass_turn() const {
-    if (TAKE_TURNS) arrive_named(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
-  }
-
-  // ptxas would hoist the wait for P V above the exponentials, and the two would no longer overlap. A wait for a
-  // barrier that has already passed ends the basic block; its parity depends on the sums, which are never negative.
-  TW_DEVICE void keep_softmax_above() {
-    const bool never = softmax.sum[0] + softmax.sum[1] < 0.f;
-    shared.v.full(keys_taken - 1).wait(KeyPipeline::parity(keys_taken - 1) ^ never);
+    if (CONSUMERS > 1) arrive_named(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
   }
 
   // Each warp sends off its own 16 rows, so none waits for another.
-  TW_DEVICE void store(Position first, const OnlineSoftmax& of_tile) {
-    if (first.row < 0) return;  // spare rows
-    first.row += warp * FRAGMENT_ROWS;
-    of_tile.finish(output, problem, first, lane);
-    OutputView::Tile& staging = shared.out[index * WARPGROUP_WARPS + warp];
+  TW_DEVICE void store_finished() {
+    const Strip strip = {problem, tile(1), first_row(tile(1)), lane};
+    if constexpr (SPLIT) return strip.store_part(output, finished);
+    strip.normalize(output, finished);
+#if CONFIG_STAGED_OUTPUT
+    OutputBuffer& staging = shared.out[index * WARPGROUP_WARPS + warp];
     store_wait<0>();
     __syncwarp();
 #pragma unroll
@@ -161,8 +172,11 @@ struct Consumer {
     }
     store_fence();
     __syncwarp();
-    if (elect_one()) out.store(staging, first);
+    if (elect_one()) out->store(staging, strip.tile.query(strip.first_row), strip.present_rows());
     __syncwarp();
+#else
+    strip.store(output);
+#endif
   }
 };
 

@@ -3,75 +3,84 @@ from pathlib import Path
 
 import torch
 
-from tilewright import planner
-from tilewright.ops.attention.hopper import config as configs
+from tilewright.ops.attention import plan as plans
+from tilewright.ops.attention.call import Call
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
-from tilewright.ops.attention.plan import Call, Plan
-from tilewright.ops.attention.problem import ELEMENTS
+from tilewright.ops.attention.hopper.layout import WARP_ROWS, WARPGROUP_ROWS, Layout, padded
+from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.launch import LoadedKernel
-from tilewright.runtime.reservation import reserved_sms
-from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tiled_view import can_tile, tiled_view
 
+NAME = "hopper"
 _HERE = Path(__file__).parent
 SOURCE = Source.from_file("hopper_attention", _HERE / "kernel.cu", include_dir=_HERE.parent)
-PANEL_COLUMNS, WARP_ROWS = 64, 16
+SMALLEST_PAGE = 16  # one thread issues a load for each
 
 
 def refusal(call: Call) -> str | None:
     gpu = gpu_of(call.q.device)
     if not gpu.is_hopper:
         return f"needs compute capability 9.0, and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
-    if call.dim > max(configs.DIMS):
-        return f"takes dims up to {max(configs.DIMS)}, not {call.dim}"
+    if 0 < Variant.of(call).page_size < SMALLEST_PAGE:
+        return f"takes pages of {SMALLEST_PAGE} tokens or more, not {call.k.shape[1]}"
+    if not all(map(can_tile, (call.q, call.k, call.v))):
+        return "counts in 32 bits, and a tensor spans too many of its smallest stride"
     return None
 
 
-def padded_dim(call: Call) -> int:
-    """TMA pads smaller dims with zeros on the way in, and trims them on the way out."""
-    return min(size for size in configs.DIMS if size >= call.dim)
-
-
 def default_config(call: Call) -> HopperAttentionConfig:
-    return configs.default_config(padded_dim(call), call.causal, call.q.shape[1])
+    variant = padded(Variant.of(call))
+    narrow = variant.qk_dim == variant.v_dim == 64
+    block_m = 128
+    if call.likely_queries <= 64 or 2 * call.heads * call.likely_tiles(128) <= gpu_of(call.q.device).sm_count:
+        block_m = 64
+    elif (
+        narrow
+        and not (variant.changes_scores or variant.page_size)
+        and call.likely_queries >= (2048 if variant.causal else 512)
+    ):
+        # Here the softmax outweighs the products, and a third warpgroup keeps the tensor cores fed.
+        # On short inputs its taller tiles waste more rows than that gains.
+        block_m = 192
+    return config_for(variant, block_m)
 
 
-def build(config: HopperAttentionConfig, dtype: torch.dtype, dim: int, causal: bool) -> Binary:
-    if reason := configs.misfit(config, dim):
-        raise ValueError(f"{config} cannot run at dim {dim} ({reason})")
-    defines = {
-        "CONFIG_ELEMENT": ELEMENTS[dtype],
-        "CONFIG_DIM": dim,
-        "CONFIG_CAUSAL": causal,
-        "CONFIG_BLOCK_M": config.block_m,
-        "CONFIG_BLOCK_N": config.block_n,
-        "CONFIG_STAGES": config.stages,
-        "CONFIG_SHARED_BYTES": configs.shared_bytes(config, dim),
-    }
-    return compile_kernel(SOURCE, "sm_90a", defines)
+def config_for(variant: Variant, block_m: int) -> HopperAttentionConfig:
+    """With as many keys to a block as fit."""
+    stages = 3 if variant.qk_dim == variant.v_dim == 64 else 2
+    configs = (HopperAttentionConfig(block_m=block_m, block_n=keys, stages=stages) for keys in (128, 96, 64))
+    return next(config for config in configs if not Layout(config, variant).misfit())
+
+
+def misfit(call: Call, config: HopperAttentionConfig) -> str | None:
+    return Layout(config, padded(Variant.of(call))).misfit()
+
+
+def split_count(call: Call, config: HopperAttentionConfig) -> int:
+    return plans.split_count(call, config.block_m, blocks_per_sm=1)
+
+
+def build(layout: Layout) -> Binary:
+    if reason := layout.misfit():
+        raise ValueError(f"{layout.config} cannot run at dim {layout.variant.qk_dim} ({reason})")
+    return compile_kernel(SOURCE, "sm_90a", layout.defines())
 
 
 @functools.cache
-def _load(config: HopperAttentionConfig, dtype: torch.dtype, dim: int, causal: bool, device: int) -> LoadedKernel:
-    return LoadedKernel(build(config, dtype, dim, causal), device, configs.shared_bytes(config, dim))
+def _load(layout: Layout, device: int) -> LoadedKernel:
+    return LoadedKernel(build(layout), device, layout.shared_bytes)
 
 
-def plan(call: Call, config: HopperAttentionConfig) -> Plan:
+def plan(call: Call, config: HopperAttentionConfig) -> plans.Plan:
+    splits = split_count(call, config)
+    layout = Layout(config, padded(Variant.of(call, splits)))
+
     def views(*tensors: torch.Tensor) -> list[EncodedMap]:
-        box_rows = (configs.WARPGROUP_ROWS, config.block_n, config.block_n, WARP_ROWS)
-        return [
-            EncodedMap(TensorMap(x, (1, rows, 1, PANEL_COLUMNS), swizzle=2 * PANEL_COLUMNS))
-            for x, rows in zip(tensors, box_rows, strict=True)
-        ]
+        box_rows = (WARPGROUP_ROWS, layout.box_keys, layout.box_keys, WARP_ROWS)
+        return list(map(tiled_view, tensors[: 4 if layout.staged_output else 3], box_rows))
 
-    kernel = _load(config, call.q.dtype, padded_dim(call), call.causal, call.q.get_device())
-    threads = configs.threads(config)
-    blocks = planner.persistent_grid(
-        gpu_of(call.q.device),
-        tiles=call.tiles(config.block_m),
-        blocks_per_sm=kernel.occupancy(threads).blocks_per_sm,
-        reserved_sms=reserved_sms(),
-    )
-    return Plan(call, kernel, blocks, threads, views, overlap=True)
+    grid = plans.Grid(layout.threads, config.block_m, splits, persistent=True)
+    return plans.Plan(call, _load(layout, call.q.get_device()), grid, views)

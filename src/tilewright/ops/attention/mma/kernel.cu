@@ -1,8 +1,9 @@
 // FlashAttention-2's forward pass on mma.sync. A block takes B_R queries of one head, and each warp its own rows of
 // them; they go through the keys B_C at a time, last block first. layout.cuh says who owns which buffer.
-#include "mask.cuh"
 #include "mma/layout.cuh"
-#include "softmax.cuh"
+#include "results.cuh"
+#include "scheduler.cuh"
+#include "scores.cuh"
 
 using namespace tw;
 using namespace tw::attention;
@@ -21,7 +22,7 @@ struct Warp {
   const StridedView& v;
   const Problem& problem;
   SharedMemory& shared;
-  const Position tile;    // the block's first query
+  const Tile& tile;
   const int row_in_tile;  // this warp's first
   const int lane;
 
@@ -32,14 +33,13 @@ struct Warp {
   Accumulator<D_HEAD> output[STRIPS] = {};
   OnlineSoftmax softmax[STRIPS];
 
-  TW_DEVICE void run(const StridedView& queries, const StridedView& out) {
-    const Mask<CAUSAL, B_C> mask{problem};
-    int block = mask.blocks(tile.row + B_R - 1) - 1;
-    const Position last_block = {tile.batch, block * B_C, tile.head / problem.group};
+  TW_DEVICE void run(const StridedView& queries) {
+    int block = tile.end_block - 1;
+    const Position last_block = {tile.key_batch, tile.key_start + block * B_C, kv_head()};
     next_keys = shared.k.own_start(k.at(last_block), k.row_bytes, threadIdx.x);
     next_values = shared.v.own_start(v.at(last_block), v.row_bytes, threadIdx.x);
-    char* const own_queries = shared.q.own_start(queries.at(tile), queries.row_bytes, threadIdx.x);
-    load_tile<QK_DIM, true>(shared.q, own_queries, queries.row_bytes, problem.queries - tile.row);
+    char* const own_queries = shared.q.own_start(queries.at(tile.query(tile.row)), queries.row_bytes, threadIdx.x);
+    load_tile<QK_DIM, true>(shared.q, own_queries, queries.row_bytes, tile.queries - tile.row);
     if constexpr (EAGER) load_keys<true>(block);
     if constexpr (Q_TILES == 0) {
       wait_for_copies<ASYNC_COPY>();
@@ -53,18 +53,27 @@ struct Warp {
       softmax[strip] = OnlineSoftmax::empty();
     }
 
+    const Blocks whole = Mask<B_C>{problem, tile}.whole(tile.row, B_R);
 #pragma unroll 1
-    for (; block >= 0 && mask.cuts(tile.row, block); --block) {
+    for (; block >= max(whole.end, first_block()); --block) {
       step<true>(block);
     }
 #pragma unroll 1
-    for (; block >= 0; --block) {
+    for (; block >= max(whole.first, first_block()); --block) {
       step<false>(block);
     }
-    store(out);
+#pragma unroll 1
+    for (; WINDOWED && block >= first_block(); --block) {
+      step<true>(block);
+    }
+    store();
   }
 
-  // AT_EDGE: the diagonal or the end of the keys crosses this block.
+  TW_DEVICE int kv_head() const { return u32(tile.head) / problem.group; }
+  TW_DEVICE int first_block() const { return tile.first_block; }
+  TW_DEVICE int first_row(int strip) const { return tile.row + row_in_tile + strip * FRAGMENT_ROWS; }
+
+  // AT_EDGE: a side of the window or the end of the keys crosses this block.
   template <bool AT_EDGE>
   TW_DEVICE void step(int block) {
     if constexpr (!EAGER) load_keys<AT_EDGE>(block);
@@ -74,11 +83,12 @@ struct Warp {
 
     if constexpr (!EAGER) load_values<AT_EDGE>(block);
     wait_for_copies<ASYNC_COPY>();
-    if (EAGER && block > 0) load_keys<false>(block - 1);
+    if (EAGER && block > first_block()) load_keys<false>(block - 1);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
-      if constexpr (AT_EDGE) Mask<CAUSAL, B_C>{problem}.apply(scores[strip], first_of(strip).row, block, lane);
-      softmax[strip].absorb<false, OPTIMIZED_SOFTMAX>(scores[strip], problem.scale_log2);
+      change_scores(scores[strip], problem, tile, first_row(strip), block, lane);
+      if constexpr (AT_EDGE) Mask<B_C>{problem, tile}.apply(scores[strip], first_row(strip), block, lane);
+      softmax[strip].absorb<false, OPTIMIZED_SOFTMAX>(scores[strip], problem);
     }
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
@@ -144,37 +154,55 @@ struct Warp {
 
   template <bool BOUNDED>
   TW_DEVICE void load_keys(int block) {
-    load_tile<QK_DIM, BOUNDED>(shared.k, next_keys, k.row_bytes, problem.keys - block * B_C);
-    next_keys -= B_C * k.row_bytes;
+    load_block<QK_DIM, BOUNDED>(shared.k, k, next_keys, block);
   }
 
   template <bool BOUNDED>
   TW_DEVICE void load_values(int block) {
-    load_tile<V_DIM, BOUNDED>(shared.v, next_values, v.row_bytes, problem.keys - block * B_C);
-    next_values -= B_C * v.row_bytes;
+    load_block<V_DIM, BOUNDED>(shared.v, v, next_values, block);
   }
 
-  TW_DEVICE Position first_of(int strip) const {
-    return {tile.batch, tile.row + row_in_tile + strip * FRAGMENT_ROWS, tile.head};
+  template <int DIM, bool BOUNDED>
+  TW_DEVICE void load_block(RowTile<B_C, D_HEAD, SWIZZLED>& buffer, const StridedView& view, char*& next, int block) {
+    const int present_rows = tile.keys - block * B_C;
+    if constexpr (PAGE_SIZE == 0) {
+      load_tile<DIM, BOUNDED>(buffer, next, view.row_bytes, present_rows);
+      next -= B_C * view.row_bytes;
+    } else {
+      const auto copy = [&](char* shared, const char*, int row, int column) {
+        const u32 slot = tile.key_start + block * B_C + row;
+        const int page = !BOUNDED || row < present_rows ? page_of(problem, tile.sequence, slot) : -1;
+        const char* global = view.at({page, int(slot % max(PAGE_SIZE, 1)), kv_head()}) + column * HALF_BYTES;
+        copy_chunk<ASYNC_COPY>(shared, global, u32(page) < problem.pages && (DIM == D_HEAD || column < DIM));
+      };
+      buffer.template for_each_chunk<B_C, THREADS>(0, nullptr, 0, threadIdx.x, copy);
+    }
   }
 
   // By way of shared memory, where a lane's scattered pairs become whole chunks.
-  TW_DEVICE void store(const StridedView& out) {
+  TW_DEVICE void store() {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
-      softmax[strip].finish(output[strip], problem, first_of(strip), lane);
+      const Strip rows = {problem, tile, first_row(strip), lane};
+      if constexpr (SPLIT) {
+        rows.store_part(output[strip], softmax[strip]);
+        continue;
+      }
+      rows.normalize(output[strip], softmax[strip]);
 #pragma unroll
       for (int slice = 0; slice < DIM_SLICES; ++slice) {
         shared.q.write(output[strip].rounded<Element>(slice), row_in_tile + strip * FRAGMENT_ROWS, slice, lane);
       }
     }
+    if constexpr (SPLIT) return;
     __syncwarp();
     const auto copy = [&](const char* staged, char* global, int row, int column) {
-      if (first_of(0).row + row < problem.queries && column < V_DIM) {
+      if (first_row(0) + row < tile.queries && column < V_DIM) {
         *reinterpret_cast<Chunk*>(global) = *reinterpret_cast<const Chunk*>(staged);
       }
     };
-    char* const own_output = shared.q.own_start(out.at(first_of(0)), out.row_bytes, lane);
+    const StridedView& out = problem.out;
+    char* const own_output = shared.q.own_start(out.at(tile.query(first_row(0))), out.row_bytes, lane);
     shared.q.for_each_chunk<WARP_ROWS, WARP_SIZE>(row_in_tile, own_output, out.row_bytes, lane, copy);
   }
 };
@@ -183,13 +211,10 @@ extern __shared__ SharedMemory shared_memory[];
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     mma_attention(const __grid_constant__ StridedView q, const __grid_constant__ StridedView k,
-                  const __grid_constant__ StridedView v, const __grid_constant__ StridedView out,
-                  const __grid_constant__ Problem problem) {
-  const int tiles_per_head = ceil_div(problem.queries, B_R);
-  const int batch_head = blockIdx.x / tiles_per_head;
-  const int index = tiles_per_head - 1 - blockIdx.x % tiles_per_head;  // the longest causal tiles start first
-  const Position tile = {batch_head / problem.heads, index * B_R, batch_head % problem.heads};
+                  const __grid_constant__ StridedView v, const __grid_constant__ Problem problem) {
+  Tile tile;
+  if (!Scheduler<B_R, B_C, B_R>{problem}.find(blockIdx.x, tile)) return;
   const int warp = uniform(threadIdx.x / WARP_SIZE);
   const int lane = threadIdx.x % WARP_SIZE;
-  Warp{k, v, problem, shared_memory[0], tile, warp * WARP_ROWS, lane}.run(q, out);
+  Warp{k, v, problem, shared_memory[0], tile, warp * WARP_ROWS, lane}.run(q);
 }

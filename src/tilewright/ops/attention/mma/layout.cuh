@@ -4,10 +4,11 @@
 #include <tilewright/mma.cuh>
 #include <tilewright/row_tile.cuh>
 
+#include "problem.cuh"
+
 namespace tw::attention {
 
-using Element = CONFIG_ELEMENT;
-constexpr int D_HEAD = CONFIG_D_HEAD;
+constexpr int D_HEAD = CONFIG_D_HEAD;  // the tensors' dims may be less; the rest is zeros
 constexpr int B_R = CONFIG_B_R;
 constexpr int B_C = CONFIG_B_C;
 constexpr int WARPS = CONFIG_N_WARPS;
@@ -19,11 +20,6 @@ constexpr int K_TILES = CONFIG_K_MMA_LOAD_K_TILES;
 constexpr int V_TILES = CONFIG_V_MMA_LOAD_K_TILES;
 constexpr bool DOUBLE_BUFFER = CONFIG_MMA_DOUBLE_BUFFER_LOADS;
 constexpr bool OPTIMIZED_SOFTMAX = CONFIG_OPTIMIZED_SOFTMAX;
-
-// Of the call. The tensors' dims may be less than D_HEAD; the rest is zeros.
-constexpr bool CAUSAL = CONFIG_CAUSAL;
-constexpr int QK_DIM = CONFIG_QK_DIM;
-constexpr int V_DIM = CONFIG_V_DIM;
 
 // What the planner expects. Untold, the assembler would spend the registers that the last block needs.
 constexpr int BLOCKS_PER_SM = CONFIG_BLOCKS_PER_SM;

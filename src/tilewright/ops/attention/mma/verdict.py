@@ -29,9 +29,9 @@ def judge(config: FlashForwardKernelConfig, gpu: Gpu, *, compile_it: bool = Fals
     spill_bytes = None
     objection = rules.broken_rule(config, rules.PRUNED) or footprint.certain_spill(config)
     if compile_it:
-        from tilewright.ops.attention.mma.build import build
+        from tilewright.ops.attention.mma.build import build, plain_variant
 
-        used = build(config, gpu, causal).resources
+        used = build(config, gpu, plain_variant(config, causal)).resources
         block, spill_bytes = block._replace(registers=used.registers), used.spill_bytes
         objection = objection or (f"spill: it spills {spill_bytes:,} bytes a thread" if spill_bytes else None)
     if objection:

@@ -25,5 +25,6 @@ TW_DEVICE T* opaque(T* pointer) {
 }
 
 TW_DEVICE constexpr int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
+TW_DEVICE int clamp(int value, int lowest, int highest) { return min(max(value, lowest), highest); }
 
 }  // namespace tw

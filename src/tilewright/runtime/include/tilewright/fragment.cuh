@@ -72,4 +72,19 @@ TW_DEVICE float quad_sum(float value) {
   return value + __shfl_xor_sync(ALL_LANES, value, 2);
 }
 
+// Word j of a quad's lane i becomes word i of its lane j.
+TW_DEVICE void quad_transpose(u32 (&words)[4], int lane) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane & bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? received : words[i];
+      words[i + bit] = upper ? words[i + bit] : received;
+    }
+  }
+}
+
 }  // namespace tw

@@ -13,6 +13,7 @@ struct Float32 {
 };
 
 struct Float16 {
+  static constexpr int EXPONENT_BITS = 5;
   unsigned short bits;
 
   TW_DEVICE float widened() const {
@@ -29,6 +30,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr int EXPONENT_BITS = 8;
   unsigned short bits;
 
   TW_DEVICE float widened() const { return __uint_as_float(u32(bits) << 16); }
@@ -42,11 +44,18 @@ struct BFloat16 {
 
 constexpr int HALF_BYTES = 2;
 constexpr float LN_2 = 0.69314718056f;
+constexpr float LOG2_E = 1.44269504089f;
+constexpr float LOWEST_FLOAT = -3.40282347e38f;
 
 TW_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 TW_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TW_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

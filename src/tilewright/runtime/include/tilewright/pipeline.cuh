@@ -1,16 +1,15 @@
-// A ring of shared-memory buffers between one producer thread and some consumer warps.
+// The barriers of a ring of shared-memory buffers between one producer thread and some consumer warps.
 //
 // Both sides count the items that have gone through; item n lives in stage n % STAGES. The producer owns a stage
 // from `acquire` until its `full` barrier completes, and the consumers from `wait` until each warp has called
-// `release`.
+// `release`. The buffers lie apart, since their alignment would pad each ring's barriers to a kilobyte.
 #pragma once
 #include <tilewright/barrier.cuh>
 
 namespace tw {
 
-template <class Item, int STAGES>
+template <int STAGES>
 struct Pipeline {
-  Item items[STAGES];
   Barrier full_barriers[STAGES];
   Barrier empty_barriers[STAGES];
 
@@ -26,14 +25,14 @@ struct Pipeline {
 
   TW_DEVICE Barrier& full(u32 n) { return full_barriers[stage(n)]; }
 
-  TW_DEVICE Item& acquire(u32 n) {
+  // These two return the stage.
+  TW_DEVICE u32 acquire(u32 n) {
     empty_barriers[stage(n)].wait(parity(n) ^ 1);
-    return items[stage(n)];
+    return stage(n);
   }
-
-  TW_DEVICE Item& wait(u32 n) {
+  TW_DEVICE u32 wait(u32 n) {
     full(n).wait(parity(n));
-    return items[stage(n)];
+    return stage(n);
   }
 
   TW_DEVICE void release(u32 n, bool in_this_lane) { empty_barriers[stage(n)].arrive(in_this_lane); }

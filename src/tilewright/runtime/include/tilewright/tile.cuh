@@ -15,8 +15,8 @@ constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * PANEL_ROW_BYTES;
 // number, so that the same chunk of eight rows falls in eight different groups of banks.
 template <int ROWS, int COLUMNS>
 struct alignas(SWIZZLE_BYTES) SwizzledTile {
-  static_assert(ROWS % SWIZZLE_ROWS == 0 && COLUMNS % PANEL_COLUMNS == 0);
-  static constexpr int PANELS = COLUMNS / PANEL_COLUMNS;
+  static_assert(ROWS % SWIZZLE_ROWS == 0 && COLUMNS % SLICE_COLUMNS == 0);
+  static constexpr int PANELS = ceil_div(COLUMNS, PANEL_COLUMNS);  // the last may be partly unused
   static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES;
 
   char panels[PANELS][PANEL_BYTES];

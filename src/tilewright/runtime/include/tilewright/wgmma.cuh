@@ -25,13 +25,27 @@ struct Descriptor {
 #define TW_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TW_NAMES_64 TW_NAMES_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+#define TW_NAMES_40 TW_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39"
+#define TW_NAMES_48 TW_NAMES_40 ", " \
+  "%40, %41, %42, %43, %44, %45, %46, %47"
+#define TW_NAMES_64 TW_NAMES_48 ", " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TW_NAMES_96 TW_NAMES_64 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define TW_NAMES_128 TW_NAMES_96 ", " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TW_SUMS_4(i) "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
-#define TW_SUMS_16(i) TW_SUMS_4(i), TW_SUMS_4(i + 4), TW_SUMS_4(i + 8), TW_SUMS_4(i + 12)
+#define TW_SUMS_8(i) TW_SUMS_4(i), TW_SUMS_4(i + 4)
+#define TW_SUMS_16(i) TW_SUMS_8(i), TW_SUMS_8(i + 8)
 #define TW_SUMS_32 TW_SUMS_16(0), TW_SUMS_16(16)
-#define TW_SUMS_64 TW_SUMS_32, TW_SUMS_16(32), TW_SUMS_16(48)
+#define TW_SUMS_40 TW_SUMS_32, TW_SUMS_8(32)
+#define TW_SUMS_48 TW_SUMS_40, TW_SUMS_8(40)
+#define TW_SUMS_64 TW_SUMS_48, TW_SUMS_16(48)
+#define TW_SUMS_96 TW_SUMS_64, TW_SUMS_16(64), TW_SUMS_16(80)
+#define TW_SUMS_128 TW_SUMS_96, TW_SUMS_16(96), TW_SUMS_16(112)
 
 // d = a b + (accumulate ? d : 0), 16 deep, with `a` in shared memory or in registers.
 // The capitals after SIZE are the names of the operands that follow the accumulator's.
@@ -57,10 +71,13 @@ struct Descriptor {
                    "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]));                         \
   }
 
-TW_DEFINE_WGMMA(Float16, "f16", 64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
-TW_DEFINE_WGMMA(BFloat16, "bf16", 64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
-TW_DEFINE_WGMMA(Float16, "f16", 128, 64, "%64", "%65", "%66", "%67", "%68", "%69, %70, %71")
-TW_DEFINE_WGMMA(BFloat16, "bf16", 128, 64, "%64", "%65", "%66", "%67", "%68", "%69, %70, %71")
+#define TW_DEFINE_WGMMAS(...) TW_DEFINE_WGMMA(Float16, "f16", __VA_ARGS__) TW_DEFINE_WGMMA(BFloat16, "bf16", __VA_ARGS__)
+TW_DEFINE_WGMMAS(64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
+TW_DEFINE_WGMMAS(80, 40, "%40", "%41", "%42", "%43", "%44", "%45, %46, %47")
+TW_DEFINE_WGMMAS(96, 48, "%48", "%49", "%50", "%51", "%52", "%53, %54, %55")
+TW_DEFINE_WGMMAS(128, 64, "%64", "%65", "%66", "%67", "%68", "%69, %70, %71")
+TW_DEFINE_WGMMAS(192, 96, "%96", "%97", "%98", "%99", "%100", "%101, %102, %103")
+TW_DEFINE_WGMMAS(256, 128, "%128", "%129", "%130", "%131", "%132", "%133, %134, %135")
 // clang-format on
 
 TW_DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -82,24 +99,16 @@ TW_DEVICE constexpr u32 slice_offset(int slice) {
   return slice / PANEL_SLICES * Tile::PANEL_BYTES + slice % PANEL_SLICES * SLICE_COLUMNS * HALF_BYTES;
 }
 
-template <int SLICES>
-TW_DEVICE const Slice& left_operand(const Slice (&a)[SLICES], int slice) {
-  return a[slice];
-}
-
-template <int DEPTH>
-TW_DEVICE Descriptor left_operand(const SwizzledTile<ROWS, DEPTH>& a, int slice) {
-  return Descriptor::of(a) + slice_offset<SwizzledTile<ROWS, DEPTH>>(slice);
-}
-
-// Starts d = a b^T, with `a` a tile or an array of slices.
-template <class Element, int N, int DEPTH, class Left>
-TW_DEVICE void start_times_transposed(Accumulator<N>& d, const Left& a, const SwizzledTile<N, DEPTH>& b) {
+// Starts d = a b^T.
+template <class Element, int N, int DEPTH>
+TW_DEVICE void start_times_transposed(Accumulator<N>& d, const SwizzledTile<ROWS, DEPTH>& a,
+                                      const SwizzledTile<N, DEPTH>& b) {
   const Descriptor first = Descriptor::of(b);
   fence();
 #pragma unroll
   for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
-    issue<false>(Element(), d, left_operand(a, slice), first + slice_offset<SwizzledTile<N, DEPTH>>(slice), slice > 0);
+    const Descriptor left = Descriptor::of(a) + slice_offset<SwizzledTile<ROWS, DEPTH>>(slice);
+    issue<false>(Element(), d, left, first + slice_offset<SwizzledTile<N, DEPTH>>(slice), slice > 0);
   }
   commit();
 }

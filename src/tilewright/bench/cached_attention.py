@@ -1,0 +1,35 @@
+"""One query for each sequence against its KV cache, as in decoding."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.bench.attention import peers, require_correct
+from tilewright.bench.attention_options import paged, replayed_seconds
+from tilewright.ops.attention.api import attention_cached
+from tilewright.runtime.timing import Work
+
+HEADS, KV_HEADS, DIM = 32, 8, 128
+SHAPES = [(1, 4096), (1, 32768), (1, 131072), (16, 4096), (64, 4096)]  # batch, length
+BEYOND_L2 = 2**28  # bytes
+
+
+def measure(batch: int, length: int) -> dict[str, Any]:
+    cache_bytes = 2 * batch * length * KV_HEADS * DIM * 2
+    lengths = torch.full((batch,), length, dtype=torch.int32, device="cuda")
+    contenders: dict[str, list[Work]] = defaultdict(list)
+    for _ in range(max(BEYOND_L2 // cache_bytes, 2)):
+        q = torch.randn(batch, 1, HEADS, DIM, device="cuda", dtype=torch.bfloat16)
+        k, v = torch.randn(2, batch, length, KV_HEADS, DIM, device="cuda", dtype=torch.bfloat16)
+        k_pages, v_pages, table = paged(k, v)
+        calls: dict[str, Work] = {
+            "tilewright": partial(attention_cached, q, k, v, lengths),
+            "paged": partial(attention_cached, q, k_pages, v_pages, lengths, block_table=table),
+            **dict(peers(q, k, v, causal=False)),
+        }
+        for name, work in calls.items():
+            require_correct(name, work(), q, k, v, causal=False)
+            contenders[name].append(work)
+    return {"batch": batch, "length": length, "cache_bytes": cache_bytes, "seconds": replayed_seconds(contenders)}

@@ -1,0 +1,191 @@
+"""Attention for few queries, as in decoding, and for whatever the CUDA kernels do not take.
+
+A program's rows are the queries of all the heads that share one head of K and V, so those are read once. When such
+programs are too few to fill the card, the keys are split among several.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.general.merge import MINUS_INFINITY, finite, nonzero
+from tilewright.ops.attention.general.sequences import cached_keys, packed_keys, packed_queries
+from tilewright.ops.cache import paging
+from tilewright.ops.cache.paging import locate, page_of
+from tilewright.runtime.triton_kernel import INTERPRETED, follow_previous_kernel, steps, triton_kernel
+from tilewright.runtime.triton_view import View, at
+
+_INDICES = [
+    "query_bounds",
+    "key_bounds",
+    "lengths",
+    "starts",
+    "sequences",
+    "total_queries",
+    "kv_heads",
+    *paging.LENGTHS,
+]
+_OPTIONS = ["left", "right", "alibi_slopes", "slopes_stride", "sinks"]
+_MASK = ["mask", "mask_batch_stride", "mask_head_stride", "mask_query_stride", "mask_key_stride"]
+
+
+@triton_kernel(lengths=[*_INDICES, *_OPTIONS, *_MASK])
+def general_attention(
+    q: View,
+    k: View,
+    v: View,
+    out: View,  # (batch, queries, heads, splits, v_dim)
+    lse: tl.tensor | None,  # (batch, heads, queries), contiguous
+    statistics: tl.tensor | None,  # given when the keys are split
+    query_bounds: tl.tensor | None,
+    key_bounds: tl.tensor | None,
+    lengths: tl.tensor | None,
+    starts: tl.tensor | None,
+    sequences: tl.tensor,
+    total_queries: tl.tensor,
+    kv_heads: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    scale: float,
+    softcap: float | None,
+    alibi_slopes: tl.tensor | None,
+    slopes_stride: tl.tensor,
+    sinks: tl.tensor | None,
+    mask: tl.tensor | None,  # not a `View`, whose strides would be compiled in
+    mask_batch_stride: tl.tensor,
+    mask_head_stride: tl.tensor,
+    mask_query_stride: tl.tensor,
+    mask_key_stride: tl.tensor,
+    block_table: tl.tensor | None,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_V_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    tile, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    if query_bounds is None:
+        per_sequence = tl.cdiv(total_queries * GROUP, BLOCK_M)
+        sequence, tile, query_start, queries = tile // per_sequence, tile % per_sequence, 0, total_queries
+        key_start, keys = cached_keys(lengths, starts, sequence, capacity)
+        batch = sequence
+    else:
+        sequence, tile, query_start, queries = packed_queries(
+            query_bounds, sequences, total_queries, tile, GROUP, BLOCK_M
+        )
+        key_start, keys = packed_keys(key_bounds, sequence, sequences, capacity, PAGE_SIZE)
+        batch = tl.zeros_like(sequence)
+    first_row = (tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tile) * BLOCK_M  # the longest causal rows start first
+    if tile < 0 or first_row < 0:
+        return
+    row = first_row + tl.arange(0, BLOCK_M)
+    query, head = row // GROUP, kv_head * GROUP + row % GROUP
+    channel, v_channel = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_V_DIM)[None, :]
+    is_query = query < queries
+    q_row = query_start + query[:, None]
+    q_tile = tl.load(at(q, (batch, q_row, head[:, None], channel)), is_query[:, None] & (channel < DIM), other=0.0)
+
+    place = (query + keys - queries)[:, None]  # of each query among the keys
+    first_seen = tl.maximum(first_row // GROUP + keys - queries - left, 0)
+    end_seen = tl.minimum((first_row + BLOCK_M - 1) // GROUP + keys - queries + right + 1, keys)
+    share = tl.cdiv(tl.maximum(end_seen - first_seen, 0), splits * BLOCK_N) * BLOCK_N
+    stop = tl.minimum(first_seen + (split + 1) * share, end_seen)
+
+    largest = tl.full([BLOCK_M], MINUS_INFINITY, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    output = tl.zeros([BLOCK_M, BLOCK_V_DIM], tl.float32)
+    if sinks is not None:
+        largest = tl.load(sinks + head, split == 0, other=MINUS_INFINITY).to(tl.float32)
+        total = tl.where(largest == MINUS_INFINITY, 0.0, 1.0)
+    if alibi_slopes is not None:
+        slope = tl.load(alibi_slopes + sequence * slopes_stride + head, sequence < sequences, other=0.0).to(tl.float32)
+    if mask is not None:
+        mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride)
+        mask_rows = at(View(mask, mask_strides), (sequence, head[:, None], query[:, None]))
+
+    # The table is read a step ahead, or Triton would spend half of its pipeline's stages on it.
+    owner = batch if block_table is None else sequence
+    first_slots = key_start + first_seen + split * share + tl.arange(0, BLOCK_N)[:, None]
+    next_outer = page_of(owner, first_slots, first_slots < key_start + stop, block_table, table_stride, PAGE_SIZE)
+    for start in steps(first_seen + split * share, stop, BLOCK_N):
+        key, outer = start + tl.arange(0, BLOCK_N), next_outer
+        slots = key_start + key[:, None]
+        next_outer = page_of(
+            owner, slots + BLOCK_N, key[:, None] + BLOCK_N < stop, block_table, table_stride, PAGE_SIZE
+        )
+        inner, is_key = locate(outer, slots, key[:, None] < stop, pages, PAGE_SIZE)
+        # V is masked as well as the scores: an unused slot may hold NaN, and 0 times NaN is NaN.
+        k_tile = tl.load(at(k, (outer, inner, kv_head, channel)), is_key & (channel < DIM), other=0.0)
+        v_tile = tl.load(at(v, (outer, inner, kv_head, v_channel)), is_key & (v_channel < V_DIM), other=0.0)
+        ahead = key[None, :] - place
+        visible = (key[None, :] < stop) & (ahead >= -left) & (ahead <= right)
+        scores = _dot(q_tile, tl.trans(k_tile)) * scale
+        if softcap is not None:
+            scores = softcap * _tanh(scores / softcap)
+        if alibi_slopes is not None:
+            scores -= slope[:, None] * tl.abs(ahead)
+        if mask is not None:
+            given = tl.load(
+                mask_rows + key[None, :].to(tl.int64) * mask_key_stride, visible & is_query[:, None], other=0
+            )
+            if given.dtype.is_floating():
+                scores += given
+            else:
+                visible &= given != 0
+        scores = tl.where(visible, scores, MINUS_INFINITY)
+
+        previous, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        reference = finite(largest)
+        weights = tl.exp(scores - reference[:, None])
+        correction = tl.exp(previous - reference)
+        total = total * correction + tl.sum(weights, 1)
+        output = _rescale_and_add(output, correction[:, None], _dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
+
+    flat_row = (batch.to(tl.int64) * kv_heads * GROUP + head) * total_queries + query_start + query
+    if statistics is None:
+        total = nonzero(total)
+        output = tl.div_rn(output, total[:, None])
+        if lse is not None:
+            tl.store(lse + flat_row, largest + tl.log(total), is_query)
+    else:
+        tl.store(statistics + (flat_row * splits + split) * 2, largest, is_query)
+        tl.store(statistics + (flat_row * splits + split) * 2 + 1, total, is_query)
+    tl.store(at(out, (batch, q_row, head[:, None], split, v_channel)), output, is_query[:, None] & (v_channel < V_DIM))
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the quotient would lose its digits, by the series."""
+    square, decay = x * x, tl.exp(-2 * tl.abs(x))
+    series = 21844 / 6081075 + square * (-929569 / 638512875)
+    series = 62 / 2835 + square * (-1382 / 155925 + square * series)
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+    quotient = (1 - decay) / (1 + decay)
+    return tl.where(square < 0.25, x + x * square * series, tl.where(x < 0, -quotient, quotient))
+
+
+@triton.jit
+def _rescale_and_add(output: tl.tensor, correction: tl.tensor, product: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Triton folds a plain sum into the product: free on tensor cores, but one long, lossy chain in float32."""
+    return tl.fma(output, correction, product) if DTYPE.is_fp32() else output * correction + product
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_fp32():  # summed term by term, which stays as accurate as PyTorch only over short runs
+        RUNS: tl.constexpr = a.shape[1] // 16
+        left, right = a.reshape(a.shape[0], RUNS, 16).permute(1, 0, 2), b.reshape(RUNS, 16, b.shape[1])
+        product = tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+    elif INTERPRETED:  # which multiplies the bits of bfloat16 as if they were integers
+        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
+    else:
+        product = tl.dot(a, b)
+    return product

@@ -1,0 +1,73 @@
+"""Checks the options that the three attention functions share, and puts each in the one form that a `Call` has."""
+
+import torch
+
+from tilewright.ops import checks
+
+Window = tuple[int | None, int | None]
+
+
+def scale_and_window(
+    causal: bool, scale: float | None, window: Window | None, softcap: float | None, dropout: float
+) -> tuple[float | None, int | None, int | None, float | None]:
+    """(scale, left, right, softcap)."""
+    if dropout != 0:
+        checks.require_number("dropout", dropout, minimum=0)
+        raise NotImplementedError(f"dropout is {dropout}; attention is for inference, so it must be 0")
+    if scale is not None:
+        checks.require_number("scale", scale)
+        scale = float(scale)
+    if softcap is not None:
+        checks.require_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+        softcap = float(softcap)
+    if window is None:
+        return scale, None, 0 if causal else None, softcap
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
+    if not all(side is None or (isinstance(side, checks.INTEGERS) and side >= 0) for side in window):
+        raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
+    left, right = (None if side is None else int(side) for side in window)
+    return scale, left, 0 if causal else right, softcap
+
+
+def score_tensors(
+    q: torch.Tensor,
+    sequences: int,
+    keys: int,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    mask: torch.Tensor | None,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    _, queries, heads, _ = q.shape
+    if alibi_slopes is not None:
+        checks.require_beside("alibi_slopes", alibi_slopes, "q", q, checks.FLOATS)
+        if alibi_slopes.shape not in ((heads,), (sequences, heads)):
+            shape = tuple(alibi_slopes.shape)
+            raise ValueError(
+                f"alibi_slopes has shape {shape}; it must be (heads={heads}) or (batch={sequences}, heads)"
+            )
+        alibi_slopes = alibi_slopes[None] if alibi_slopes.dim() == 1 else alibi_slopes
+    if sinks is not None:
+        checks.require_beside("sinks", sinks, "q", q, checks.FLOATS)
+        checks.require_shape("sinks", sinks, heads=heads)
+    if mask is not None:
+        checks.require_beside("mask", mask, "q", q, (torch.bool, *checks.FLOATS))
+        whole = (sequences, heads, queries, keys)
+        sizes = zip(reversed(mask.shape), reversed(whole), strict=False)
+        if mask.dim() > len(whole) or any(size != 1 and size != wanted for size, wanted in sizes):
+            raise ValueError(
+                f"mask has shape {tuple(mask.shape)}; it must broadcast to "
+                f"(batch={sequences}, heads={heads}, queries={queries}, keys={keys})"
+            )
+        mask = mask[(None,) * (len(whole) - mask.dim())]
+    return alibi_slopes, sinks, mask
+
+
+def longest(name: str, value: int | None) -> int | None:
+    if value is not None and not isinstance(value, (*checks.INTEGERS, torch.SymInt)):
+        raise TypeError(f"{name} must be an int or None, not {type(value).__name__}")
+    if value is not None and value < 0:
+        raise ValueError(f"{name} is {value}; it must be at least 0")
+    return value if value is None or isinstance(value, (int, torch.SymInt)) else int(value)
