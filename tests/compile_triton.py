@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 import tilewright as tw
 from op_calls import calls
 from tilewright.hardware.gpus import GPUS
+from tilewright.ops.sort import launcher as sort
 from tilewright.runtime import registration
 from tilewright.runtime.triton_kernel import _CachedJitFunction
 
@@ -55,4 +56,5 @@ for dtype in (torch.float16, torch.float32):  # the largest tiles
     tw.attention(*torch.zeros(3, 1, 64, 1, 256, dtype=dtype))
 value, locations, weights = calls("cpu")["deformable_attention"][1]
 tw.deformable_attention(value, [(8, 8), (0, 0)], locations.requires_grad_(), weights).sum().backward()
+sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles
 json.dump({"kernels": list(compiled.values()), "recompiles": recompiles}, sys.stdout)

@@ -22,8 +22,14 @@ if TYPE_CHECKING:
     from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.norm.api import rms_norm as rms_norm
+    from tilewright.ops.reduce.api import reduce as reduce
+    from tilewright.ops.reduce.api import scan as scan
+    from tilewright.ops.reduce.monoid import Monoid as Monoid
     from tilewright.ops.rope.api import rope as rope
+    from tilewright.ops.sample.api import sample as sample
+    from tilewright.ops.sort.api import sort as sort
     from tilewright.ops.swiglu.api import swiglu as swiglu
+    from tilewright.ops.topk.api import topk as topk
     from tilewright.runtime.explanation import explain as explain
     from tilewright.runtime.kernel import Kernel as Kernel
     from tilewright.runtime.reservation import reserve_sms as reserve_sms
@@ -49,8 +55,14 @@ _HOMES = {
     "DeformableTmaConfig": "ops.deformable.budget",
     "linear": "ops.linear.api",
     "rms_norm": "ops.norm.api",
+    "reduce": "ops.reduce.api",
+    "scan": "ops.reduce.api",
+    "Monoid": "ops.reduce.monoid",
     "rope": "ops.rope.api",
+    "sample": "ops.sample.api",
+    "sort": "ops.sort.api",
     "swiglu": "ops.swiglu.api",
+    "topk": "ops.topk.api",
     "explain": "runtime.explanation",
     "Kernel": "runtime.kernel",
     "reserve_sms": "runtime.reservation",
