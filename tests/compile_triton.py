@@ -13,6 +13,10 @@ from triton.backends.compiler import GPUTarget
 import tilewright as tw
 from op_calls import calls
 from tilewright.hardware.gpus import GPUS
+from tilewright.models.architecture import Architecture
+from tilewright.models.decoder import Decoder, Step, cache_shape
+from tilewright.models.rotary import Rotary
+from tilewright.models.weights import Weights
 from tilewright.ops.sort import launcher as sort
 from tilewright.runtime import registration
 from tilewright.runtime.triton_kernel import _CachedJitFunction
@@ -57,4 +61,12 @@ for dtype in (torch.float16, torch.float32):  # the largest tiles
 value, locations, weights = calls("cpu")["deformable_attention"][1]
 tw.deformable_attention(value, [(8, 8), (0, 0)], locations.requires_grad_(), weights).sum().backward()
 sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles
+tw.sample(torch.zeros(1, 9000), temperature=torch.ones(1), top_k=torch.ones(1, dtype=torch.int32))
+for head_norms in (False, True):  # every prologue and epilogue
+    rotary = Rotary(64, {"rope_theta": 1e4, "rope_type": "default"})
+    shape = Architecture(
+        64, 256, 512, 1, 4, 2, 64, 32, 1e-5, True, None, True, False, False, head_norms, (None,), rotary
+    )
+    decoder, one = Decoder(shape, Weights(shape, torch.bfloat16, "cpu"), 32), torch.zeros(1, dtype=torch.int32)
+    decoder(Step(one, one, one, one[None], one, one, one, None), torch.zeros(cache_shape(shape, 1, 16)).bfloat16())
 json.dump({"kernels": list(compiled.values()), "recompiles": recompiles}, sys.stdout)

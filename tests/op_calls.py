@@ -59,6 +59,7 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
             [floats(1, 3 * length + 4, 2, 32), floats(1, 3, 2, 2, 4, 2), floats(1, 3, 2, 2, 4)],
         ),
         "argmax": (lambda x: tw.argmax(x), [floats(1, 5000 + length)]),
+        "sample": (lambda x: tw.sample(x, top_k=9, top_p=0.9, seeds=1), [floats(2, 301 + 16 * length)]),
         "reduce": (lambda x: tw.reduce(x, "logsumexp"), [floats(1, 5000 + length)]),
         "scan": (lambda x: tw.scan(x, "sum"), [floats(1, 5000 + length)]),
         "sort": (lambda x: tw.sort(x).values, [floats(length, 12)]),

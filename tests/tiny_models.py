@@ -1,10 +1,14 @@
 """Small checkpoints with random weights, saved by transformers."""
 
+import itertools
 import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import tilewright as tw
+from tilewright.engine.job import Job, Piece
 
 EOS = 256
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
@@ -19,11 +23,12 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE)
 
 
-def save(folder, *, tokenizer=True, max_shard_size="1GB", **changes):
+def save(folder, *, family="llama", tokenizer=True, max_shard_size="1GB", **changes):
     """Returns transformers' model, to compare with."""
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     shape |= {"num_hidden_layers": 2, "vocab_size": 257, "max_position_embeddings": 300, "head_dim": 32}
-    model = LlamaForCausalLM(LlamaConfig(**shape | {"bos_token_id": None, "eos_token_id": EOS} | changes)).eval()
+    config = AutoConfig.for_model(family, **shape | {"bos_token_id": None, "eos_token_id": EOS} | changes)
+    model = AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.requires_grad_(False).named_parameters():
         parameter.normal_(mean=float("norm" in name), std=0.15)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -38,12 +43,16 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in content.items() if changes.get(key, True) is not None}))
 
 
-@torch.inference_mode()
 def logits_along(llm, tokens, prompt_length):
     """The logits after the prompt and after each later token, through prefill and then decode steps."""
-    pages = list(reversed(range(llm._pool.pages)))[: len(tokens) // 16 + 1]
-    rows = [llm._runner.prefill(tokens[:prompt_length], pages)]
-    rows += [llm._runner.decode(tokens[i], i, pages).clone() for i in range(prompt_length, len(tokens))]
+    runner, rows = llm._loop.model, []
+    job = Job(list(tokens), tw.SamplingParams(), seed=0, limit=len(tokens) + 1)
+    job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
+    for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
+        with torch.inference_mode():
+            inputs = runner._send([Piece(job, start, stop, samples=True)])
+            step, _ = inputs.read_from(runner._buffer)
+            rows.append(runner.decoder(step, runner.cache)[inputs.rows[job]])
     return torch.stack(rows).cpu()
 
 

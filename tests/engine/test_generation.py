@@ -19,7 +19,7 @@ def model(tmp_path):
 def llm(model, tmp_path, fast_device):
     with tw.LLM(tmp_path, device=fast_device, max_length=64, cache_tokens=128) as llm:
         yield llm
-        assert llm._pool.free_pages == llm._pool.pages
+        assert llm._loop.scheduler.pool.free_pages == 128 // 16
 
 
 def test_greedy_tokens_and_logprobs_are_transformers(model, tmp_path, device):
@@ -94,14 +94,20 @@ def test_open_streams_and_threads_do_not_disturb_each_other(llm):
     assert first + "".join(paused) == expected[0]
 
 
-def test_a_full_cache_says_so_and_closing_a_stream_frees_it(llm):
-    streams = [llm.stream([1] * 50, GREEDY) for _ in range(2)]
-    assert all(map(next, streams))
-    with pytest.raises(MemoryError, match="cache of 128 tokens is full"):
-        llm.generate("a", GREEDY)
-    streams[0].close()
-    assert llm.generate("a", GREEDY)[0].token_ids
-    streams.clear()
+def test_paused_streams_that_fill_the_cache_hold_nobody_up(llm):
+    prompts = ["a" * 50, "b" * 50]
+    streams = [llm.stream(prompt, GREEDY) for prompt in prompts]
+    firsts = [next(stream, "") for stream in streams]
+    expected = llm.generate(prompts, GREEDY)
+    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [c.text for c in expected]
+
+
+def test_a_dropped_stream_gives_its_pages_back(llm):
+    stream = llm.stream("a", GREEDY)
+    next(stream)
+    assert llm._loop.scheduler.pool.free_pages < 8
+    del stream
+    assert llm._loop.scheduler.pool.free_pages == 8
 
 
 @pytest.mark.parametrize(
@@ -141,3 +147,12 @@ def test_closing_frees_the_card(model, tmp_path):
         assert torch.cuda.memory_allocated() > before
     assert llm.device.type == "cuda"
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"max_tokens": 0}, {"temperature": -1}, {"temperature": torch.nan}, {"top_p": 1.5}, {"top_k": 0.5}, {"stop": ""}],
+)
+def test_bad_params_are_named(params):
+    with pytest.raises((ValueError, TypeError), match=f"{next(iter(params))} is"):
+        tw.SamplingParams(**params)

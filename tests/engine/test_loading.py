@@ -44,6 +44,37 @@ def test_checkpoints_as_they_are_saved(tmp_path, options):
     assert_same_logits(tmp_path, tiny_models.save(tmp_path, **options))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "mistral", "sliding_window": 9},
+        {"family": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+        {"family": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    ],
+    ids=lambda options: options["family"],
+)
+def test_other_families(tmp_path, device, options):
+    model = tiny_models.save(tmp_path, **options)
+    assert_same_logits(tmp_path, model, device, tokens=TOKENS[:18], prompt_length=15)
+
+
+@pytest.mark.parametrize(
+    ("options", "saved"),
+    [
+        ({"family": "mistral", "sliding_window": None}, {"head_dim": 32}),
+        ({"family": "qwen2", "head_dim": 16}, {"head_dim": None, "layer_types": None, "sliding_window": 4}),
+        ({"family": "qwen3", "attention_bias": True}, {"layer_types": None}),
+    ],
+    ids=str,
+)
+def test_their_configs_as_they_are_published(tmp_path, options, saved):
+    model = tiny_models.save(tmp_path, **options)
+    edit_json(tmp_path / "config.json", **saved)
+    if options["family"] == "mistral":
+        assert json.loads((tmp_path / "config.json").read_text())["sliding_window"] is None
+    assert_same_logits(tmp_path, model)
+
+
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])
 def test_a_config_saved_by_transformers_4(tmp_path, type_key):
     model = tiny_models.save(tmp_path, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3})

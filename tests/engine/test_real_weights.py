@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 import oracle
 import tilewright as tw
 from attention_cases import kernels_launched
-from tilewright.cli.generate import DEFAULT_MODEL
+from tilewright.cli.options import DEFAULT_MODEL
 from tiny_models import logits_along, their_logits
 
 pytestmark = pytest.mark.real_weights
@@ -34,6 +34,8 @@ def test_logits_within_twice_transformers_own_bfloat16_error(fast_device):
 @pytest.mark.hopper
 def test_the_prompt_and_the_new_tokens_take_our_kernels():
     llm = tw.LLM(DEFAULT_MODEL)
-    names = kernels_launched(lambda: llm.chat(QUESTION, tw.SamplingParams(max_tokens=3, temperature=0)))
-    assert (names.count("hopper_attention"), names.count("cached_attention")) == (30, 2 * 30)
-    assert names.count("gemv") == 1 + 2 * (4 * 30 + 1)
+    llm.generate([[5] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True))  # captures the graph
+    names = kernels_launched(lambda: llm.generate([[6] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True)))
+    assert (names.count("hopper_attention"), names.count("general_attention")) == (30, 2 * 30)
+    assert (names.count("gemv"), names.count("sample")) == (1 + 2 * (4 * 30 + 1), 3)
+    assert (names.count("rms_norm"), names.count("rotate_and_cache"), names.count("swiglu")) == (60, 30, 30)

@@ -22,7 +22,7 @@ def test_matches_the_oracle(attention_device, dtype, causal, queries, keys):
         (4, 4, {"window": (1, 0)}, [1, 1.5, 2.5, 3.5]),
         (4, 4, {"window": (0, 0)}, [1, 2, 3, 4]),
         (4, 4, {"window": (None, 1)}, [1.5, 2, 2.5, 2.5]),
-        (4, 4, {"window": (2**40, 2**40), "causal": True}, [1, 1.5, 2, 2.5]),
+        (4, 4, {"window": (2**40, 2**70), "causal": True}, [1, 1.5, 2, 2.5]),
         (3, 0, {}, [0, 0, 0]),
     ],
 )
@@ -109,7 +109,7 @@ def test_random_lengths_and_windows(attention_device, queries, keys, causal, win
         (lambda q: {"scale": float("nan")}, ValueError, "scale is nan"),
         (lambda q: {"window": (-1, 0)}, ValueError, "or None for no bound"),
         (lambda q: {"window": 4}, TypeError, "window is 4; it must be a pair"),
-        (lambda q: {"softcap": 0}, ValueError, "softcap is 0; it must be positive, or None"),
+        (lambda q: {"softcap": 0}, ValueError, "softcap is 0; it must be from 1e-30 to 1e30, or None"),
         (lambda q: {"alibi_slopes": q[0, 0, 0]}, ValueError, r"alibi_slopes has shape \(16,\); it must be \(heads=4\)"),
         (lambda q: {"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
         (lambda q: {"mask": q[:, :, 0, :5] > 0}, ValueError, r"mask has shape \(2, 5, 5\); it must broadcast to"),

@@ -91,8 +91,34 @@ def test_128k_tokens_take_no_memory_beyond_the_output():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = tw.attention(q, k, v, causal=True)
-    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + 512  # a counter, once for each stream
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes
     oracle.assert_accurate(out[:, -200:], oracle.attention, q[:, -200:], k, v, causal=True)
+
+
+def test_a_nan_in_one_query_stays_in_its_row(attention_device):
+    q, k, v = tensors(attention_device, torch.float16, 1, 32, 200)
+    q[:, 8, :, 0], k[..., 0] = 8, 0
+    k[:, 20, :, 0], q[:, :8] = 40, torch.nan
+    oracle.assert_accurate(tw.attention(q, k, v)[:, 8:], oracle.attention, q[:, 8:], k, v)
+
+
+def test_a_window_that_follows_the_length_is_traced_once():
+    torch.compiler.reset()
+    function = torch.compile(
+        lambda q: tw.attention(q, q, q, window=(q.shape[1] - 3, 0)), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for length in range(5, 17):
+        q = torch.randn(2, length, 2, 8)
+        assert torch.equal(function(q), tw.attention(q, q, q, window=(length - 3, 0)))
+
+
+@pytest.mark.gpu
+def test_under_the_graphs_of_torch_compile(monkeypatch):
+    monkeypatch.undo()
+    function = torch.compile(lambda q: tw.attention(q, q, q, causal=True), mode="reduce-overhead")
+    for _ in range(3):
+        q = torch.randn(2, 2048, 16, 128, device="cuda", dtype=torch.bfloat16)
+        assert torch.equal(function(q), tw.attention(q, q, q, causal=True))
 
 
 @pytest.mark.gpu

@@ -72,7 +72,7 @@ def test_never_detaches_silently(name):
     tensors[0].requires_grad_()
     with torch.no_grad():
         assert torch.equal(function(*fresh(tensors)), expected)
-    if name not in ("argmax", "deformable_attention"):  # an index has none to lose, and the other has its own
+    if name not in ("argmax", "sample", "deformable_attention"):  # an index has none to lose, and the other has its own
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
             function(*tensors).sum().backward()
         first = tensors[0].detach()

@@ -30,7 +30,7 @@ def test_other_ops_name_their_config(kernel_device):
 
 def decoding(page_size, queries):
     q, k, v = tensors("cuda", torch.float16, 1, queries, page_size)
-    return tw.attention_cached, (q, k, v, integers([page_size], "cuda")), {"block_table": integers([[0]], "cuda")}
+    return tw.attention_cached, (q, k, v, integers([page_size], "cuda")), {"block_table": integers([[0, 0]], "cuda")}
 
 
 def dense(*shape, dtype=torch.float16, layout="fused", dim=64, **options):

@@ -1,10 +1,12 @@
-"""Tokens per second through `LLM.generate` at batch 1, with prefill, sampling and host work included."""
+"""Tokens per second through `LLM.generate`, with prefill, sampling and host work included."""
 
 import json
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,8 @@ from tilewright.models.weights import Weights
 from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
 
-PROMPT = list(range(10, 42))
+Prompts = Callable[[], list[list[int]]]
+PROMPT_TOKENS, ROUNDS = 32, 3
 _FIELDS = (
     "hidden_size",
     "intermediate_size",
@@ -36,27 +39,40 @@ SHAPES = {
 }
 
 
-def measure(model: str, *, device: str | None, dtype: str, tokens: int, peer: bool, rounds: int = 3) -> dict[str, Any]:
-    """`model` is a checkpoint, or one of `SHAPES` to run with random weights."""
-    random = model in SHAPES
+def measure(
+    model: str, *, device: str | None, dtype: str, tokens: int, peer: bool, batch: int = 1, prefill: int = 0
+) -> dict[str, Any]:
+    """`model` is a checkpoint, or one of `SHAPES` to run with random weights. `prefill` also times so long a prompt."""
+    is_shape = model in SHAPES
     with (
-        _shape_folder(model) if random else nullcontext(model) as source,
-        LLM(source, device=device, dtype=dtype, weights="random" if random else "checkpoint") as llm,
+        _shape_folder(model) if is_shape else nullcontext(model) as source,
+        LLM(source, device=device, dtype=dtype, weights="random" if is_shape else "checkpoint", max_batch=batch) as llm,
     ):
-        if len(PROMPT) + tokens > llm.max_length:
-            raise ValueError(f"tokens is {tokens:,}; this model has room for {llm.max_length - len(PROMPT):,}")
+        if max(PROMPT_TOKENS + tokens, prefill + 1) > llm.max_length:
+            raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens or --prefill")
         checkpoint = Checkpoint(source)
-        contenders = {"greedy": _ours(llm, tokens, temperature=0), "sampled": _ours(llm, tokens, temperature=1)}
+        vocabulary = read_config(checkpoint).vocab_size
+
+        def prompts(count: int, length: int) -> list[list[int]]:  # new each time, or they would be found in the cache
+            return [random.choices(range(vocabulary), k=length) for _ in range(count)]
+
+        short = partial(prompts, batch, PROMPT_TOKENS)
+        contenders = {"greedy": _ours(llm, short, tokens, 0), "sampled": _ours(llm, short, tokens, 1)}
         if peer:
-            contenders["transformers"] = _transformers(checkpoint, llm, tokens, random)
-        rates = _tokens_per_second(contenders, rounds)
+            contenders["transformers"] = _transformers(checkpoint, llm, short, tokens, is_shape)
+        if prefill:
+            one_token = _ours(llm, partial(prompts, 1, prefill), 1, 0)
+            contenders["prefill"] = lambda: prefill * one_token()
+        rates = _tokens_per_second(contenders, ROUNDS)
         share = None
         if llm.device.type == "cuda":
-            share = rates["greedy"] * _bytes_per_token(checkpoint, llm.dtype) / gpu_of(llm.device).bytes_per_second
+            steps = rates["greedy"] / batch
+            share = steps * _bytes_per_token(checkpoint, llm.dtype) / gpu_of(llm.device).bytes_per_second
         return {
             "model": model,
             "device": machine.device_name(llm.device),
             "dtype": str(llm.dtype).removeprefix("torch."),
+            "batch": batch,
             "new_tokens": tokens,
             "tokens_per_second": rates,
             "share_of_bandwidth": share,
@@ -73,25 +89,27 @@ def _tokens_per_second(contenders: dict[str, Callable[[], int]], rounds: int) ->
     return timing.medians(list(contenders), rate, rounds)
 
 
-def _ours(llm: LLM, tokens: int, temperature: float) -> Callable[[], int]:
+def _ours(llm: LLM, prompts: Prompts, tokens: int, temperature: float) -> Callable[[], int]:
     params = SamplingParams(max_tokens=tokens, temperature=temperature, ignore_eos=True)
-    return lambda: len(llm.generate([PROMPT], params)[0].token_ids)
+    return lambda: sum(len(completion.token_ids) for completion in llm.generate(prompts(), params))
 
 
-def _transformers(checkpoint: Checkpoint, llm: LLM, tokens: int, random: bool) -> Callable[[], int]:
+def _transformers(checkpoint: Checkpoint, llm: LLM, prompts: Prompts, tokens: int, is_shape: bool) -> Callable[[], int]:
     """Its `generate` as it comes: greedy, not compiled."""
     from transformers import AutoModelForCausalLM
 
-    if random:
+    if is_shape:
         with llm.device:
             model = AutoModelForCausalLM.from_config(read_config(checkpoint), dtype=llm.dtype).eval()
     else:
         model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=llm.dtype).to(llm.device)
-    prompt = torch.tensor([PROMPT], device=llm.device)
     options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    return lambda: len(
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, len(PROMPT) :].cpu()
-    )
+
+    def run() -> int:
+        ids = torch.tensor(prompts(), device=llm.device)
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, PROMPT_TOKENS:].cpu().numel()
+
+    return run
 
 
 def _bytes_per_token(checkpoint: Checkpoint, dtype: torch.dtype) -> int:

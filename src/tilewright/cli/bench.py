@@ -2,7 +2,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from tilewright.cli.generate import Device, Dtype
+from tilewright.cli.options import Device, Dtype
 from tilewright.cli.output import AsJson, print_json, print_table
 from tilewright.runtime.terminal import progress
 
@@ -85,6 +85,19 @@ def cached(as_json: AsJson = False) -> None:
     _print_microseconds(results, ("batch", "length"), card)
 
 
+@app.command()
+def ops(as_json: AsJson = False) -> None:
+    """The GEMV, sampling, reductions and sorting against torch."""
+    from tilewright.bench import machine, reductions, small_ops
+
+    card = machine.device_name(machine.require_gpu("ops"))
+    results = [*small_ops.gemv(), *small_ops.sampling(), *reductions.measure()]
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "cases": results})
+        return
+    _print_microseconds(results, ("case",), card)
+
+
 def _print_microseconds(results: list[dict[str, Any]], sizes: tuple[str, ...], card: str) -> None:
     names = list(dict.fromkeys(name for result in results for name in result["seconds"]))
     rows = (
@@ -94,7 +107,7 @@ def _print_microseconds(results: list[dict[str, Any]], sizes: tuple[str, ...], c
         )
         for result in results
     )
-    print_table((*sizes, *names), rows, f"µs by graph replay, bfloat16, {card}")
+    print_table((*sizes, *names), rows, f"µs by graph replay, {card}")
 
 
 @app.command()
@@ -171,19 +184,21 @@ def decode(
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="New tokens, after a prompt of 32.")] = 256,
+    batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
+    prefill: Annotated[int, typer.Option(min=0, help="Also time reading one prompt of this many tokens.")] = 0,
     peer: Annotated[bool, typer.Option("--peer", help="Also run transformers' generate, greedy.")] = False,
     device: Device = None,
     dtype: Dtype = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Tokens per second through LLM.generate, at batch 1."""
+    """Tokens per second through LLM.generate."""
     from tilewright.bench import decode as benchmark
     from tilewright.bench import machine
     from tilewright.engine.placement import choose_device
 
     models = model or (["135m", "1b"] if choose_device(device).type == "cuda" else ["135m"])
     results = [
-        benchmark.measure(name, device=device, dtype=dtype, tokens=tokens, peer=peer)
+        benchmark.measure(name, device=device, dtype=dtype, tokens=tokens, peer=peer, batch=batch, prefill=prefill)
         for name in progress(models, "Measuring")
     ]
     if as_json:
@@ -199,4 +214,4 @@ def decode(
         for result in results
     )
     columns = ("model", "dtype", *results[0]["tokens_per_second"], "share of bandwidth")
-    print_table(columns, rows, f"Tokens/s, {results[0]['device']}")
+    print_table(columns, rows, f"Tokens/s at batch {batch}, {results[0]['device']}")

@@ -1,63 +1,108 @@
+import json
+import sys
 import time
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilewright.cli import options, prompt_file
 from tilewright.cli.output import note
 from tilewright.engine.request import SamplingParams
+from tilewright.runtime.terminal import progress
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: the GPU, if there is one]")]
-Dtype = Annotated[str, typer.Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
+if TYPE_CHECKING:
+    from tilewright.engine.llm import LLM, Prompt
+
+Prompts = typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines; - is standard input. Prints JSON Lines.")
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to ask or, with --raw, to continue.")],
-    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
-    max_tokens: Annotated[int, typer.Option(help="The most new tokens.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token each time.")] = 0.0,
-    top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that add up to this.")] = 1.0,
-    min_p: Annotated[float, typer.Option(help="Drop tokens less likely than this share of the likeliest.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this text; may be repeated.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="What to ask or, with --raw, to continue.")] = None,
+    prompts: Annotated[str | None, Prompts] = None,
+    model: options.Model = options.DEFAULT_MODEL,
+    max_tokens: options.MaxTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
-    device: Device = None,
-    dtype: Dtype = "auto",
-    max_length: Annotated[int | None, typer.Option(help="The most tokens of prompt and answer together.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = "auto",
+    max_length: options.MaxLength = None,
+    cache_tokens: options.CacheTokens = None,
 ) -> None:
-    """Stream a model's answer to a prompt."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        seed=seed,
-        stop=stop or (),
-    )
-    if not prompt:
+    """Stream a model's answer to a prompt, or answer a file of them as one batch."""
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    params = options.sampling_params(max_tokens=max_tokens, seed=seed, stop=stop or (), **filters)
+    if (prompt is None) == (prompts is None):
+        raise ValueError("give either a prompt or --prompts FILE")
+    if prompt == "":
         raise ValueError("the prompt is empty")
-    if temperature == 0 and (top_k or top_p < 1 or min_p or seed is not None):
-        note("At temperature 0 nothing is sampled: set --temperature for --top-k, --top-p, --min-p and --seed to act.")
+    entries = [] if prompts is None else prompt_file.read(prompts, params)
     from tilewright.engine.llm import LLM
-    from tilewright.engine.tokenizer import NoChatTemplateError
 
-    with LLM(model, device=device, dtype=dtype, max_length=max_length) as llm:
+    with LLM(model, device=device, dtype=dtype, max_length=max_length, cache_tokens=cache_tokens) as llm:
+        if not raw and not llm.has_chat_template:
+            note(f"{model} has no chat template, so prompts are continued as with --raw")
+            raw = True
+
+        def encode(text: "Prompt") -> "Prompt":
+            return text if raw or not isinstance(text, str) else llm.encode_chat([{"role": "user", "content": text}])
+
+        if prompt is None:
+            _answer_all(llm, entries, encode)
+        else:
+            _stream(llm, encode(prompt), params)
+
+
+def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
+    stream = llm.stream(prompt, params)
+    start, first = time.perf_counter(), None
+    for piece in stream:
+        first = first or time.perf_counter()
+        print(piece, end="", flush=True)
+    end = time.perf_counter()
+    print(flush=True)
+    assert stream.completion is not None
+    tokens, first = len(stream.completion.token_ids), first or end
+    rate = f", then {(tokens - 1) / (end - first):,.1f} tokens/s" if tokens > 1 and end > first else ""
+    cut_short = "; cut off at the length limit" if stream.completion.finish_reason == "length" else ""
+    note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{cut_short}")
+
+
+def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[["Prompt"], "Prompt"]) -> None:
+    out = None if sys.stdout.isatty() else sys.stdout  # the bar takes over `sys.stdout`, to print above itself
+    start, tokens, failed = time.perf_counter(), 0, []
+    for record in progress(_records(llm, entries, encode), "Generating", len(entries)):
+        print(json.dumps(record), file=out, flush=True)
+        tokens += record.get("new_tokens", 0)
+        if "error" in record:
+            failed.append(record)
+    rate = tokens / (time.perf_counter() - start)
+    note(f"{len(entries) - len(failed):,} prompts answered on {llm.device}: {tokens:,} tokens, {rate:,.1f} tokens/s")
+    if failed:
+        raise ValueError(f"{len(failed):,} failed, such as line {failed[0]['line']}: {failed[0]['error']}")
+
+
+def _records(
+    llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[["Prompt"], "Prompt"]
+) -> Iterator[dict[str, Any]]:
+    ready: list[prompt_file.Entry] = []
+    for entry in entries:
         try:
-            stream = llm.stream(prompt if raw else llm.encode_chat([{"role": "user", "content": prompt}]), params)
-        except NoChatTemplateError as error:
-            note(f"{error}, so the prompt is continued as with --raw")
-            stream = llm.stream(prompt, params)
-
-        start, first = time.perf_counter(), None
-        for piece in stream:
-            first = first or time.perf_counter()
-            print(piece, end="", flush=True)
-        end = time.perf_counter()
-        print(flush=True)
-        assert stream.completion is not None
-        tokens, first = len(stream.completion.token_ids), first or end
-        rate = f", then {(tokens - 1) / (end - first):,.1f} tokens/s" if tokens > 1 and end > first else ""
-        cut_short = "; cut off at the length limit" if stream.completion.finish_reason == "length" else ""
-        note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{cut_short}")
+            if entry.error is not None:
+                raise entry.error
+            prompt = encode(entry.prompt) if entry.messages is None else llm.encode_chat(entry.messages)
+            ready.append(entry._replace(prompt=prompt))
+        except (ValueError, TypeError) as error:
+            yield {**entry.label, "error": str(error)}
+    for index, result in llm.as_completed([entry.prompt for entry in ready], [entry.params for entry in ready]):
+        if isinstance(result, Exception):
+            yield {**ready[index].label, "error": str(result)}
+            continue
+        answer = {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
+        scored = {} if result.logprobs is None else {"token_ids": result.token_ids, "logprobs": result.logprobs}
+        yield {**ready[index].label, **answer, **scored}

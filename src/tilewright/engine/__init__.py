@@ -1,1 +1,1 @@
-"""Turns prompts into text: requests, the paged cache, graph capture, sampling and detokenizing."""
+"""Turns prompts into text: requests, their scheduling over the paged cache, graph capture and detokenizing."""

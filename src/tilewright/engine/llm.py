@@ -1,51 +1,39 @@
 import contextlib
+import itertools
 import numbers
 import operator
 import os
-import threading
-from collections.abc import Generator, Iterator, Sequence
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import torch
 
 from tilewright.engine import placement
-from tilewright.engine.block_pool import BlockPool
-from tilewright.engine.detokenizer import Detokenizer
+from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.job import Job
+from tilewright.engine.loop import Loop
+from tilewright.engine.reader import Reader, Stream
 from tilewright.engine.request import Completion, SamplingParams, require_range
 from tilewright.engine.runner import Runner
-from tilewright.engine.sampler import Sampler
+from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.tokenizer import Messages, Tokenizer
 from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
 from tilewright.models.weights import Weights
+from tilewright.ops.sample.api import as_int64
 
 Prompt = str | Sequence[int]
-
-
-class Stream(Iterator[str]):
-    """Pieces of text as they are made. After the last one, `completion` holds the whole."""
-
-    def __init__(self, pieces: Generator[str, None, Completion]) -> None:
-        self.completion: Completion | None = None
-        self._pieces = pieces
-
-    def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.completion = self.completion or end.value
-            raise StopIteration from None
-
-    def close(self) -> None:
-        """Stops early, and gives the request's share of the cache back."""
-        self._pieces.close()
+Params = SamplingParams | Sequence[SamplingParams] | None
+LARGEST_BATCH = 4096
 
 
 class LLM:
-    """A Llama checkpoint, by Hugging Face name or folder, on tilewright's kernels.
+    """A checkpoint, by Hugging Face name or folder, on tilewright's kernels. All its open requests run as one batch.
 
-    `max_length` bounds a prompt plus its completion, and `cache_tokens` all open requests together.
+    `max_length` bounds a prompt plus its completion, and `cache_tokens` all running requests together. A step takes a
+    token from each of up to `max_batch` requests, and up to `prefill_chunk` tokens of prompts.
     `weights="random"` needs only config.json, for benchmarks.
     """
 
@@ -58,46 +46,66 @@ class LLM:
         max_length: int | None = None,
         cache_tokens: int | None = None,
         weights: Literal["checkpoint", "random"] = "checkpoint",
+        max_batch: int = 256,
+        prefill_chunk: int = 4096,
+        prefix_caching: bool = True,
     ) -> None:
         if weights not in ("checkpoint", "random"):
             raise ValueError(f"weights is {weights!r}; it must be 'checkpoint' or 'random'")
         for name, tokens in (("max_length", max_length), ("cache_tokens", cache_tokens)):
             if tokens is not None:
                 require_range(name, tokens, numbers.Integral, 2)
+        require_range("max_batch", max_batch, numbers.Integral, 1, LARGEST_BATCH)
+        require_range("prefill_chunk", prefill_chunk, numbers.Integral, 1)
         self.device = placement.choose_device(device)
         checkpoint = Checkpoint(model)
         config = read_config(checkpoint)
         architecture = describe(config)
         self.dtype = placement.choose_dtype(dtype, architecture)
-        self.max_length, pages = placement.fit_cache(architecture, self.dtype, self.device, max_length, cache_tokens)
+        self.max_length, pages = placement.fit_cache(
+            architecture, self.dtype, self.device, max_length, cache_tokens, max_batch
+        )
+        self.cache_tokens, self._max_batch = pages * PAGE_SIZE, int(max_batch)
         self._vocabulary = architecture.vocab_size
         self._tokenizer = Tokenizer(checkpoint, config)
-        self._pool = BlockPool(pages)
-        self._lock = threading.RLock()  # one step at a time; a dropped stream may be collected in the middle of one
+        self.has_chat_template = self._tokenizer.has_chat_template
 
-        with placement.memory_errors("loading the model"):
+        prefill_chunk = int(min(prefill_chunk, self.cache_tokens))
+        with placement.memory_errors("loading the model"), torch.inference_mode():
             tensors = Weights(architecture, self.dtype, self.device)
             if weights == "random":
                 tensors.randomize()
             else:
                 tensors.load(checkpoint)
             decoder = Decoder(architecture, tensors, self.max_length)
-            self._runner: Runner | None = Runner(decoder, pages, self.max_length)
+            runner = Runner(decoder, pages, self.max_length, self._max_batch, prefill_chunk)
+        self._loop = Loop(runner, Scheduler(pages, self._max_batch, prefill_chunk, prefix_caching))
+        self._release = weakref.finalize(self, _release, self._loop, self.device)
+        self._release.atexit = False
 
-    def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
-    ) -> list[Completion]:
+    def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """A completion for each prompt, in order. Each prompt is text or a list of token ids."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"params has {len(each)} entries; give one, or one for each of {len(prompts)} prompts")
-        # Every prompt is checked before the first one runs.
-        return [_finish(stream) for stream in list(map(self.stream, prompts, each))]
+        jobs = list(itertools.starmap(self._job, _paired(prompts, params)))  # all are checked before any runs
+        with contextlib.closing(self._run(jobs)) as results:
+            completions = {index: _or_raise(result) for index, result in results}
+        return [completions[index] for index in range(len(jobs))]
+
+    def as_completed(
+        self, prompts: str | Sequence[Prompt], params: Params = None
+    ) -> Generator[tuple[int, Completion | Exception], None, None]:
+        """Each prompt's index and its completion, as they finish. A request that fails gives its error instead."""
+
+        def job_or_error(prompt: Prompt, its_params: SamplingParams | None) -> Job | Exception:
+            try:
+                return self._job(prompt, its_params)
+            except (ValueError, TypeError) as error:
+                return error
+
+        return self._run(itertools.starmap(job_or_error, _paired(prompts, params)))
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
         """The assistant's answer to messages like `[{"role": "user", "content": "Hello"}]`."""
-        return _finish(self.stream(self.encode_chat(messages), params))
+        return self.generate([self.encode_chat(messages)], params)[0]
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The prompt that `chat` makes of the messages, for `stream` and `generate`."""
@@ -105,22 +113,26 @@ class LLM:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Pieces that join to `generate`'s text."""
-        if params is not None and not isinstance(params, SamplingParams):
-            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
-        return Stream(self._complete(self._token_ids(prompt), params or SamplingParams()))
+        return Stream(self._pieces(self._job(prompt, params)))
 
     def close(self) -> None:
-        """Frees the weights and the cache."""
-        with self._lock:
-            self._runner = None
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        """Frees the weights and the cache, as dropping the last reference does."""
+        self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
+        params, tokens = params or SamplingParams(), self._token_ids(prompt)
+        draws = params.seed is None and params.temperature > 0
+        seed = int(torch.randint(2**62, ())) if draws else as_int64(int(params.seed or 0))
+        limit = min(len(tokens) + int(params.max_tokens), self.max_length)
+        return Job(tokens, params, seed, limit, () if params.ignore_eos else self._tokenizer.stop_tokens)
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
@@ -136,48 +148,56 @@ class LLM:
                 raise ValueError(f"the prompt has token id {token}; the model's are from 0 to {self._vocabulary - 1}")
         return ids
 
-    def _complete(self, prompt: list[int], params: SamplingParams) -> Generator[str, None, Completion]:
-        detokenizer = Detokenizer(self._tokenizer.decode, prompt, params.stop)
-        sample = Sampler(params)
-        budget = min(params.max_tokens, self.max_length - len(prompt))
-        new: list[int] = []
-        logprobs: list[float] = []
-        pieces: list[str] = []
-        pages: list[int] = []
-        stopped = False
+    def _pieces(self, job: Job) -> Generator[str, None, Completion]:
+        reader = Reader(job, self._tokenizer.decode)
         try:
-            while not stopped and len(new) < budget:
-                with self._lock, torch.inference_mode():
-                    logits = self._next_logits(prompt, new, pages)
-                    new.append(sample(logits))
-                    if params.logprobs:
-                        logprobs.append(float(logits.float().log_softmax(0)[new[-1]]))
-                stopped = new[-1] in self._tokenizer.stop_tokens and not params.ignore_eos
-                piece = "" if stopped else detokenizer.add(new[-1])
-                stopped |= detokenizer.stopped
-                if piece:
-                    pieces.append(piece)
+            self._loop.submit(job)
+            while reader.result is None:
+                self._loop.run_until(reader.has_news)
+                if piece := reader.read():
                     yield piece
         finally:
-            with self._lock:
-                self._pool.release(pages)
-        if rest := detokenizer.finish():
-            yield rest
-        reason: Literal["stop", "length"] = "stop" if stopped or detokenizer.stopped else "length"
-        return Completion("".join(pieces) + rest, new, reason, logprobs if params.logprobs else None)
+            self._loop.cancel([job])
+        return _or_raise(reader.result)
 
-    def _next_logits(self, prompt: list[int], new: list[int], pages: list[int]) -> torch.Tensor:
-        if self._runner is None:
-            raise ValueError("this LLM is closed")
-        length = len(prompt) + len(new)
-        self._pool.grow(pages, length)
-        if new:
-            return self._runner.decode(new[-1], length - 1, pages)
-        with placement.memory_errors(f"reading a prompt of {length:,} tokens"):
-            logits = self._runner.prefill(prompt, pages)
-        if logits.isnan().any():  # checked only here, where one more wait for the GPU costs next to nothing
-            raise ValueError(f"the model's logits are NaN: its weights are damaged, or overflow {self.dtype}")
-        return logits
+    def _run(self, jobs: Iterable[Job | Exception]) -> Generator[tuple[int, Completion | Exception], None, None]:
+        """Submits only enough to keep the batch full, so that a step costs the same however many are to come."""
+        waiting = enumerate(jobs)
+        readers: dict[int, Reader] = {}
+        try:
+            while True:
+                for index, job in waiting if len(readers) < 2 * self._max_batch else ():
+                    if isinstance(job, Exception):
+                        yield index, job
+                        continue
+                    readers[index] = Reader(job, self._tokenizer.decode)
+                    self._loop.submit(job)
+                    if len(readers) == 2 * self._max_batch:
+                        break
+                if not readers:
+                    return
+                self._loop.run_until(lambda: any(map(Reader.has_news, readers.values())))
+                yield from _finished(readers)
+        finally:
+            self._loop.cancel(reader.job for reader in readers.values())
+
+
+def _finished(readers: dict[int, Reader]) -> Iterator[tuple[int, Completion | Exception]]:
+    """Reads all that is new, and takes out the readers that come to their end."""
+    for index, reader in list(readers.items()):
+        while reader.result is None and reader.has_news():
+            reader.read()
+        if reader.result is not None:
+            del readers[index]
+            yield index, reader.result
+
+
+def _paired(prompts: str | Sequence[Prompt], params: Params) -> list[tuple[Prompt, SamplingParams | None]]:
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    each = params if isinstance(params, Sequence) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise ValueError(f"params has {len(each)} entries; give one, or one for each of {len(prompts)} prompts")
+    return list(zip(prompts, each, strict=True))
 
 
 def _as_integers(prompt: Any) -> list[int]:
@@ -187,8 +207,13 @@ def _as_integers(prompt: Any) -> list[int]:
     raise TypeError(f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts")
 
 
-def _finish(stream: Stream) -> Completion:
-    for _ in stream:
-        pass
-    assert stream.completion is not None
-    return stream.completion
+def _or_raise(result: Completion | Exception) -> Completion:
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _release(loop: Loop, device: torch.device) -> None:
+    loop.close()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

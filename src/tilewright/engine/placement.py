@@ -15,6 +15,9 @@ from tilewright.runtime.device import gpu_of
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activations need the rest
+# By default the cache has room for many requests, but leaves most of the machine to others.
+BATCH_SHARE = 0.25
+BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
 
 
 def choose_device(requested: str | torch.device | None) -> torch.device:
@@ -54,7 +57,7 @@ def memory_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise MemoryError(f"the GPU ran out of memory while {doing}; lower max_length and cache_tokens") from None
+        raise MemoryError(f"the GPU ran out of memory while {doing}; lower cache_tokens or prefill_chunk") from None
 
 
 def fit_cache(
@@ -63,6 +66,7 @@ def fit_cache(
     device: torch.device,
     max_length: int | None,
     cache_tokens: int | None,
+    max_batch: int,
 ) -> tuple[int, int]:
     """(max_length, pages). What the caller leaves open is the model's whole context, or as much of it as fits."""
     longest = architecture.max_position_embeddings
@@ -75,7 +79,9 @@ def fit_cache(
     page_bytes = math.prod(cache_shape(architecture, 1, PAGE_SIZE)) * dtype.itemsize
     free = free_bytes(device)
     affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
-    tokens = cache_tokens or max_length or min(longest, affordable)
+    max_length = max_length or min(longest, cache_tokens or affordable)
+    for_a_batch = min(max_batch * max_length, BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
+    tokens = cache_tokens or max(max_length, for_a_batch)
     cache_bytes = pages_for(tokens) * page_bytes
     if weight_bytes + cache_bytes > free:
         where = gpu_of(device).name if device.type == "cuda" else "this machine"
@@ -84,4 +90,4 @@ def fit_cache(
             needs += f" and a cache of {tokens:,} tokens {cache_bytes / 1e9:,.2f} GB"
         advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model"
         raise MemoryError(f"{needs}, but {where} has {free / 1e9:,.2f} GB free; {advice}")
-    return max_length or min(longest, tokens), pages_for(tokens)
+    return max_length, pages_for(tokens)

@@ -29,6 +29,9 @@ class SamplingParams:
         require_range("min_p", self.min_p, numbers.Real, 0, 1)
         if self.seed is not None:
             require_range("seed", self.seed, numbers.Integral, -(2**63), 2**64 - 1)
+        for name in ("ignore_eos", "logprobs"):
+            if isinstance(getattr(self, name), str):  # "false" would be true
+                raise TypeError(f"{name} is {getattr(self, name)!r}; it must be True or False")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop is {self.stop!r}; it must be a string or a list of strings, none of them empty")

@@ -1,39 +1,107 @@
-"""Runs the decoder over the paged cache: a prompt eagerly, and each new token by replaying a CUDA graph."""
+"""Runs the decoder and the sampler over the paged cache: a small step as a CUDA graph, a large one eagerly."""
 
-from collections.abc import Sequence
+import functools
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
-from tilewright.models.decoder import Decoder, Step, cache_shape
+from tilewright.engine.inputs import Inputs, Shape, most_words
+from tilewright.engine.job import Job, Piece
+from tilewright.engine.loop import Results
+from tilewright.engine.placement import memory_errors
+from tilewright.models.decoder import Decoder, cache_shape
+from tilewright.ops.sample.api import SAMPLE
 from tilewright.runtime.graph import Recorder
+
+# A graph takes a prompt as lone tokens that share their pages, each of which reads all the keys before it. Within these
+# limits that is quicker than launching the kernels one by one.
+GRAPHED_TOKENS, GRAPHED_PROMPT_KEYS = 256, 65536
+NARROWEST_TABLE = 512 // PAGE_SIZE  # attention does not split so few keys; each wider table is four times the last
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, max_length: int) -> None:
+    def __init__(self, decoder: Decoder, pages: int, max_length: int, max_batch: int, prefill_chunk: int) -> None:
         self.decoder = decoder
-        self._cache = decoder.weights.norm.new_empty(cache_shape(decoder.architecture, pages, PAGE_SIZE))
-        self._device = self._cache.device
+        self.cache = decoder.weights.norm.new_empty(cache_shape(decoder.architecture, pages, PAGE_SIZE))
+        self.runs_ahead = self.cache.is_cuda
+        self._sample = SAMPLE.implementation(self.cache)
+        self._widest_table = pages_for(max_length)
+        self._most_rows = _graph_rows(max(max_batch, GRAPHED_TOKENS))
 
-        # A decode step reads everything from one tensor, so one copy feeds it: token, position, length, block table.
-        self._inputs = torch.zeros(3 + pages_for(max_length), dtype=torch.int32, device=self._device)
-        token, position, length, block_table = self._inputs[None].tensor_split([1, 2, 3], dim=1)
-        self._decode_step = Step(token, position, block_table, length[0])
-        self._graph = None
-        if self._cache.is_cuda:
-            self._graph, self._logits = Recorder(self._device).capture(lambda: decoder(self._decode_step, self._cache))
+        # The tokens last sampled, their scores, and then the inputs.
+        self._origin = 2 * self._most_rows
+        words = most_words(self._most_rows + prefill_chunk, self._most_rows, self._widest_table)
+        self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.cache.device)
+        self._rows: dict[Job, int] = {}
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        if self.runs_ahead:
+            self._recorder = Recorder(self.cache.device)
+            torch.cuda.synchronize(self.cache.device)
 
-    def prefill(self, tokens: Sequence[int], pages: Sequence[int]) -> torch.Tensor:
-        """The logits after a whole prompt."""
-        rows = (tokens, range(len(tokens)), pages)
-        ids, positions, block_table = (torch.tensor([row], dtype=torch.int32, device=self._device) for row in rows)
-        return self.decoder(Step(ids, positions, block_table, lengths=None), self._cache)[0]
+    def launch(self, pieces: list[Piece]) -> Results:
+        doing = f"computing {sum(piece.size for piece in pieces):,} tokens at once"
+        with torch.inference_mode(), self._one_stream(), memory_errors(doing):
+            inputs = self._send(pieces)
+            if inputs.shape.rows:
+                self._graph(inputs).replay()
+            else:
+                self._compute(inputs)
+            self._rows = inputs.rows
+            sampled = self._buffer[: self._origin].to("cpu", non_blocking=True)
+            done = torch.cuda.current_stream().record_event() if self.runs_ahead else None
+        return functools.partial(_results, inputs.rows, sampled, done)
 
-    def decode(self, token: int, position: int, pages: Sequence[int]) -> torch.Tensor:
-        """The logits after one more token. The next call may overwrite them."""
-        inputs = torch.tensor([token, position, position + 1, *pages], dtype=torch.int32)
-        self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
-        if self._graph is None:
-            return self.decoder(self._decode_step, self._cache)[0]
-        self._graph.replay()
-        return self._logits[0]
+    def _one_stream(self) -> AbstractContextManager[object]:
+        """Steps must run in order, whichever threads launch them."""
+        return torch.cuda.stream(torch.cuda.default_stream(self.cache.device)) if self.runs_ahead else nullcontext()
+
+    def _send(self, pieces: list[Piece]) -> Inputs:
+        tokens, pages = sum(piece.size for piece in pieces), NARROWEST_TABLE
+        while pages * PAGE_SIZE < max(piece.stop for piece in pieces):
+            pages *= 4
+        prompt_keys = sum((piece.size - 1) * piece.stop for piece in pieces)
+        graphed = self.runs_ahead and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS
+        logprobs = any(piece.job.params.logprobs for piece in pieces)
+        shape = Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs)
+        inputs = Inputs(pieces, shape, self._origin, self._rows)
+        words = inputs.words().pin_memory() if self.runs_ahead else inputs.words()
+        self._buffer[self._origin : self._origin + len(words)].copy_(words, non_blocking=True)
+        return inputs
+
+    def _graph(self, inputs: Inputs) -> torch.cuda.CUDAGraph:
+        if inputs.shape not in self._graphs:
+            previous = self._buffer[: self._origin].clone()  # which the rehearsal overwrites
+            self._graphs[inputs.shape], _ = self._recorder.capture(functools.partial(self._compute, inputs))
+            self._buffer[: self._origin] = previous
+        return self._graphs[inputs.shape]
+
+    def _compute(self, inputs: Inputs) -> None:
+        """A token's score is its log-probability if any is wanted, and else its logit: either shows a NaN."""
+        step, settings = inputs.read_from(self._buffer)
+        logits = self.decoder(step, self.cache)
+        tokens = self._sample(logits, *settings)
+        scores = logits.log_softmax(1, dtype=torch.float32) if inputs.shape.logprobs else logits
+        all_tokens, all_scores = _split(self._buffer[: self._origin])
+        all_tokens[: len(tokens)] = tokens
+        all_scores[: len(tokens), None] = scores.gather(1, tokens[:, None])
+
+
+def _graph_rows(tokens: int) -> int:
+    """Up to 1, 2, 4, 8, 16, and from there by halves and thirds: 24, 32, 48, 64."""
+    power = 1 << (tokens - 1).bit_length()
+    return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
+
+
+def _split(sampled: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, scores = sampled.chunk(2)
+    return tokens, scores.view(torch.float32)
+
+
+def _results(
+    rows: dict[Job, int], sampled: torch.Tensor, done: torch.cuda.Event | None
+) -> list[tuple[Job, int, float]]:
+    if done is not None:
+        done.synchronize()
+    tokens, scores = (part.tolist() for part in _split(sampled))
+    return [(job, tokens[row], scores[row]) for job, row in rows.items()]

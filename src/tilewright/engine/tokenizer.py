@@ -10,10 +10,6 @@ Messages = Sequence[Mapping[str, Any]]
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class NoChatTemplateError(ValueError):
-    pass
-
-
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
         self._name = checkpoint.name
@@ -26,6 +22,10 @@ class Tokenizer:
                     raise ValueError(f"{self._name} has eos_token_id {ids!r}; it must be an integer or a list of them")
                 self.stop_tokens.add(token)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._loaded is not None and self._loaded.chat_template)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         text.encode()  # names a lone surrogate, where the tokenizer would only say that it wants a string
         return self._required().encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -34,7 +34,7 @@ class Tokenizer:
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise ValueError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
         if not self._required().chat_template:
-            raise NoChatTemplateError(f"{self._name} has no chat template")
+            raise ValueError(f"{self._name} has no chat template")
         try:
             text = self._required().apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template is a program, and can raise anything

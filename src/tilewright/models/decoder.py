@@ -6,19 +6,25 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.models.architecture import Architecture
-from tilewright.models.weights import Layer, Weights
+from tilewright.models.weights import Weights
+from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.attention.call import Call
-from tilewright.ops.unchecked import UncheckedOps
+from tilewright.ops.linear.fused import FusedLinear
+from tilewright.ops.linear.fusion import Norm, Projection, Residual, Rotation, SwiGlu
 
 
 @dataclass(frozen=True)
 class Step:
-    """The tokens of one forward pass, and where they go in the paged cache."""
+    """The tokens of one forward pass. First come lone tokens, each of its own sequence; then chunks of prompts."""
 
-    tokens: torch.Tensor  # (batch, new)
-    positions: torch.Tensor  # (batch, new), consecutive
-    block_table: torch.Tensor  # (batch, pages)
-    lengths: torch.Tensor | None  # (batch,), the new tokens included; None when they are all that there is
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor  # where each goes in the paged cache; negative for none
+    block_table: torch.Tensor  # a row for each lone token, then for each chunk
+    lengths: torch.Tensor  # of the lone tokens' sequences, themselves included
+    query_bounds: torch.Tensor  # of the chunks, as `attention_varlen` takes them
+    key_bounds: torch.Tensor
+    wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
 
 
 def cache_shape(architecture: Architecture, pages: int, page_size: int) -> tuple[int, ...]:
@@ -29,36 +35,36 @@ def cache_shape(architecture: Architecture, pages: int, page_size: int) -> tuple
 class Decoder:
     def __init__(self, architecture: Architecture, weights: Weights, max_length: int) -> None:
         self.architecture, self.weights = architecture, weights
-        self._ops = UncheckedOps(weights.norm)
+        self._linear, self._attention = FusedLinear(weights.norm), ATTENTION.implementation(weights.norm)
         self._cos, self._sin = architecture.rotary.tables(max_length, weights.norm.device)
 
     def __call__(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
-        """The logits, (batch, vocabulary), of the token after each sequence's last."""
-        ops, eps = self._ops, self.architecture.rms_norm_eps
+        """The logits, (wanted, vocabulary), of the tokens that come next."""
+        linear, eps = self._linear, self.architecture.rms_norm_eps
         with torch._C._DisableAutocast():
-            # Each block's output is added to the residual stream by the norm that follows it.
-            update = F.embedding(step.tokens, self.weights.embedding)
-            stream = torch.zeros_like(update)
-            for layer, layer_cache in zip(self.weights.layers, cache, strict=True):
-                x, stream = ops.rms_norm(update, layer.attention_norm, eps, residual=stream)
-                update = self._attend(x, layer, layer_cache, step)
-                x, stream = ops.rms_norm(update, layer.mlp_norm, eps, residual=stream)
-                gate, up = ops.linear(x, *layer.gate_up).chunk(2, -1)
-                update = ops.linear(ops.swiglu(gate, up), *layer.down)
-            x, _ = ops.rms_norm(update[:, -1], self.weights.norm, eps, residual=stream[:, -1])
-            return ops.linear(x, self.weights.head, bias=None)
+            stream = F.embedding(step.tokens, self.weights.embedding)
+            for layer, window, (k, v) in zip(self.weights.layers, self.architecture.windows, cache, strict=True):
+                head_norms = [Norm(weight, eps) for weight in layer.head_norms]
+                rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, head_norms)
+                q = linear(stream, layer.qkv, Norm(layer.attention_norm, eps), then=rotation)
+                stream = linear(self._attend(q, k, v, step, window), layer.attention_out, then=Residual(stream))
+                hidden = linear(stream, layer.gate_up, Norm(layer.mlp_norm, eps), then=SwiGlu())
+                stream = linear(hidden, layer.down, then=Residual(stream))
+            if step.wanted is not None:
+                stream = stream.index_select(0, step.wanted)
+            return linear(stream, Projection(self.weights.head), Norm(self.weights.norm, eps))
 
-    def _attend(self, x: torch.Tensor, layer: Layer, cache: torch.Tensor, step: Step) -> torch.Tensor:
-        ops, heads, kv_heads = self._ops, self.architecture.num_attention_heads, self.architecture.num_key_value_heads
-        qkv = ops.linear(x, *layer.qkv).view(*x.shape[:2], -1, self.architecture.head_dim)
-        qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 2)
-        qk = ops.rope(qk, self._cos, self._sin, step.positions, interleaved=False)
-        q, k = qk.split_with_sizes([heads, kv_heads], 2)
-        k_cache, v_cache = cache.unbind()
-        ops.append_to_cache(k_cache, v_cache, k, v, step.positions[:, 0], step.block_table)
-        if step.lengths is None:
-            call = Call(q, k, v, right=0)
-        else:
-            call = Call(q, k_cache, v_cache, lengths=step.lengths, block_table=step.block_table, right=0)
-        (mixed,) = ops.attention(*call)
-        return ops.linear(mixed.flatten(2), *layer.attention_out)
+    def _attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, window: int | None
+    ) -> torch.Tensor:
+        """Lone tokens and chunks suit different kernels."""
+        q, lone = q.unflatten(1, (-1, self.architecture.head_dim)), len(step.lengths)
+        calls = []
+        if lone > 0:
+            calls.append(Call(q[:lone, None], k, v, lengths=step.lengths, block_table=step.block_table[:lone]))
+        if lone < len(q):
+            calls.append(
+                Call(q[None, lone:], k, v, step.query_bounds, step.key_bounds, block_table=step.block_table[lone:])
+            )
+        mixed = [self._attention(*call._replace(left=window, right=0))[0].flatten(0, 1) for call in calls]
+        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1)

@@ -2,25 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from tilewright.models.architecture import Architecture
 from tilewright.models.checkpoint import Checkpoint, open_weights
+from tilewright.ops.linear.fusion import Projection
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-class Projection(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: torch.Tensor
     qkv: Projection
+    head_norms: tuple[torch.Tensor, ...]  # of q and k, or none
     attention_out: Projection
     mlp_norm: torch.Tensor
     gate_up: Projection
@@ -63,13 +59,13 @@ class Weights:
                 part.copy_(saved)
                 missing.discard(name)
             else:
-                spare_head = saved.to(self.head)
+                spare_head = saved.to(self.head.dtype, copy=True)  # kept off the card, where it would be a second copy
         # A tied model may be saved under either name. If it has both and they differ, transformers unties them.
         if spare_head is not None and EMBEDDING in missing:
             self.embedding.copy_(spare_head)
             missing.remove(EMBEDDING)
-        elif spare_head is not None and not torch.equal(spare_head, self.embedding):
-            self.head = self.parts[HEAD] = spare_head.clone()
+        elif spare_head is not None and not _equal(spare_head, self.embedding):
+            self.head = self.parts[HEAD] = spare_head.to(self.embedding.device)
         if missing:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise ValueError(f"the weights of {checkpoint.name} lack {min(missing)}{others}")
@@ -87,12 +83,14 @@ class Weights:
         hidden, mlp = architecture.hidden_size, architecture.intermediate_size
         q = architecture.num_attention_heads * architecture.head_dim
         kv = architecture.num_key_value_heads * architecture.head_dim
-        in_attention = (f"{prefix}.self_attn", architecture.attention_bias)
+        attention = f"{prefix}.self_attn"
+        normed = "qk" if architecture.head_norms else ""
         in_mlp = (f"{prefix}.mlp", architecture.mlp_bias)
         return Layer(
             attention_norm=self._tensor(f"{prefix}.input_layernorm.weight", hidden),
-            qkv=self._projection(*in_attention, hidden, q_proj=q, k_proj=kv, v_proj=kv),
-            attention_out=self._projection(*in_attention, q, o_proj=hidden),
+            qkv=self._projection(attention, architecture.qkv_bias, hidden, q_proj=q, k_proj=kv, v_proj=kv),
+            head_norms=tuple(self._tensor(f"{attention}.{name}_norm.weight", architecture.head_dim) for name in normed),
+            attention_out=self._projection(attention, architecture.out_bias, q, o_proj=hidden),
             mlp_norm=self._tensor(f"{prefix}.post_attention_layernorm.weight", hidden),
             gate_up=self._projection(*in_mlp, hidden, gate_proj=mlp, up_proj=mlp),
             down=self._projection(*in_mlp, mlp, down_proj=hidden),
@@ -110,6 +108,10 @@ class Weights:
             return whole
 
         return Projection(stack("weight", width), stack("bias") if has_bias else None)
+
+
+def _equal(on_host: torch.Tensor, other: torch.Tensor) -> bool:
+    return all(torch.equal(a, b.cpu()) for a, b in zip(on_host.chunk(64), other.chunk(64), strict=True))
 
 
 def _saved_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, str, torch.Tensor]]:

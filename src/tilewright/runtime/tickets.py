@@ -1,16 +1,33 @@
 """Counters from which the blocks of a persistent grid draw their work. A kernel finds one at 0, and leaves it so."""
 
+import functools
+from typing import NamedTuple
+
 import torch
+from cuda.bindings import driver
 
-_by_stream: dict[tuple[int, int], torch.Tensor] = {}
+from tilewright.hardware.driver import check
+from tilewright.runtime.launch import DeviceContext
 
 
-def counter(device: torch.device) -> torch.Tensor:
+class Counter(NamedTuple):
+    address: int
+    memory: torch.Tensor | None = None  # to hold until the launch
+
+
+def counter(device: torch.device) -> Counter:
     """For a launch on the current stream, whose kernels run one after another and so can share it."""
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream, beside any other
-            return torch.zeros(1, dtype=torch.int32, device=device)
-    key = (device.index, torch._C._cuda_getCurrentRawStream(device.index))
-    if key not in _by_stream:
-        _by_stream[key] = torch.zeros(1, dtype=torch.int32, device=device)
-    return _by_stream[key]
+            memory = torch.zeros(1, dtype=torch.int32, device=device)
+            return Counter(memory.data_ptr(), memory)
+    return _of_stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@functools.cache
+def _of_stream(device: int, stream: int) -> Counter:
+    """Not torch's memory: while `torch.compile` warms up, that comes from a pool in which nothing may stay."""
+    with DeviceContext(device):
+        address = check(driver.cuMemAlloc(4), "allocating a counter")
+        check(driver.cuMemsetD32Async(address, 0, 1, stream), "clearing a counter")
+    return Counter(int(address))

@@ -14,7 +14,6 @@ from triton.runtime.cache import FileCacheManager
 
 from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.triton_view import View
 from tilewright.runtime.tuning import spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -82,19 +81,6 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch_to_l2(pointers: tl.tensor) -> None:
-    """Keeps memory busy while the previous kernel ends. Safe even if that kernel writes there: L2 is coherent."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def line_starts(tensor: View, width: tl.tensor, LINES: tl.constexpr) -> tl.tensor:
-    """A column in each of a row's first cache lines."""
-    per_line: tl.constexpr = 128 * 8 // tensor.base.dtype.element_ty.primitive_bitwidth
-    return tl.minimum(tl.arange(0, LINES) * per_line, width - 1)
 
 
 def _interpreted_range(start: Any, stop: Any, step: int) -> range:

@@ -8,8 +8,8 @@ from tilewright.ops.cache import layout
 
 SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor? query_bounds, Tensor? key_bounds, Tensor? lengths, Tensor? starts,"
-    " Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, Tensor? mask, float? scale, int? left, int? right,"
-    " float? softcap, SymInt? max_queries, SymInt? max_keys, bool return_lse, int[]? config) -> Tensor[]"
+    " Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, Tensor? mask, float? scale, SymInt? left,"
+    " SymInt? right, float? softcap, SymInt? max_queries, SymInt? max_keys, bool return_lse, int[]? config) -> Tensor[]"
 )
 TENSORS = 11  # the fields that are tensors come first
 
@@ -73,17 +73,23 @@ class Call(NamedTuple):
     @property
     def window(self) -> tuple[int, int]:
         """Both sides as numbers that fit a kernel's integers."""
-        left, right = self.capacity, self.q.shape[1]
-        return left if self.left is None else min(self.left, left), right if self.right is None else min(
-            self.right, right
-        )
+        left = self.capacity if self.left is None else min(self.left, self.capacity)
+        right = self.q.shape[1] if self.right is None else min(self.right, self.q.shape[1])
+        return left, right
+
+    @property
+    def most_queries(self) -> int:
+        """That one sequence may have, if none is empty."""
+        if self.max_queries is not None:
+            return min(self.max_queries, self.q.shape[1])
+        return max(self.q.shape[1] - self.sequences + 1, 1) if self.packed else self.q.shape[1]
 
     @property
     def likely_queries(self) -> int:
         """Of the sequences that take most of the time."""
-        if self.max_queries is not None:
-            return min(self.max_queries, self.q.shape[1])
-        return -(-self.q.shape[1] // max(self.sequences, 1)) if self.packed else self.q.shape[1]
+        if self.packed and self.max_queries is None:
+            return -(-self.q.shape[1] // max(self.sequences, 1))
+        return self.most_queries
 
     @property
     def likely_keys(self) -> int:

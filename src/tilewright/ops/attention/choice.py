@@ -40,8 +40,10 @@ def refusal(call: Call) -> str | None:
 def _drawback(call: Call) -> str | None:
     """Why they would be slower than the general one."""
     in_cache = call.lengths is not None or call.block_table is not None
-    if call.likely_queries <= FEW_QUERIES and (call.ragged or call.likely_keys > MANY_KEYS):
-        return f"would read K and V once for each head of q, to fill {call.likely_queries} rows of a tile"
+    if call.most_queries <= FEW_QUERIES and (call.ragged or call.likely_keys > MANY_KEYS):
+        return f"would read K and V once for each head of q, to fill {call.most_queries} rows of a tile"
+    if call.mask is not None and call.mask.shape[3] < call.capacity:
+        return "would need a copy of the mask with a column for each key"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
         if tensor.shape[3] % DIM_MULTIPLE:  # worth a padded copy, unless that is of a whole cache
             if in_cache:

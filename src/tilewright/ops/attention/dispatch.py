@@ -83,7 +83,8 @@ class Attention(Tunable):
         }
 
     def default(self, call: Call) -> Config:
-        return {"hopper": hopper, "mma": mma, "general": general}[choice.best_kernel(call)[0]].default_config(call)
+        best, _ = choice.best_kernel(call)
+        return next(kernel.default_config(call) for kernel in KERNELS.values() if best == kernel.NAME)
 
     def candidates(self, call: Call) -> list[Config]:
         best, _ = choice.best_kernel(call)
@@ -107,7 +108,7 @@ class Attention(Tunable):
             reasons = ["config pins it"]
         else:
             best, reason = choice.best_kernel(call)
-            reasons = [*[reason] * (best == kernel.NAME), self.origin(call)]
+            reasons = [reason, self.origin(call)] if best == kernel.NAME else [self.origin(call)]
         if (splits := kernel.split_count(call, config)) > 1:
             reasons.append(f"the queries alone would not fill the card, so the keys are split {splits} ways")
         if kernel is not general and (copied := fitting.copies(call)):

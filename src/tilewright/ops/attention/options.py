@@ -5,6 +5,7 @@ import torch
 from tilewright.ops import checks
 
 Window = tuple[int | None, int | None]
+_INTEGERS = (*checks.INTEGERS, torch.SymInt)
 
 
 def scale_and_window(
@@ -19,16 +20,16 @@ def scale_and_window(
         scale = float(scale)
     if softcap is not None:
         checks.require_number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+        if not 1e-30 <= softcap <= 1e30:
+            raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
         softcap = float(softcap)
     if window is None:
         return scale, None, 0 if causal else None, softcap
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
-    if not all(side is None or (isinstance(side, checks.INTEGERS) and side >= 0) for side in window):
+    if not all(side is None or (isinstance(side, _INTEGERS) and side >= 0) for side in window):
         raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
-    left, right = (None if side is None else int(side) for side in window)
+    left, right = (None if side is None else _plain(side) for side in window)
     return scale, left, 0 if causal else right, softcap
 
 
@@ -66,8 +67,13 @@ def score_tensors(
 
 
 def longest(name: str, value: int | None) -> int | None:
-    if value is not None and not isinstance(value, (*checks.INTEGERS, torch.SymInt)):
+    if value is not None and not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an int or None, not {type(value).__name__}")
     if value is not None and value < 0:
         raise ValueError(f"{name} is {value}; it must be at least 0")
-    return value if value is None or isinstance(value, (int, torch.SymInt)) else int(value)
+    return None if value is None else _plain(value)
+
+
+def _plain(count: int) -> int:
+    """As the operator takes it. `int` would fix a traced length at its present value."""
+    return min(count if isinstance(count, (int, torch.SymInt)) else int(count), 2**62)

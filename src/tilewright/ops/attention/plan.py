@@ -98,7 +98,7 @@ class Plan:
                 described.lse = outputs[1].data_ptr()
             if self._draws_tickets:
                 counter = tickets.counter(q.device)
-                described.tickets = counter.data_ptr()
+                described.tickets = counter.address
             if self._splits > 1:
                 workspace = merge.workspace(outputs[0], self._splits)
                 described.parts, described.statistics = (tensor.data_ptr() for tensor in workspace)

@@ -52,8 +52,10 @@ def _slots(call: Call) -> list[range]:
     checks.require_within(name, lengths, call.capacity, "the cache's capacity")
     if call.starts is None:
         return list(map(range, lengths))
-    checks.require_within("starts", call.starts.tolist(), call.capacity, "the cache's capacity")
-    return list(map(range, call.starts.tolist(), lengths))
+    starts = call.starts.tolist()
+    for start, length in zip(starts, lengths, strict=True):
+        checks.require_within("starts", [start], length, "the sequence's length")
+    return list(map(range, starts, lengths))
 
 
 def _spans(name: str, bounds: torch.Tensor, total: int) -> list[range]:

@@ -55,6 +55,7 @@ struct Scheduler {
 
   // The rows after the last bound count as one more sequence, which has no keys.
   TW_DEVICE int query_bound(int sequence) const {
+    if (sequence == 0) return 0;  // whatever is there, so that no row is left out
     if (sequence > problem.sequences) return problem.queries;
     return clamp(__ldg(problem.query_bounds + sequence), 0, problem.queries);
   }
@@ -89,7 +90,7 @@ struct Scheduler {
       const int start = __ldg(problem.key_bounds + sequence);
       const int end = __ldg(problem.key_bounds + min(sequence + 1, problem.sequences));
       tile.key_start = PAGE_SIZE ? 0 : start;
-      key_end = PAGE_SIZE ? end - start : end;
+      key_end = PAGE_SIZE ? int(u32(end) - u32(start)) : end;
       tile.sequence = min(sequence, problem.sequences - 1);
     } else if (RAGGED) {
       if (problem.starts) tile.key_start = __ldg(problem.starts + sequence);

@@ -73,7 +73,8 @@ struct OnlineSoftmax {
       weights[i / 8].pairs[i / 2 % 4] = Element::pack(first, second);
       added[r] = i < 2 * ROWS_PER_LANE ? first + second : added[r] + (first + second);
     }
-    if (__any_sync(ALL_LANES, added[0] + added[1] > LARGEST_WEIGHT)) return false;
+    // Written so that NaN fails too, since it would hide the size of the other row.
+    if (!__all_sync(ALL_LANES, added[0] + added[1] <= LARGEST_WEIGHT)) return false;
     sum[0] += added[0];
     sum[1] += added[1];
     return true;

@@ -47,7 +47,7 @@ def page_size(cache: torch.Tensor, block_table: torch.Tensor | None) -> int:
     """What a kernel is compiled for: 0 without a table, else a power of two."""
     if block_table is None:
         return 0
-    return cache.shape[1] if _is_power_of_two(cache.shape[1]) else WHOLE_ROW
+    return WHOLE_ROW if block_table.shape[1] == 1 else cache.shape[1]
 
 
 def capacity(cache: torch.Tensor, block_table: torch.Tensor | None) -> int:

@@ -1,11 +1,14 @@
-"""The GEMV: a program owns a few rows of the weight, and its lanes read along them 16 bytes at a time."""
+"""The GEMV: a program owns a few rows of the weight, and its lanes read along them 16 bytes at a time.
 
+The rows come in pairs, DISTANCE apart, since SwiGLU and RoPE each combine two features.
+"""
+
+import triton
 import triton.language as tl
 
-from tilewright.runtime.triton_kernel import follow_previous_kernel, line_starts, prefetch_to_l2, steps, triton_kernel
+from tilewright.ops.linear.rotation_kernel import Tables, look_up, turn_and_store
+from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of
-
-PREFETCHED_LINES = tl.constexpr(64)  # of each row; prefetching all of a long row measured slower
 
 
 @triton_kernel()
@@ -13,34 +16,88 @@ def gemv(
     x: Rows,
     weight: View,
     bias: View | None,
-    out: Rows,
+    out: tl.tensor,  # contiguous
     features: tl.tensor,
     width: tl.tensor,
+    norm: tl.tensor | None,
+    eps: float | None,
+    residual: tl.tensor | None,  # as `out`
+    rotation: Tables | None,
+    SWIGLU: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    SETTLED: tl.constexpr,  # no running kernel writes the weights, so they can be read before the wait
     TOKENS: tl.constexpr,
-    BLOCK_FEATURES: tl.constexpr,
+    PAIRS: tl.constexpr,
     STEP: tl.constexpr,
+    STEPS: tl.constexpr,
+    EVEN: tl.constexpr,  # the width is a whole number of steps
     OVERLAP: tl.constexpr,
 ) -> None:
-    token = tl.arange(0, TOKENS)[:, None, None]
-    feature = tl.program_id(0) * BLOCK_FEATURES + tl.arange(0, BLOCK_FEATURES)[None, :, None]
-    if OVERLAP:
-        columns = line_starts(weight, width, PREFETCHED_LINES)[None, None, :]
-        prefetch_to_l2(at(weight, (tl.minimum(feature, features - 1), columns)))
+    if EVEN:  # which spares the masks
+        width = STEPS * STEP
+    VECTOR: tl.constexpr = 128 // weight.base.dtype.element_ty.primitive_bitwidth
+    token, row = tl.arange(0, TOKENS)[:, None], tl.program_id(0) * 2 * PAIRS + tl.arange(0, 2 * PAIRS)[None, :]
+    feature = row // (2 * DISTANCE) * (2 * DISTANCE) + row // 2 % DISTANCE + row % 2 * DISTANCE
+    readable = tl.minimum(feature, features - 1)[:, :, None]
+    columns = tl.arange(0, STEP)[None, None, :]
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)[None, :]
+
+    if SETTLED:
+        first_weights = _load_weights(weight, readable, columns, width)
+    elif OVERLAP:
+        _prefetch_to_l2(weight, readable, width, STEP // (8 * VECTOR), 8 * VECTOR)
+    if rotation is not None:
+        turn = look_up(rotation, token, pair % DISTANCE, DISTANCE)
     follow_previous_kernel(OVERLAP)
+    if residual is not None:
+        stream = tl.load(residual + token * features + feature, feature < features)
 
-    products = tl.zeros([TOKENS, BLOCK_FEATURES, STEP], tl.float32)
-    for start in steps(0, width, STEP):
-        column = start + tl.arange(0, STEP)[None, None, :]
-        weights = tl.load(
-            at(weight, (feature, column)),
-            mask=(feature < features) & (column < width),
-            other=0.0,
-            eviction_policy="evict_first",  # read once, where x is read by every program
-        )
-        inputs = tl.load(row_of(x, token, (column,)), mask=column < width, other=0.0)
-        products += weights.to(tl.float32) * inputs.to(tl.float32)
+    products = tl.zeros([TOKENS, 2 * PAIRS, STEP // VECTOR], tl.float32)
+    squares = tl.zeros([TOKENS, 1, STEP // VECTOR], tl.float32)
+    for start in tl.static_range(0, STEPS * STEP, STEP):
+        column = start + columns
+        inputs = tl.load(row_of(x, token[:, :, None], (column,)), column < width, other=0.0).to(tl.float32)
+        weights = first_weights if SETTLED and start == 0 else _load_weights(weight, readable, column, width)
+        if norm is not None:
+            squares += _sum_in_lane(inputs * inputs, VECTOR)
+            inputs *= tl.load(norm + column, column < width, other=0.0).to(tl.float32)
+        products += _sum_in_lane(weights.to(tl.float32) * inputs, VECTOR)
 
-    sums = tl.sum(products, 2, keep_dims=True)
+    sums = tl.sum(products, 2)
+    if norm is not None:  # the row's scale comes out of the sum
+        sums *= tl.rsqrt(tl.sum(squares, 2) / width + eps)
     if bias is not None:
-        sums += tl.load(at(bias, (feature,)), mask=feature < features).to(tl.float32)
-    tl.store(row_of(out, token, (feature,)), sums, mask=feature < features)
+        sums += tl.load(at(bias, (feature,)), feature < features).to(tl.float32)
+    if residual is not None:
+        sums += stream.to(tl.float32)
+    if SWIGLU or rotation is not None:
+        first, second = sums.reshape(TOKENS, PAIRS, 2).split()
+        exists = 2 * pair < features
+        if SWIGLU:
+            tl.store(out + token * DISTANCE + pair, first * tl.sigmoid(first) * second, exists)
+        else:
+            head_start = pair // DISTANCE * (2 * DISTANCE)
+            turn_and_store(rotation, turn, out, token, head_start, pair % DISTANCE, exists, first, second, DISTANCE)
+    else:
+        tl.store(out + token.to(tl.int64) * features + feature, sums, feature < features)
+
+
+@triton.jit
+def _sum_in_lane(terms: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """One accumulator for each load, not for each element, which leaves registers for more programs."""
+    return tl.sum(terms.reshape(terms.shape[0], terms.shape[1], terms.shape[2] // VECTOR, VECTOR), 3)
+
+
+@triton.jit
+def _load_weights(weight: View, feature: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """They are read once, where x is read by every program."""
+    return tl.load(at(weight, (feature, column)), column < width, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _prefetch_to_l2(
+    weight: View, feature: tl.tensor, width: tl.tensor, LINES: tl.constexpr, PER_LINE: tl.constexpr
+) -> None:
+    """Keeps memory busy while the previous kernel ends. Safe even if that kernel writes the weight: L2 is coherent."""
+    lines = at(weight, (feature, tl.minimum(tl.arange(0, LINES)[None, None, :] * PER_LINE, width - 1)))
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

@@ -19,6 +19,7 @@ NAME = "general"
 SOURCES = [Path(kernel.__file__), Path(merge.__file__)]
 MOST_SPLITS = 64
 FEWEST_KEYS_PER_SPLIT = 128
+MOST_KEYS_UNSPLIT = 512  # a merge would take longer than the split saves
 SMALLEST_DOT = 16
 
 
@@ -53,11 +54,12 @@ def misfit(call: Call, config: GeneralConfig) -> str | None:
 
 def split_count(call: Call, config: GeneralConfig) -> int:
     """The lengths are on the GPU, so this goes by the capacity; the kernel shares out the keys that there are."""
+    keys = call.likely_keys
     return planner.split_count(
         gpu_of(call.q.device),
         blocks=max(call.likely_tiles(_block_m(call), call.group) * call.k.shape[2], 1),
         blocks_per_sm=config.programs_per_sm,
-        most=min(call.likely_keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS),
+        most=min(keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS) if keys > MOST_KEYS_UNSPLIT else 1,
         reserved_sms=reserved_sms(),
     )
 

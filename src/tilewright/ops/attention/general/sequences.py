@@ -50,8 +50,9 @@ def packed_queries(
 
 @triton.jit
 def _bound(bounds: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """The rows after the last bound count as one more sequence, which has no keys."""
-    return _clamped(tl.load(bounds + sequence, sequence <= sequences, other=total), 0, total)
+    """The rows after the last bound count as one more sequence, which has no keys. The first bound counts as 0."""
+    bound = tl.load(bounds + sequence, sequence <= sequences, other=total)
+    return tl.where(sequence == 0, 0, _clamped(bound, 0, total))
 
 
 @triton.jit

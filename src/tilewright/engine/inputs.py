@@ -1,0 +1,119 @@
+"""All that the GPU is told about a step, as one array of 32-bit words, so that one copy carries it."""
+
+import itertools
+from array import array
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.job import Job, Piece
+from tilewright.models.decoder import Step
+from tilewright.ops.sample.call import HOTTEST, Call
+
+WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
+_DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
+_SETTINGS = {"seeds": "q", "offsets": "i", "temperatures": "f", "top_ks": "i", "top_ps": "f", "min_ps": "f"}
+_INTEGERS = (
+    "tokens",
+    "sources",
+    "positions",
+    "slots",
+    "block_table",
+    "lengths",
+    "query_bounds",
+    "key_bounds",
+    "wanted",
+)
+_GREEDY = (0, 0, 0.0, 0, 1.0, 0.0)
+
+
+class Shape(NamedTuple):
+    """What a CUDA graph is captured for."""
+
+    rows: int | None  # if given, every token is a lone one and is sampled from, and spare rows make up this many
+    pages: int  # the width of the block table
+    logprobs: bool
+
+
+def most_words(tokens: int, sequences: int, pages: int) -> int:
+    return 4 * tokens + (pages + 11) * (sequences + 1) + (len(_INTEGERS) + len(_SETTINGS)) * ALIGNMENT // WORD
+
+
+class Inputs:
+    """They are copied to word `origin` of a buffer that begins with the tokens that the step before sampled.
+
+    A token is named by its `source`, a word of that buffer, so the host need not know it yet.
+    """
+
+    def __init__(self, pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> None:
+        self.shape, self._origin, self._previous = shape, origin, previous
+        self.rows: dict[Job, int] = {}  # among the tokens sampled
+        self._fields = {name: array(code) for name, code in (dict.fromkeys(_INTEGERS, "i") | _SETTINGS).items()}
+        lone = [piece for piece in pieces if piece.size == 1 or shape.rows]
+        chunks = [piece for piece in pieces if piece.size > 1 and not shape.rows]
+        for piece in lone:
+            self._add(piece, sequences=piece.size)
+            self._fields["lengths"].extend(range(piece.start + 1, piece.stop + 1))
+        for piece in chunks:
+            self._add(piece, sequences=1)
+        self._fields["query_bounds"].extend(itertools.accumulate((piece.size for piece in chunks), initial=0))
+        self._fields["key_bounds"].extend(itertools.accumulate((piece.stop for piece in chunks), initial=0))
+        if shape.rows:
+            self._add_spare_rows(shape.rows - len(self._fields["tokens"]))
+
+    def words(self) -> torch.Tensor:
+        parts = (field.tobytes().ljust(_padded_bytes(field), b"\0") for field in self._fields.values())
+        return torch.frombuffer(bytearray().join(parts), dtype=torch.int32)
+
+    def read_from(self, buffer: torch.Tensor) -> tuple[Step, tuple[torch.Tensor, ...]]:
+        """The decoder's step, and the tensors of the sampler's `Call` after its logits."""
+        views, start = {}, self._origin
+        for name, field in self._fields.items():
+            views[name] = buffer[start : start + len(field) * field.itemsize // WORD].view(_DTYPES[field.typecode])
+            start += _padded_bytes(field) // WORD
+        step = Step(
+            buffer.index_select(0, views["sources"]),
+            *(views["positions"], views["slots"], views["block_table"].view(-1, self.shape.pages)),
+            *(views["lengths"], views["query_bounds"], views["key_bounds"]),
+            wanted=None if self.shape.rows else views["wanted"],
+        )
+        return step, tuple(views[name] for name in Call._fields if name in _SETTINGS)
+
+    def _add(self, piece: Piece, sequences: int) -> None:
+        fields, job, first = self._fields, piece.job, len(self._fields["tokens"])
+        fields["tokens"].extend(job.tokens[piece.start : piece.stop])
+        fields["sources"].extend(range(self._origin + first, self._origin + len(fields["tokens"])))
+        if piece.stop > len(job.tokens):
+            fields["tokens"].append(0)
+            fields["sources"].append(self._previous[job])
+        positions = range(piece.start, piece.stop)
+        fields["positions"].extend(positions)
+        fields["slots"].extend([job.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions])
+        table_row = job.pages[: self.shape.pages].tobytes().ljust(self.shape.pages * WORD, b"\0")
+        fields["block_table"].frombytes(table_row * sequences)
+
+        if self.shape.rows:
+            self._add_settings(_GREEDY, piece.size - piece.samples)
+        elif piece.samples:
+            fields["wanted"].append(first + piece.size - 1)
+        if piece.samples:
+            self.rows[job], params = len(fields["seeds"]), job.params
+            filters = min(params.temperature, HOTTEST), min(params.top_k, 2**31 - 1), params.top_p, params.min_p
+            self._add_settings((job.seed, piece.stop - job.prompt_length, *filters), 1)
+
+    def _add_settings(self, values: tuple[float, ...], rows: int) -> None:
+        for name, value in zip(_SETTINGS, values, strict=True):
+            self._fields[name].extend([value] * rows)  # type: ignore[list-item]
+
+    def _add_spare_rows(self, count: int) -> None:
+        """They see no key and write none."""
+        for name, value in {"tokens": 0, "sources": self._origin, "positions": 0, "slots": -1, "lengths": 0}.items():
+            self._fields[name].extend([value] * count)
+        self._fields["block_table"].frombytes(bytes(count * self.shape.pages * WORD))
+        self._add_settings(_GREEDY, count)
+
+
+def _padded_bytes(field: "array[int]") -> int:
+    return -(-len(field) * field.itemsize // ALIGNMENT) * ALIGNMENT

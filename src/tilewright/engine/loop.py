@@ -1,0 +1,84 @@
+"""Steps the model for whichever thread is waiting on it, so that all the open requests share each step."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from tilewright.engine.job import Job, Piece
+from tilewright.engine.scheduler import Scheduler
+
+Results = Callable[[], Iterable[tuple[Job, int, float]]]  # waits, then gives each sampled token with its score
+
+
+class Model(Protocol):
+    runs_ahead: bool  # whether `launch` returns before the work is done
+
+    def launch(self, pieces: list[Piece]) -> Results: ...
+
+
+class Loop:
+    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+        self.model: Model | None = model
+        self.scheduler = scheduler
+        self._lock = threading.Lock()
+        self._in_flight: Results | None = None
+        self._interrupted = False
+
+    def submit(self, job: Job) -> None:
+        self.scheduler.jobs.append(job)
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            job.cancelled = True
+        if not self._lock.locked():  # a dropped stream may be collected in the middle of a step; the next one sweeps
+            with self._lock:
+                self._guarded(self.scheduler.sweep)
+
+    def run_until(self, has_news: Callable[[], bool]) -> None:
+        while not has_news():
+            with self._lock:
+                if not has_news():
+                    self._guarded(self._step)
+
+    def close(self) -> None:
+        with self._lock:
+            self.model = self._in_flight = None
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """Ctrl-C can stop the work between any two lines, which leaves the flag set."""
+        if self._interrupted:
+            self._start_over()
+        self._interrupted = True
+        work()
+        self._interrupted = False
+
+    def _start_over(self) -> None:
+        self._in_flight = None
+        self.scheduler.start_over()
+
+    def _step(self) -> None:
+        """Launches a step before it reads the tokens of the one before, so that the GPU never waits for the host."""
+        if self.model is None:
+            raise ValueError("this LLM is closed")
+        pieces = self.scheduler.plan()
+        try:
+            launched = self.model.launch(pieces) if pieces else None
+        except Exception as error:  # most likely memory, which the longest piece asked most of; the others try again
+            max(pieces, key=lambda piece: piece.size).job.error = error
+            return self._start_over()
+        finished, self._in_flight = (self._in_flight, launched) if self.model.runs_ahead else (launched, None)
+        for job, token, score in finished() if finished else ():
+            _accept(job, token, score)
+
+
+def _accept(job: Job, token: int, score: float) -> None:
+    job.awaited -= 1
+    if job.is_over:
+        return
+    if math.isnan(score):
+        job.error = ValueError("the model's logits are NaN: its weights are damaged, or overflow their dtype")
+        return
+    if job.params.logprobs:
+        job.logprobs[len(job.tokens)] = score
+    job.tokens.append(token)

@@ -1,0 +1,64 @@
+"""The caller's side of a job: its tokens as text, piece by piece, and in the end as a `Completion`."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from tilewright.engine.detokenizer import Detokenizer
+from tilewright.engine.job import Job
+from tilewright.engine.request import Completion
+
+
+class Reader:
+    """The job may be any number of tokens ahead, even past a stop string; the result is the same."""
+
+    def __init__(self, job: Job, decode: Callable[[Sequence[int]], str]) -> None:
+        self.job = job
+        self.result: Completion | Exception | None = None
+        self._detokenizer = Detokenizer(decode, job.tokens, job.params.stop)
+        self._read = job.prompt_length
+        self._pieces: list[str] = []
+
+    def has_news(self) -> bool:
+        return self._read < len(self.job.tokens) or self.job.error is not None
+
+    def read(self) -> str:
+        """The text of one more token, which may be none yet. After the last, `result` is set."""
+        job = self.job
+        if self._read == len(job.tokens):
+            self.result = job.error
+            return ""
+        token = job.tokens[self._read]
+        self._read += 1
+        stopped = token in job.stop_tokens
+        piece = "" if stopped else self._detokenizer.add(token)
+        if not (stopped or self._detokenizer.stopped or self._read == job.limit):
+            self._pieces.append(piece)
+            return piece
+        job.cancelled = True
+        piece += self._detokenizer.finish()
+        new = range(job.prompt_length, self._read)
+        self.result = Completion(
+            "".join(self._pieces) + piece,
+            job.tokens[new.start : new.stop],
+            "stop" if stopped or self._detokenizer.stopped else "length",
+            [job.logprobs[position] for position in new] if job.params.logprobs else None,
+        )
+        return piece
+
+
+class Stream(Iterator[str]):
+    """Pieces of text as they are made. After the last one, `completion` holds the whole."""
+
+    def __init__(self, pieces: Generator[str, None, Completion]) -> None:
+        self.completion: Completion | None = None
+        self._pieces = pieces
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.completion = self.completion or end.value
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Stops early, and gives the request's share of the cache back."""
+        self._pieces.close()

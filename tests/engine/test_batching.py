@@ -1,0 +1,134 @@
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tilewright as tw
+import tiny_models
+from tilewright.models.decoder import Decoder
+
+GREEDY = tw.SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+
+
+def assert_no_page_leaked(llm):
+    pool = llm._loop.scheduler.pool
+    assert pool.free_pages == pool.pages
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+def test_ragged_requests_through_a_cache_far_too_small(tmp_path, fast_device, family):
+    model = tiny_models.save(tmp_path, family=family, **{"sliding_window": 20} if family == "mistral" else {})
+    draw = random.Random(0)
+    stem = draw.choices(range(256), k=90)
+    count = {"cuda": 1000, "cpu": 80}[fast_device] if family == "llama" else 40
+    prompts = [stem[: draw.randrange(90)] + draw.choices(range(256), k=draw.randint(1, 40)) for _ in range(count)]
+    params = [replace(GREEDY, max_tokens=draw.randint(1, 24), logprobs=True) for _ in prompts]
+    llm = tw.LLM(tmp_path, device=fast_device, max_length=160, cache_tokens=512, prefill_chunk=300)
+    for prompt, wanted, completion in zip(prompts, params, llm.generate(prompts, params), strict=True):
+        assert len(completion.token_ids) == wanted.max_tokens
+        theirs = tiny_models.their_logits(model, prompt + completion.token_ids[:-1], len(prompt)).log_softmax(-1)
+        chosen = theirs[range(wanted.max_tokens), completion.token_ids]
+        assert completion.logprobs == pytest.approx(chosen.tolist(), abs=1e-4)
+        assert (chosen >= theirs.amax(-1) - 1e-4).all()
+    assert_no_page_leaked(llm)
+
+
+def test_chunks_beside_lone_tokens_on_the_kernels(tmp_path, kernel_device):
+    tiny_models.save(tmp_path, num_hidden_layers=1)
+    prompts, params = [[1, 2], list(range(3, 14))], replace(GREEDY, max_tokens=3)
+    found = tw.LLM(tmp_path, device=kernel_device, prefill_chunk=5).generate(prompts, params)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        assert found == tw.LLM(tmp_path, device="cpu").generate(prompts, params)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_long_contexts_in_half_precision(tmp_path, family):
+    model = tiny_models.save(tmp_path, family=family, max_position_embeddings=4000).cuda()
+    prompts = [torch.randint(256, (length,)).tolist() for length in (3, 505, 2040, 700)]
+    llm = tw.LLM(tmp_path, dtype="float16", prefill_chunk=600)
+    completions = llm.generate(prompts, replace(GREEDY, max_tokens=20, logprobs=True))
+    errors = {"ours": [], "theirs": []}
+    for prompt, completion in zip(prompts, completions, strict=True):
+        tokens, chosen = prompt + completion.token_ids[:-1], (range(20), completion.token_ids)
+        truth, theirs = (
+            tiny_models.their_logits(type(model).from_pretrained(tmp_path, dtype=dtype).cuda(), tokens, len(prompt))
+            .float()
+            .log_softmax(-1)[chosen]
+            for dtype in (torch.float32, torch.float16)
+        )
+        errors["ours"].append((torch.tensor(completion.logprobs) - truth).abs().max())
+        errors["theirs"].append((theirs - truth).abs().max())
+    assert max(errors["ours"]) <= 2 * max(errors["theirs"])
+
+
+def test_a_seed_draws_the_same_whatever_shares_its_batch(tmp_path, fast_device):
+    tiny_models.save(tmp_path)
+    seeded = tw.SamplingParams(max_tokens=40, top_k=50, top_p=0.9, seed=2**64 - 1, ignore_eos=True)
+    (expected,) = tw.LLM(tmp_path, device="cpu").generate("seeded", seeded)
+    crowded = tw.LLM(tmp_path, device=fast_device, max_length=64, cache_tokens=128, prefill_chunk=4)
+    others = [replace(seeded, seed=None), replace(GREEDY, max_tokens=50), replace(seeded, temperature=3)]
+    assert crowded.generate(["a", "b", "c", "seeded"], [*others, seeded])[3] == expected
+
+
+def test_threads_share_their_steps(tmp_path, fast_device):
+    tiny_models.save(tmp_path)
+    llm = tw.LLM(tmp_path, device=fast_device)
+    runner, sizes = llm._loop.model, []
+    launch = runner.launch
+    runner.launch = lambda pieces: (sizes.append(len(pieces)), launch(pieces))[1]
+    params = replace(GREEDY, max_tokens=100)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda prompt: llm.generate(prompt, params)[0], "abcd"))
+    assert max(sizes) > 1
+    assert found == llm.generate(list("abcd"), params)
+
+
+def test_a_bad_request_fails_alone(tmp_path, fast_device):
+    model = tiny_models.save(tmp_path)
+    model.model.embed_tokens.weight[255] = torch.nan
+    model.lm_head.weight[255] = 0
+    model.save_pretrained(tmp_path)
+    llm = tw.LLM(tmp_path, device=fast_device, max_length=64, cache_tokens=64, max_batch=2)
+    prompts = [[1, 2], [3, 255, 4], [], [1] * 70, [999], [5] * 30]
+    results = dict(llm.as_completed(prompts, GREEDY))
+    assert [results[0], results[5]] == llm.generate([prompts[0], prompts[5]], GREEDY)
+    causes = ["logits are NaN", "is empty", "too long", "token id 999"]
+    assert all(cause in str(results[i]) for i, cause in enumerate(causes, 1))
+    assert_no_page_leaked(llm)
+
+
+def test_ctrl_c_leaves_the_engine_and_other_streams_usable(tmp_path, fast_device, monkeypatch):
+    tiny_models.save(tmp_path)
+    llm = tw.LLM(tmp_path, device=fast_device)
+    (expected,) = llm.generate("a", GREEDY)
+    bystander = llm.stream("a", GREEDY)
+    first = next(bystander)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Decoder, "_attend", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        llm.generate(["b" * 290, "c"], GREEDY)
+    assert first + "".join(bystander) == expected.text
+    assert llm.generate("a", GREEDY) == [expected]
+    assert_no_page_leaked(llm)
+
+
+@pytest.mark.gpu
+def test_loading_takes_little_beyond_the_weights_and_dropping_frees_it_all(tmp_path):
+    shape = {"vocab_size": 32000, "hidden_size": 512, "max_position_embeddings": 1024}
+    model = tiny_models.save(tmp_path, tokenizer=False, **shape)
+    model.lm_head.weight.copy_(model.model.embed_tokens.weight)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"tie_word_embeddings": True}))
+    tw.LLM(tmp_path, dtype="bfloat16").generate([[1] * 300, [2] * 9], GREEDY)  # cuBLAS keeps its workspaces
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    llm = tw.LLM(tmp_path, dtype="bfloat16", cache_tokens=1024)
+    runner = llm._loop.model
+    assert torch.cuda.max_memory_allocated() - before - runner.cache.nbytes <= 1.1 * runner.decoder.weights.nbytes
+    llm.generate([[1] * 300, [2] * 9], GREEDY)
+    del llm, runner
+    assert torch.cuda.memory_allocated() == before
