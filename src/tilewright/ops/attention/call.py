@@ -6,16 +6,17 @@ import torch
 
 from tilewright.ops.cache import layout
 
-SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? query_bounds, Tensor? key_bounds, Tensor? lengths, Tensor? starts,"
-    " Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, Tensor? mask, float? scale, SymInt? left,"
-    " SymInt? right, float? softcap, SymInt? max_queries, SymInt? max_keys, bool return_lse, int[]? config) -> Tensor[]"
+ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? query_bounds, Tensor? key_bounds, Tensor? lengths, Tensor? starts,"
+    " Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, Tensor? mask, Tensor? seed, float? scale, SymInt? left,"
+    " SymInt? right, float? softcap, float dropout, SymInt? max_queries, SymInt? max_keys, bool return_lse,"
+    " int[]? config"
 )
-TENSORS = 11  # the fields that are tensors come first
+TENSORS = 12  # the fields that are tensors come first
 
 
 class Call(NamedTuple):
-    """The arguments of `SCHEMA`. Sequences packed end to end are a batch of one, cut up by their bounds."""
+    """An operator's `ARGUMENTS`. Sequences packed end to end are a batch of one, cut up by their bounds."""
 
     q: torch.Tensor
     k: torch.Tensor
@@ -28,10 +29,12 @@ class Call(NamedTuple):
     alibi_slopes: torch.Tensor | None = None  # (sequences or 1, heads)
     sinks: torch.Tensor | None = None
     mask: torch.Tensor | None = None  # four axes, each whole or of size 1
+    seed: torch.Tensor | None = None  # one int64, given with any dropout
     scale: float | None = None
     left: int | None = None
     right: int | None = None  # causal is a window whose right side is 0
     softcap: float | None = None
+    dropout: float = 0.0
     max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
     max_keys: int | None = None
     return_lse: bool = False

@@ -9,12 +9,9 @@ _INTEGERS = (*checks.INTEGERS, torch.SymInt)
 
 
 def scale_and_window(
-    causal: bool, scale: float | None, window: Window | None, softcap: float | None, dropout: float
+    causal: bool, scale: float | None, window: Window | None, softcap: float | None
 ) -> tuple[float | None, int | None, int | None, float | None]:
     """(scale, left, right, softcap)."""
-    if dropout != 0:
-        checks.require_number("dropout", dropout, minimum=0)
-        raise NotImplementedError(f"dropout is {dropout}; attention is for inference, so it must be 0")
     if scale is not None:
         checks.require_number("scale", scale)
         scale = float(scale)
@@ -31,6 +28,14 @@ def scale_and_window(
         raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
     left, right = (None if side is None else _plain(side) for side in window)
     return scale, left, 0 if causal else right, softcap
+
+
+def seed_and_dropout(q: torch.Tensor, dropout: float) -> tuple[torch.Tensor | None, float]:
+    """The seed is drawn on q's device, so checkpointing restores it and each replay of a CUDA graph draws anew."""
+    checks.require_number("dropout", dropout)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
+    return torch.randint(2**62, (1,), device=q.device) if dropout else None, float(dropout)
 
 
 def score_tensors(
