@@ -24,7 +24,7 @@ class BackwardConfig(NamedTuple):
 HOPPER = {
     64: BackwardConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: BackwardConfig(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    256: BackwardConfig(Tiles(128, 32, 8, 2), Tiles(32, 32, 8, 2)),
+    256: BackwardConfig(Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 2)),
 }
 OTHER_CARDS = {
     64: BackwardConfig(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),

@@ -7,6 +7,7 @@ import torch
 from tilewright.ops.attention.backward import launcher as general
 from tilewright.ops.attention.backward import problem
 from tilewright.ops.attention.backward.problem import Backward
+from tilewright.ops.attention.hopper_backward import launcher as hopper
 from tilewright.runtime.descriptor import ALIGNMENT
 
 
@@ -21,8 +22,6 @@ def gradients(*arguments: Any) -> list[torch.Tensor]:
     d_lse = None if backward.d_lse is None else _plain(backward.d_lse)
     given = call, _plain(backward.out), _plain(backward.lse), _plain(backward.d_out), d_lse
     if _suits_hopper(backward):
-        from tilewright.ops.attention.hopper_backward import launcher as hopper
-
         return problem.results(backward, list(hopper.run(*given)), None)
     return problem.results(backward, general.run(*given, d_scores=d_scores), d_scores)
 
@@ -32,8 +31,6 @@ def _suits_hopper(backward: Backward) -> bool:
     deterministic = backward.deterministic or torch.are_deterministic_algorithms_enabled()
     if deterministic or backward.wants_mask or not backward.out.is_cuda:
         return False
-    from tilewright.ops.attention.hopper_backward import launcher as hopper
-
     return hopper.refusal(backward.call) is None
 
 
