@@ -27,7 +27,7 @@ def answer(llm, *turns, params=GREEDY):
 def answer_file(folder, name, content):
     (folder / name).write_bytes(content)
     result = run("generate", "--prompts", folder / name, "--model", folder, "--max-tokens", 6)
-    return result, sorted(map(json.loads, result.out.splitlines()), key=lambda record: record["line"])
+    return result, sorted(map(json.loads, result.out.split("\n")[:-1]), key=lambda record: record["line"])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_file_of_prompts_as_people_save_it(llm, tmp_path, name, content):
 
 def test_each_line_has_its_own_settings_and_fails_alone(llm, tmp_path):
     lines = [
-        {"id": "a", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": None},
+        {"id": "a", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9.0, "seed": float("nan")},
         {"prompt": "x" * 400},
         {"prompt": "Hi", "max_token": 3},
         {"prompt": "Hi", "top_p": 2},
@@ -65,10 +65,17 @@ def test_each_line_has_its_own_settings_and_fails_alone(llm, tmp_path):
     assert "5 failed" in result.err
 
 
+def test_a_broken_first_line_does_not_turn_json_into_prompts(llm, tmp_path):
+    result, records = answer_file(tmp_path, "p.txt", '{"prompt": "a",}\n{"prompt": "é"}'.encode())
+    assert "not valid JSON" in records[0]["error"]
+    assert records[1]["text"] == answer(llm, "é")
+    assert '"é"' in result.out
+
+
 def test_results_come_as_they_finish(llm, tmp_path):
     lines = "\n".join(json.dumps({"prompt": "a", "max_tokens": n, "ignore_eos": True}) for n in (9, 1, 5))
     result, _ = answer_file(tmp_path, "p.jsonl", lines.encode())
-    assert [json.loads(line)["line"] for line in result.out.splitlines()] == [2, 3, 1]
+    assert [json.loads(line)["line"] for line in result.out.split("\n")[:-1]] == [2, 3, 1]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_a_file_that_cannot_be_read_is_refused_before_the_model_is(tmp_path, nam
 
 
 def test_chat_remembers_until_it_is_cleared(llm, tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"a\n\n{'x' * 400}\nb\n/clear\nb\n/exit\nc\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"a\n\n{'x' * 400}\n/help\nb\n/clear\nb\n/exit\nc\n"))
     result = run("chat", "--model", tmp_path, "--max-tokens", 6)
     first = answer(llm, "a")
     assert (result.code, result.out) == (0, f"{first}\n{answer(llm, 'a', first, 'b')}\n{answer(llm, 'b')}\n")

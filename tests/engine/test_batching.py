@@ -1,5 +1,6 @@
 import json
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -86,6 +87,34 @@ def test_threads_share_their_steps(tmp_path, fast_device):
         found = list(pool.map(lambda prompt: llm.generate(prompt, params)[0], "abcd"))
     assert max(sizes) > 1
     assert found == llm.generate(list("abcd"), params)
+
+
+def test_a_thread_that_waits_its_turn_does_not_freeze_a_stream(tmp_path):
+    tiny_models.save(tmp_path)
+    llm = tw.LLM(tmp_path, device="cpu", max_batch=1)
+    stream = llm.stream("a", replace(GREEDY, max_tokens=290))
+    next(stream)
+    (job,) = llm._loop.scheduler.jobs
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(llm.generate, "b", GREEDY)
+        seen = {len(job.tokens) for _ in stream}
+    assert len(seen) > 30
+    assert waiting.result() == llm.generate("b", GREEDY)
+
+
+def test_a_kept_error_does_not_keep_the_model(tmp_path, monkeypatch):
+    tiny_models.save(tmp_path)
+    llm = tw.LLM(tmp_path, device="cpu")
+    cache = weakref.ref(llm._loop.model.cache)
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Decoder, "_attend", out_of_memory)
+    ((_, error),) = llm.as_completed("hello")
+    llm.close()
+    assert isinstance(error, MemoryError)
+    assert cache() is None
 
 
 def test_a_bad_request_fails_alone(tmp_path, fast_device):

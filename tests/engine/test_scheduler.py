@@ -125,20 +125,33 @@ def test_a_long_prompt_does_not_stall_those_decoding():
     assert [[piece.size for piece in scheduler.plan()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
 
 
-def test_a_step_that_fails_costs_only_its_longest_piece():
-    loop = make_loop(20, chunk=100)
-    jobs, launch = [Job([n] * n, tw.SamplingParams(), 0, n + 9, {STOP}) for n in (3, 60, 5)], loop.model.launch
+def refusing(loop, error, is_bad):
+    launch = loop.model.launch
 
-    def refusing(pieces):
-        if any(piece.size > 50 for piece in pieces):
-            raise MemoryError
+    def unless_bad(pieces):
+        if is_bad(pieces):
+            raise error
         return launch(pieces)
 
-    loop.model.launch = refusing
+    loop.model.launch = unless_bad
+
+
+def test_a_step_that_runs_out_of_memory_is_taken_in_smaller_chunks():
+    loop, jobs = make_loop(40, chunk=500), list(make_jobs(20, 96, random.Random(0)))
+    refusing(loop, MemoryError, lambda pieces: sum(piece.size for piece in pieces) > 30)
+    for job in jobs:
+        loop.submit(job)
+    finish(loop, jobs)
+
+
+def test_a_step_that_fails_otherwise_costs_only_its_longest_piece():
+    loop = make_loop(20, chunk=100)
+    jobs = [Job([n] * n, tw.SamplingParams(), 0, n + 9, {STOP}) for n in (3, 60, 5)]
+    refusing(loop, RuntimeError, lambda pieces: any(piece.size > 50 for piece in pieces))
     for job in jobs:
         loop.submit(job)
     finish(loop, jobs[::2])
-    assert isinstance(jobs[1].error, MemoryError)
+    assert isinstance(jobs[1].error, RuntimeError)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -166,7 +166,7 @@ def test_each_replay_of_a_graph_draws_afresh():
         ({"top_k": 0.5}, TypeError, "top_k must be an int"),
         ({"min_p": torch.tensor([0, 2.0])}, ValueError, "min_p holds 2.0"),
         ({"seeds": torch.zeros(3, dtype=torch.int64)}, ValueError, r"seeds has shape \(3,\); it must be \(2,\)"),
-        ({"seeds": [1, 2]}, TypeError, "seeds must be a torch.Tensor"),
+        ({"seeds": [1, 2]}, TypeError, "seeds must be an int or a tensor"),
         ({"offsets": 2**64}, ValueError, "must fit 64 bits"),
     ],
 )

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -7,6 +8,8 @@ import typer
 
 from tilewright.cli import options
 from tilewright.cli.output import note
+
+HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves."
 
 
 def chat(
@@ -30,12 +33,15 @@ def chat(
     with LLM(model, device=device, dtype=dtype, max_length=max_length, max_batch=1) as llm:
         if not llm.has_chat_template:
             raise ValueError(f"{model} has no chat template; `tilewright generate` can continue a prompt with it")
-        note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
+        note(HELP)
         opening = [] if system is None else [{"role": "system", "content": system}]
         messages = opening
         for line in _lines():
             if line.strip() == "/clear":
                 messages = opening
+                continue
+            if re.fullmatch(r"/[a-z?]+", line.strip()):
+                note(HELP)
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
@@ -59,7 +65,17 @@ def _lines() -> Iterator[str]:
     if at_a_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` its line editing)
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if at_a_terminal else "")).strip() != "/exit":
-            if line.strip():
-                yield line
+    while True:
+        try:
+            line = input("> " if at_a_terminal else "")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not at_a_terminal:
+                raise
+            print()  # drops the line, as a shell does
+            continue
+        if line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line

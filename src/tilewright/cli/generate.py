@@ -75,9 +75,10 @@ def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
 
 def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[["Prompt"], "Prompt"]) -> None:
     out = None if sys.stdout.isatty() else sys.stdout  # the bar takes over `sys.stdout`, to print above itself
+    is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
     start, tokens, failed = time.perf_counter(), 0, []
     for record in progress(_records(llm, entries, encode), "Generating", len(entries)):
-        print(json.dumps(record), file=out, flush=True)
+        print(json.dumps(record, ensure_ascii=not is_utf_8), file=out, flush=True)
         tokens += record.get("new_tokens", 0)
         if "error" in record:
             failed.append(record)

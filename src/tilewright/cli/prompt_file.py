@@ -1,6 +1,7 @@
 """Reads the file of `generate --prompts`. A line that is wrong fails alone."""
 
 import json
+import re
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from tilewright.engine.request import SamplingParams
 
 _SETTINGS = [field.name for field in fields(SamplingParams)]
 _KEYS = ["prompt", "messages", "id", *_SETTINGS]
+_STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")  # even a broken one, which must not pass for a prompt
 
 
 class Entry(NamedTuple):
@@ -34,7 +36,7 @@ def read(name: str, params: SamplingParams) -> list[Entry]:
         raise ValueError(f"{name} holds no prompts")
     if Path(name).suffix.lower() == ".json" and not _is_object(lines[0][1]):
         raise ValueError(f"{name} is not JSON Lines; it must have one whole object on each line")
-    if Path(name).suffix.lower() in (".jsonl", ".ndjson") or _is_object(lines[0][1]):
+    if Path(name).suffix.lower() in (".jsonl", ".ndjson") or _STARTS_OBJECT.match(lines[0][1]):
         return [_entry(number, text, params) for number, text in lines]
     return [Entry({"line": number, "prompt": text}, params, text) for number, text in lines]
 
@@ -46,12 +48,18 @@ def _is_object(text: str) -> bool:
         return False
 
 
+def _number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _entry(number: int, text: str, params: SamplingParams) -> Entry:
     label: dict[str, Any] = {"line": number}
     try:
-        given = json.loads(text)
+        # Tables saved as JSON write 3 as 3.0, and a missing value as NaN.
+        given = json.loads(text, parse_float=_number, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
-        return Entry(label, params, error=ValueError(f"not valid JSON: {getattr(error, 'msg', error)}"))
+        return Entry(label, params, error=ValueError(f"not valid JSON: {str(error).replace('line 1 ', '')}"))
     given = given if isinstance(given, dict) else {"prompt": given}
     given = {key: value for key, value in given.items() if value is not None}
     label |= {key: given[key] for key in ("id", "prompt") if key in given}

@@ -38,7 +38,8 @@ class Shape(NamedTuple):
 
 
 def most_words(tokens: int, sequences: int, pages: int) -> int:
-    return 4 * tokens + (pages + 11) * (sequences + 1) + (len(_INTEGERS) + len(_SETTINGS)) * ALIGNMENT // WORD
+    """No field but the block table has more than an entry of two words for each token, and its padding."""
+    return (len(_INTEGERS) + len(_SETTINGS)) * (2 * tokens + ALIGNMENT) + sequences * pages
 
 
 class Inputs:

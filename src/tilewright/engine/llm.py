@@ -4,7 +4,7 @@ import numbers
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -23,6 +23,7 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
 from tilewright.models.weights import Weights
 from tilewright.ops.sample.api import as_int64
+from tilewright.runtime import graph
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -85,7 +86,13 @@ class LLM:
 
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """A completion for each prompt, in order. Each prompt is text or a list of token ids."""
-        jobs = list(itertools.starmap(self._job, _paired(prompts, params)))  # all are checked before any runs
+        jobs: list[Job] = []
+        for prompt, its_params in _paired(prompts, params):  # all are checked before any runs
+            try:
+                jobs.append(self._job(prompt, its_params))
+            except (ValueError, TypeError) as error:
+                error.add_note(f"This is the prompt at index {len(jobs)}.")
+                raise
         with contextlib.closing(self._run(jobs)) as results:
             completions = {index: _or_raise(result) for index, result in results}
         return [completions[index] for index in range(len(jobs))]
@@ -193,6 +200,8 @@ def _finished(readers: dict[int, Reader]) -> Iterator[tuple[int, Completion | Ex
 
 
 def _paired(prompts: str | Sequence[Prompt], params: Params) -> list[tuple[Prompt, SamplingParams | None]]:
+    if isinstance(prompts, Mapping):
+        raise TypeError("prompts must be a string or a list, not a dict; `chat` takes a list of messages")
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     each = params if isinstance(params, Sequence) else [params] * len(prompts)
     if len(each) != len(prompts):
@@ -216,4 +225,5 @@ def _or_raise(result: Completion | Exception) -> Completion:
 def _release(loop: Loop, device: torch.device) -> None:
     loop.close()
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with graph.capturing:
+            torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from tilewright.engine.job import Job, Piece
 from tilewright.engine.scheduler import Scheduler
 
 Results = Callable[[], Iterable[tuple[Job, int, float]]]  # waits, then gives each sampled token with its score
+LONGEST_WAIT = 0.02  # seconds; a thread that was interrupted wakes nobody
 
 
 class Model(Protocol):
@@ -22,6 +24,7 @@ class Loop:
         self.model: Model | None = model
         self.scheduler = scheduler
         self._lock = threading.Lock()
+        self._stepped = threading.Condition()
         self._in_flight: Results | None = None
         self._interrupted = False
 
@@ -37,9 +40,16 @@ class Loop:
 
     def run_until(self, has_news: Callable[[], bool]) -> None:
         while not has_news():
+            with self._stepped:
+                # Locks are not fair: behind a thread that keeps stepping, a wait for this one might never end.
+                if self._lock.locked():
+                    self._stepped.wait(LONGEST_WAIT)
+                    continue
             with self._lock:
                 if not has_news():
                     self._guarded(self._step)
+            with self._stepped:
+                self._stepped.notify_all()
 
     def close(self) -> None:
         with self._lock:
@@ -64,20 +74,32 @@ class Loop:
         pieces = self.scheduler.plan()
         try:
             launched = self.model.launch(pieces) if pieces else None
-        except Exception as error:  # most likely memory, which the longest piece asked most of; the others try again
-            max(pieces, key=lambda piece: piece.size).job.error = error
+        except Exception as error:
+            if not (isinstance(error, MemoryError) and self.scheduler.halve_prefill(pieces)):
+                max(reversed(pieces), key=lambda piece: piece.size).job.error = _without_locals(error)
             return self._start_over()
         finished, self._in_flight = (self._in_flight, launched) if self.model.runs_ahead else (launched, None)
         for job, token, score in finished() if finished else ():
             _accept(job, token, score)
 
 
+def _without_locals(error: Exception) -> Exception:
+    """Its frames would keep the step's tensors, and the whole model, for as long as anyone kept the error."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
+
+
 def _accept(job: Job, token: int, score: float) -> None:
     job.awaited -= 1
     if job.is_over:
         return
-    if math.isnan(score):
-        job.error = ValueError("the model's logits are NaN: its weights are damaged, or overflow their dtype")
+    if not math.isfinite(score):
+        job.error = ValueError(
+            "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
+        )
         return
     if job.params.logprobs:
         job.logprobs[len(job.tokens)] = score

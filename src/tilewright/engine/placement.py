@@ -57,7 +57,7 @@ def memory_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise MemoryError(f"the GPU ran out of memory while {doing}; lower cache_tokens or prefill_chunk") from None
+        raise MemoryError(f"the GPU ran out of memory while {doing}; lower cache_tokens or max_batch") from None
 
 
 def fit_cache(

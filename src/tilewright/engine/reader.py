@@ -33,7 +33,7 @@ class Reader:
         if not (stopped or self._detokenizer.stopped or self._read == job.limit):
             self._pieces.append(piece)
             return piece
-        job.cancelled = True
+        job.cancelled = True  # the engine knows nothing of stop strings
         piece += self._detokenizer.finish()
         new = range(job.prompt_length, self._read)
         self.result = Completion(

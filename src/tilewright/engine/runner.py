@@ -37,7 +37,7 @@ class Runner:
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         if self.runs_ahead:
             self._recorder = Recorder(self.cache.device)
-            torch.cuda.synchronize(self.cache.device)
+            torch.cuda.current_stream(self.cache.device).synchronize()
 
     def launch(self, pieces: list[Piece]) -> Results:
         doing = f"computing {sum(piece.size for piece in pieces):,} tokens at once"
@@ -56,15 +56,17 @@ class Runner:
         """Steps must run in order, whichever threads launch them."""
         return torch.cuda.stream(torch.cuda.default_stream(self.cache.device)) if self.runs_ahead else nullcontext()
 
-    def _send(self, pieces: list[Piece]) -> Inputs:
+    def _shape(self, pieces: list[Piece]) -> Shape:
         tokens, pages = sum(piece.size for piece in pieces), NARROWEST_TABLE
         while pages * PAGE_SIZE < max(piece.stop for piece in pieces):
             pages *= 4
         prompt_keys = sum((piece.size - 1) * piece.stop for piece in pieces)
         graphed = self.runs_ahead and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS
         logprobs = any(piece.job.params.logprobs for piece in pieces)
-        shape = Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs)
-        inputs = Inputs(pieces, shape, self._origin, self._rows)
+        return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs)
+
+    def _send(self, pieces: list[Piece]) -> Inputs:
+        inputs = Inputs(pieces, self._shape(pieces), self._origin, self._rows)
         words = inputs.words().pin_memory() if self.runs_ahead else inputs.words()
         self._buffer[self._origin : self._origin + len(words)].copy_(words, non_blocking=True)
         return inputs
@@ -77,7 +79,7 @@ class Runner:
         return self._graphs[inputs.shape]
 
     def _compute(self, inputs: Inputs) -> None:
-        """A token's score is its log-probability if any is wanted, and else its logit: either shows a NaN."""
+        """A token's score is its log-probability if any is wanted, and else its logit: either shows an overflow."""
         step, settings = inputs.read_from(self._buffer)
         logits = self.decoder(step, self.cache)
         tokens = self._sample(logits, *settings)

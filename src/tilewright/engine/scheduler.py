@@ -15,11 +15,12 @@ class Scheduler:
         self.jobs: list[Job] = []
         self.pool = BlockPool(pages)
         self._max_batch, self._prefill_chunk, self._prefix_caching = max_batch, prefill_chunk, prefix_caching
+        self._budget = prefill_chunk
 
     def plan(self) -> list[Piece]:
         """One token of each job that is decoding, and up to `prefill_chunk` of those that are behind."""
         self.sweep()
-        jobs, budget = self.jobs[: self._max_batch], self._prefill_chunk
+        jobs, budget = self.jobs[: self._max_batch], self._budget
         pieces: list[Piece] = []
         preempted = False
         for job in jobs:
@@ -47,6 +48,14 @@ class Scheduler:
         for job in [job for job in self.jobs if job.is_over]:
             self._evict(job)
             self.jobs.remove(job)
+        if not self.jobs:
+            self._budget = self._prefill_chunk
+
+    def halve_prefill(self, too_large: list[Piece]) -> bool:
+        """Until the jobs at hand are done. False if these pieces were one token each already."""
+        prefill = sum(piece.size for piece in too_large if piece.size > 1)
+        self._budget = prefill // 2 or self._budget
+        return prefill > 0
 
     def start_over(self) -> None:
         """After a step was cut short, at whatever point, only the jobs' tokens can be trusted."""

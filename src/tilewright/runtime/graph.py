@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 Result = TypeVar("Result")
-_capturing = threading.RLock()
+capturing = threading.RLock()  # also for whatever waits for the whole device, which would break a capture
 
 
 @functools.cache
@@ -25,10 +25,13 @@ class Recorder:
 
     def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         """The graph, and the result that each replay overwrites. `work` also runs once beforehand, to compile."""
-        with _capturing, torch.cuda.device(self._stream.device):
+        with capturing, torch.cuda.device(self._stream.device):
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                work()
+            try:
+                with torch.cuda.stream(self._stream):
+                    work()
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
             # Other threads may go on using the GPU meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

@@ -1,4 +1,5 @@
 import math
+import numbers
 
 import torch
 
@@ -50,9 +51,11 @@ def _setting(
 ) -> tuple[torch.Tensor | None, float]:
     """As a tensor or as a number; the other is unused."""
     if isinstance(value, torch.Tensor):
-        return _for_each_row(name, value, logits, checks.INDICES if whole else (*checks.FLOATS, torch.float64)), 0.0
-    if whole and not isinstance(value, checks.INTEGERS):
-        raise TypeError(f"{name} must be an int or a tensor, not {type(value).__name__}")
+        return _for_each_row(
+            name, value, logits, checks.INDICES if whole else (*checks.FLOATS, torch.float64, *checks.INDICES)
+        ), 0.0
+    if not isinstance(value, checks.INTEGERS if whole else numbers.Real):
+        raise TypeError(f"{name} must be {'an int' if whole else 'a number'} or a tensor, not {type(value).__name__}")
     checks.require_number(name, value, minimum=0)
     if value > highest:
         raise ValueError(f"{name} is {value}; it must be from 0 to {highest}")
@@ -64,6 +67,8 @@ def _counter(name: str, value: int | torch.Tensor, logits: torch.Tensor) -> torc
         if not -(2**63) <= value < 2**64:
             raise ValueError(f"{name} is {value}; it must fit 64 bits")
         value = logits.new_full((), as_int64(int(value)), dtype=torch.int64)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be an int or a tensor, not {type(value).__name__}")
     return _for_each_row(name, value, logits, checks.INDICES)
 
 

@@ -20,7 +20,7 @@ COLUMNS_IN_A_WORD = 2**32
 STAGES_PER_PASS = 4  # of a merge across tiles
 MERGING_THREADS = 256
 REGISTERS_PER_WORD = 8  # at most, so that an SM holds two tiles and one computes while the other waits
-SOURCES = [Path(__file__).with_name(name) for name in ("kernel.py", "network.py")]
+SOURCES = [Path(__file__).with_name(name) for name in ("kernel.py", "network.py", "keys.py")]
 
 
 @dataclass(frozen=True)
