@@ -54,6 +54,8 @@ class Operator:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
         direct = not torch.compiler.is_dynamo_compiling() and not _active_keys().raw_repr() & _TRACING_KEYS
         for place in self._tensor_places:
+            if place >= len(arguments):  # the rest have their defaults
+                break
             tensor = arguments[place]
             if tensor is not None:
                 if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:

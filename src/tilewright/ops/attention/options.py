@@ -9,25 +9,29 @@ _INTEGERS = (*checks.INTEGERS, torch.SymInt)
 
 
 def scale_and_window(
-    causal: bool, scale: float | None, window: Window | None, softcap: float | None
-) -> tuple[float | None, int | None, int | None, float | None]:
-    """(scale, left, right, softcap)."""
+    causal: bool, scale: float | None, window: Window | None
+) -> tuple[float | None, int | None, int | None]:
+    """(scale, left, right)."""
     if scale is not None:
         checks.require_number("scale", scale)
         scale = float(scale)
-    if softcap is not None:
-        checks.require_number("softcap", softcap)
-        if not 1e-30 <= softcap <= 1e30:
-            raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
-        softcap = float(softcap)
     if window is None:
-        return scale, None, 0 if causal else None, softcap
+        return scale, None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
     if not all(side is None or (isinstance(side, _INTEGERS) and side >= 0) for side in window):
         raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
     left, right = (None if side is None else _plain(side) for side in window)
-    return scale, left, 0 if causal else right, softcap
+    return scale, left, 0 if causal else right
+
+
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None:
+        checks.require_number("softcap", softcap)
+        if not 1e-30 <= softcap <= 1e30:
+            raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
+        softcap = float(softcap)
+    return softcap
 
 
 def seed_and_dropout(q: torch.Tensor, dropout: float) -> tuple[torch.Tensor | None, float]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.attention.backward import problem, reference
-from tilewright.ops.attention.call import TENSORS, Call
+from tilewright.ops.attention.call import OPTIONAL_TENSORS, Call
 from tilewright.runtime.registration import Operator
 
 ATTENTION_BACKWARD = Operator(
@@ -31,14 +31,14 @@ class _WithGradients(torch.autograd.Function):
         *learnable, forward, call, ctx.deterministic = arguments
         fields = tuple(call._replace(**dict(zip(_LEARNABLE, learnable, strict=True)), return_lse=True))
         out, lse = forward(*fields)
-        ctx.save_for_backward(out, lse, *fields[:TENSORS])
-        ctx.numbers = fields[TENSORS:]
+        ctx.save_for_backward(out, lse, *fields[:3], *fields[OPTIONAL_TENSORS])
+        ctx.numbers = fields[3 : OPTIONAL_TENSORS.start]
         return (out, lse) if call.return_lse else (out,)
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor | None = None) -> tuple[torch.Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        call = Call(*tensors, *ctx.numbers)
+        out, lse, q, k, v, *optional = ctx.saved_tensors
+        call = Call(q, k, v, *ctx.numbers, *optional)
         wants_sinks, wants_mask, wants_slopes = ctx.needs_input_grad[3:6]
         d_slopes = None
         if wants_slopes:  # raises when it runs, so that a compiled forward pass still does

@@ -89,7 +89,16 @@ def run(
         QUERIES=queries,
         num_warps=8,
     )
-    transposed = Call(k, q, q, call.key_bounds, call.query_bounds, scale=call.scale, left=call.right, right=call.left)
+    transposed = Call(
+        k,
+        q,
+        q,
+        call.scale,
+        left=call.right,
+        right=call.left,
+        query_bounds=call.key_bounds,
+        key_bounds=call.query_bounds,
+    )
     gradients = Gradients(
         *(row_terms.data_ptr(), dq_sums.data_ptr(), StridedView.of(dk), StridedView.of(dv)),
         *(q.shape[3], v.shape[3], call.group, call.softmax_scale),
