@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 from attention_cases import VIEWS, check_gradients, integers, kernels_launched, tensors
-from tilewright.ops.attention.hopper_backward import launcher
+from tilewright.ops.attention.hopper_backward import plan
 from tilewright.ops.attention.variant import Variant
 
 every_dim = pytest.mark.parametrize("dim", [64, 128])
@@ -14,7 +14,7 @@ every_dim = pytest.mark.parametrize("dim", [64, 128])
 @every_dim
 @pytest.mark.parametrize("options", [{}, {"causal": True, "windowed": True, "ragged": True}], ids=["plain", "all"])
 def test_compiles_to_the_intended_code(dim, options):
-    binary = launcher.build(Variant(torch.bfloat16, dim, dim, **options))
+    binary = plan.build(Variant(torch.bfloat16, dim, dim, **options))
     assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
     assert not binary.resources.serialized_wgmma
     assert "warning" not in binary.log

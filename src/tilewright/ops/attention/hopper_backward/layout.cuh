@@ -37,7 +37,7 @@ struct PartialSums {
   float4 values[Accumulator<PANEL_COLUMNS>::SIZE / 4][WARP_SIZE];
 };
 
-// `Gradients` in launcher.py mirrors this. The first two have an entry for each step's queries of each head.
+// `Gradients` in plan.py mirrors this. The first two have an entry for each step's queries of each head.
 struct Gradients {
   const RowTerms* row_terms;
   PartialSums (*dq)[CONSUMER_WARPS];
@@ -59,7 +59,7 @@ struct SharedMemory {
   Pipeline<STAGES> query_pipeline;  // q, d_out and row_terms
   Pipeline<D_SCORE_STAGES> d_score_pipeline;
 };
-static_assert(sizeof(SharedMemory) == CONFIG_SHARED_BYTES, "launcher.py and SharedMemory disagree");
+static_assert(sizeof(SharedMemory) == CONFIG_SHARED_BYTES, "plan.py and SharedMemory disagree");
 
 // Goes through a block's steps: each of the group's heads in turn, and in it the queries from the last up.
 struct Steps {
