@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from attention_cases import VIEWS, check_gradients, integers, kernels_launched, tensors
+from tilewright.ops.attention.backward import launcher as general
 from tilewright.ops.attention.hopper_backward import plan
 from tilewright.ops.attention.variant import Variant
 
@@ -25,6 +26,10 @@ def test_compiles_to_the_intended_code(dim, options):
 @pytest.mark.gpu
 @pytest.mark.hopper
 class TestOnTheCard:
+    @pytest.fixture(autouse=True)
+    def _nothing_falls_to_the_general_kernel(self, monkeypatch):
+        monkeypatch.setattr(general, "run", lambda *_, **__: pytest.fail("the Hopper kernel refused the call"))
+
     @every_dim
     @pytest.mark.parametrize("causal", [False, True])
     @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -45,6 +50,28 @@ class TestOnTheCard:
     def test_packed_sequences(self, causal, dim):
         bounds = [0, 130, 130, 131, 400, 464, 500], [0, 130, 139, 339, 339, 595, 612]
         check_gradients(*tensors("cuda", torch.bfloat16, 1, 530, 700, 4, 2, dim), bounds, causal=causal)
+
+    def test_packed_sequences_with_a_window_on_the_left_only(self):
+        q, k, v = tensors("cuda", torch.bfloat16, 1, 500, 500, dim=128)
+        check_gradients(q, k, v, ([0, 300, 500],) * 2, window=(70, None), return_lse=True)
+
+    def test_wide_bounds_whose_first_is_not_0(self):
+        qkv = [x[0].requires_grad_() for x in tensors("cuda", torch.bfloat16, 1, 100, 100)]
+        sound, wrong = integers([0, 60, 100], "cuda"), torch.tensor([5, 60, 100], device="cuda")
+        outs = (tw.attention_varlen(*qkv, bounds, bounds) for bounds in (sound, wrong))
+        assert all(map(torch.equal, *(torch.autograd.grad(out, qkv, out.detach()) for out in outs)))
+
+    def test_memory_is_linear_in_the_length(self):
+        qkv = [x.requires_grad_() for x in tensors("cuda", torch.bfloat16, 1, 2**16, 2**16, dim=128)]
+        out = tw.attention(*qkv, causal=True)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(out, qkv, out.detach())
+        assert torch.cuda.max_memory_allocated() - before < 6 * out.nbytes  # three gradients, and dq in float32
+
+    @pytest.mark.parametrize("layout", ["fused", "broadcast"])
+    def test_views(self, layout):
+        check_gradients(*VIEWS[layout](*tensors("cuda", torch.bfloat16, 2, 200, 200)))
 
     @pytest.mark.parametrize(("dim", "v_dim"), [(40, 56), (96, 64)])
     def test_smaller_dims(self, dim, v_dim):

@@ -31,6 +31,7 @@ class _WithGradients(torch.autograd.Function):
         *learnable, forward, call, ctx.deterministic = arguments
         fields = tuple(call._replace(**dict(zip(_LEARNABLE, learnable, strict=True)), return_lse=True))
         out, lse = forward(*fields)
+        out, lse = out.detach(), lse.detach()  # the reference may give views, which could not be changed in place
         ctx.save_for_backward(out, lse, *fields[:3], *fields[OPTIONAL_TENSORS])
         ctx.numbers = fields[3 : OPTIONAL_TENSORS.start]
         return (out, lse) if call.return_lse else (out,)
