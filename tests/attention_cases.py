@@ -1,9 +1,14 @@
 """Inputs and checks that the tests of every attention kernel share."""
 
+from itertools import pairwise
+
 import torch
 
 import oracle
 import tilewright as tw
+from tilewright.ops.attention import dropout
+from tilewright.ops.attention.call import Call
+from tilewright.ops.attention.options import seed_and_dropout
 
 VIEWS = {
     "fused": lambda q, k, v: torch.stack([q, k, v], 2).unbind(2),
@@ -42,6 +47,125 @@ def check(q, k, v, config=None, **options):
     out, lse = tw.attention(q, k, v, **options, return_lse=True, config=config)
     oracle.assert_accurate(out, oracle.attention, q, k, v, **options)
     oracle.assert_lse_accurate(lse, q, k, v, **options)
+
+
+def check_gradients(q, k, v, bounds=None, return_lse=False, deterministic=False, **options):
+    """Of q, k, v and sinks, and of a mask that requires one. With `return_lse` the loss depends on that too.
+
+    `bounds` is two lists, for queries and for keys, by which `tw.attention_varlen` cuts up a batch of one.
+    """
+    inputs = {"q": q, "k": k, "v": v, "sinks": options.pop("sinks", None)}
+    if options.get("mask") is not None and options["mask"].requires_grad:
+        inputs["mask"] = options.pop("mask")
+    inputs = {name: x for name, x in inputs.items() if x is not None}
+    d_out = torch.randn(*q.shape[:3], v.shape[3], device=q.device, dtype=q.dtype)
+    d_lse = torch.randn(q.shape[0], q.shape[2], q.shape[1], device=q.device) * return_lse
+    chance, factors = options.pop("dropout", 0.0), None
+    if chance:
+        factors = next_dropout_factors(q, k, chance, bounds)
+
+    def ours(q, k, v, **learned):
+        given = options | learned | {"dropout": chance, "return_lse": return_lse, "deterministic": deterministic}
+        if bounds is None:
+            results = tw.attention(q, k, v, **given)
+            return results if return_lse else [results]
+        results = tw.attention_varlen(q[0], k[0], v[0], *(integers(side, q.device) for side in bounds), **given)
+        return [x[None] for x in results] if return_lse else [results[None]]
+
+    def naive(q, k, v, **learned):
+        return naive_attention(q, k, v, bounds, factors, **options, **learned)
+
+    def gradients(function, dtype=None):
+        leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
+        results = function(**leaves)
+        upstream = [d.to(result.dtype) for d, result in zip((d_out, d_lse), results, strict=False)]
+        return torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
+
+    found, own, truth = gradients(ours), gradients(naive), gradients(naive, torch.float64)
+    sizes = _sizes_of_terms(naive, inputs, d_out, d_lse, factors, options.get("scale"))
+    for name, *versions in zip(inputs, found, truth, own, strict=True):
+        _assert_gradient_accurate(name, *versions, sizes[name], q.dtype)
+
+
+def _assert_gradient_accurate(name, result, truth, own, size, dtype):
+    """Every row is within twice the error of PyTorch's worst row, or one rounding.
+
+    A gradient is a sum that may cancel, wholly so in dq of a row with one key, while the rounding of its terms does
+    not. So a row's error is relative to the size of those terms where that is more than the row's own. A row that
+    has no terms must be exactly zero. Below the dtype's normal range, precision is absolute.
+    """
+    assert (result.shape, result.dtype) == (own.shape, own.dtype)
+    assert not result[size == 0].any(), f"d{name} is not zero where nothing flows"
+    if result.numel():
+        size = size.maximum(truth.norm(dim=-1)).clamp(min=torch.finfo(dtype).tiny * truth.shape[-1] ** 0.5)
+        worst, own_worst = (((x.double() - truth).norm(dim=-1) / size).max().item() for x in (result, own))
+        bound = max(2 * own_worst, torch.finfo(dtype).eps)
+        assert bound < 0.5, f"PyTorch's own d{name} is too far off to judge by"
+        assert worst <= bound, f"a row of d{name} is off by {worst:.3g}; the bound is {bound:.3g}"
+
+
+def _sizes_of_terms(naive, inputs, d_out, d_lse, factors, scale):
+    """For each row of each gradient, the norm that it would have if its terms had independent signs."""
+    wide = {name: x.detach().double() for name, x in inputs.items()}
+    q, k, v, d_out = wide["q"], wide["k"], wide["v"], d_out.double()
+    group, scale = q.shape[2] // k.shape[2], q.shape[3] ** -0.5 if scale is None else scale
+    one_hot = torch.eye(k.shape[1], device=k.device, dtype=k.dtype)[:, None].expand(*k.shape[:3], -1)
+    dropped, _ = naive(**wide | {"v": one_hot})
+    weights = dropped if factors is None else naive(**wide | {"v": one_hot}, undropped=True)[0]
+    dropped, weights = dropped.transpose(1, 2).square(), weights.transpose(1, 2)
+
+    def over_queries(squares):
+        return squares.sum(2).unflatten(1, (-1, group)).sum(2).mT.sqrt()
+
+    k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    own_terms = dropped * torch.einsum("bqhd,bkhd->bhqk", d_out.square(), v.square())
+    delta = own_terms.sum(3, keepdim=True) + d_lse[..., None].double().square()
+    d_scores = own_terms + weights.square() * delta
+    sizes = {
+        "q": abs(scale) * (d_scores * k.square().sum(3).mT[:, :, None]).sum(3).mT.sqrt(),
+        "k": abs(scale) * over_queries(d_scores * q.square().sum(3).mT[..., None]),
+        "v": over_queries(dropped * d_out.square().sum(3).mT[..., None]),
+        # A few numbers, each one long sum: too few to compare errors by chance, so held to the bound of any such sum.
+        "sinks": ((1 - weights.sum(3)).abs() * delta[..., 0].sqrt()).sum((0, 2)).norm(),
+    }
+    if "mask" in inputs:
+        sizes["mask"] = d_scores.sum_to_size(inputs["mask"].shape).sum(-1).sqrt()
+    return sizes
+
+
+def naive_attention(q, k, v, bounds=None, factors=None, undropped=False, alibi_slopes=None, **options):
+    """The oracle's (out, lse) for a batch, or for each packed sequence in turn."""
+    factors = None if undropped else factors
+    if bounds is None:
+        return oracle.attention(q, k, v, **options, alibi_slopes=alibi_slopes, factors=factors, return_lse=True)
+    results = []
+    for b, (rows, keys) in enumerate(_packed_spans(bounds, q.shape[1])):
+        slopes = (
+            alibi_slopes if alibi_slopes is None or alibi_slopes.dim() == 1 else alibi_slopes[b % len(alibi_slopes)]
+        )
+        own = None if factors is None else factors[:, :, rows, keys]
+        results.append(naive_attention(q[:, rows], k[:, keys], v[:, keys], None, own, alibi_slopes=slopes, **options))
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs, 1), torch.cat(lses, 2)
+
+
+def next_dropout_factors(q, k, chance, bounds=None):
+    """What the next call's dropout will multiply the weights by. The generator is left as it was."""
+    with torch.random.fork_rng(devices=[q.device] if q.is_cuda else []):
+        seed, _ = seed_and_dropout(q, chance)
+    call = Call(q, k, k, seed=seed, dropout=chance)
+    factors = dropout.factors(call, 0, range(q.shape[1]), range(k.shape[1]))
+    for b, (rows, keys) in enumerate([] if bounds is None else _packed_spans(bounds, q.shape[1])):
+        factors[:, :, rows, keys] = dropout.factors(
+            call, b, range(rows.stop - rows.start), range(keys.stop - keys.start)
+        )
+    return factors
+
+
+def _packed_spans(bounds, total_queries):
+    """The rows after the last bound are one more sequence, with no keys."""
+    sides = [*bounds[0], total_queries], [*bounds[1], bounds[1][-1]]
+    return [(slice(*rows), slice(*keys)) for rows, keys in zip(*map(pairwise, sides), strict=True)]
 
 
 def kernels_launched(work):

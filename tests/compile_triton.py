@@ -42,8 +42,10 @@ def compile_only(function, *arguments, **options):
 
 
 def run_all(**options):
-    for function, tensors in calls("cpu", **options).values():
+    for name, (function, tensors) in calls("cpu", **options).items():
         function(*tensors)
+        if name == "attention_varlen":
+            function(tensors[0].requires_grad_(), *tensors[1:]).sum().backward()
 
 
 triton.runtime.driver.set_active(Driver())
@@ -57,7 +59,9 @@ for length in (17, 32, 33, 64, 127):
 recompiles = len(compiled) - before
 run_all(dtype=torch.float32)
 for dtype in (torch.float16, torch.float32):  # the largest tiles
-    tw.attention(*torch.zeros(3, 1, 64, 1, 256, dtype=dtype))
+    tw.attention(*torch.zeros(3, 1, 64, 1, 256, dtype=dtype, requires_grad=True)).sum().backward()
+qkv, bias = torch.zeros(3, 1, 64, 1, 128, dtype=torch.float16), torch.zeros(64, 64, requires_grad=True)
+tw.attention(*qkv, mask=bias, dropout=0.1, softcap=1.0).sum().backward()
 value, locations, weights = calls("cpu")["deformable_attention"][1]
 tw.deformable_attention(value, [(8, 8), (0, 0)], locations.requires_grad_(), weights).sum().backward()
 sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles

@@ -68,3 +68,4 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
 
 
 NAMES = list(calls("meta"))
+WITH_GRADIENTS = ("attention", "attention_varlen", "deformable_attention", "linear", "rms_norm", "rope", "swiglu")

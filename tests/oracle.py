@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 def attention(
     q, k, v, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, mask=None,
-    return_lse=False,
+    return_lse=False, factors=None,
 ):  # fmt: skip
+    """`factors` are dropout's, as (batch, heads, queries, keys)."""
     queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
     k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
@@ -27,9 +28,13 @@ def attention(
     scores = scores.masked_fill(hidden, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    weights = scores.softmax(-1).masked_fill(scores.isneginf(), 0)[..., :keys]
+    blind = scores.isneginf().all(-1, keepdim=True)  # such a row would have NaN for its gradient
+    scores = scores.masked_fill(blind, 0)
+    weights = scores.softmax(-1).masked_fill(blind, 0)[..., :keys]
+    if factors is not None:
+        weights = weights * factors.to(q.dtype)
     out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
-    return (out, scores.logsumexp(-1)) if return_lse else out
+    return (out, scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)) if return_lse else out
 
 
 def rms_norm(x, weight, eps=1e-6):

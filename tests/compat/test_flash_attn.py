@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import oracle
-from attention_cases import tensors
+from attention_cases import next_dropout_factors, tensors
 from tilewright.compat import flash_attn as flash
+from tilewright.ops.attention.backward import autograd
+from tilewright.ops.attention.backward.problem import described
 
 HALF = torch.float16
 CAPACITY = 32
@@ -193,12 +195,29 @@ def test_a_refused_cache_call_writes_nothing(fast_device, message):
     assert not caches.any()
 
 
-def test_dropout_and_a_wrong_packing_are_refused():
-    qkv, bounds = torch.ones(1, 4, 3, 2, 8), indices("cpu", [0, 4])
-    with pytest.raises(NotImplementedError, match="dropout"):
-        flash.flash_attn_qkvpacked_func(qkv, 0.1)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 4, 0.1)
+@pytest.mark.parametrize("packed", [False, True])
+def test_it_trains_with_dropout(packed):
+    qkv, bounds = torch.randn(1, 9, 3, 2, 8, requires_grad=True), indices("cpu", [0, 9])
+    expected = oracle.attention(*qkv.unbind(2), factors=next_dropout_factors(qkv[:, :, 0], qkv[:, :, 1], 0.3))
+    if packed:
+        out = flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 9, 0.3, deterministic=True)
+    else:
+        out = flash.flash_attn_qkvpacked_func(qkv, 0.3, deterministic=True)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), qkv) for x in (out, expected)))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_determinism_reaches_the_backward_pass(deterministic, monkeypatch):
+    asked, backward = [], autograd.ATTENTION_BACKWARD
+    monkeypatch.setattr(autograd, "ATTENTION_BACKWARD", lambda *a: asked.append(described(*a)) or backward(*a))
+    qkv, bounds = torch.randn(1, 9, 3, 2, 8, requires_grad=True), indices("cpu", [0, 9])
+    flash.flash_attn_qkvpacked_func(qkv, deterministic=deterministic).sum().backward()
+    flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 9, deterministic=deterministic).sum().backward()
+    assert [call.deterministic for call in asked] == [deterministic] * 2
+
+
+def test_a_wrong_packing_is_refused():
+    qkv = torch.ones(1, 4, 3, 2, 8)
     with pytest.raises(ValueError, match=r"kv has shape \(1, 4, 3, 2, 8\).*parts=2"):
         flash.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)
 

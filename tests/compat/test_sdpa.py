@@ -132,9 +132,22 @@ def test_what_pytorch_refuses_is_refused(leading, options, message):
         scaled_dot_product_attention(**arguments)
 
 
-def test_dropout_and_nested_tensors_are_refused():
-    with pytest.raises(NotImplementedError, match="dropout"):
-        scaled_dot_product_attention(*tensors("cpu", (2,)), dropout_p=0.1)
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradients_reach_tensors_that_broadcast(causal):
+    inputs = [*tensors("cpu", (2, 4), (1, 2), dtype=torch.float32), *([] if causal else [torch.randn(4, 1, 13)])]
+    inputs = [x.requires_grad_() for x in inputs]
+    outs = (f(*inputs, is_causal=causal, enable_gqa=True) for f in (scaled_dot_product_attention, pytorch))
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), inputs) for out in outs))
+
+
+def test_dropout_zeroes_some_weights_and_scales_the_rest():
+    query, key, _ = tensors("cpu", (2,), dtype=torch.float32)
+    weights, dropped = (scaled_dot_product_attention(query, key, torch.eye(13), dropout_p=p) for p in (0, 0.5))
+    assert 0.3 < (dropped == 0).float().mean() < 0.7
+    torch.testing.assert_close(dropped, 2 * weights * (dropped != 0))
+
+
+def test_nested_tensors_are_refused():
     nested = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(5, 8)], layout=torch.jagged)
     with pytest.raises(TypeError, match="query is a nested tensor"):
         scaled_dot_product_attention(nested, nested, nested)

@@ -306,8 +306,29 @@ def test_generate_compiles_one_decode_step(fast_device):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("family", [*DECODERS, "t5"])
+def test_gradients_match_eager_attention(family):
+    ids, mask = prompts("cpu", "right")
+    t5 = {"auto": transformers.AutoModelForSeq2SeqLM, "vocab_size": VOCABULARY, "decoder_start_token_id": 0}
+    settings = t5 | {"d_model": 32, "d_ff": 32, "num_layers": 1} if family == "t5" else {}
+
+    def gradients(implementation):
+        model = build(family, "cpu", implementation, **settings)
+        with torch.enable_grad():
+            model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    torch.testing.assert_close(gradients("tilewright"), gradients("eager"))
+
+
+def test_attention_dropout_acts_only_in_training():
+    (ids, _), model = prompts("cpu"), build("llama", "cpu", attention_dropout=0.1)
+    assert torch.equal(model(ids).logits, model(ids).logits)
+    assert not torch.equal(model.train()(ids).logits, model(ids).logits)
+
+
 def test_what_cannot_be_honoured_is_refused():
-    (ids, mask), model = prompts("cpu", "left"), build("llama", "cpu", attention_dropout=0.1)
+    (ids, mask), model = prompts("cpu", "left"), build("llama", "cpu")
     bounds = torch.tensor([0, LENGTH, 2 * LENGTH])
     for keywords in (
         {"output_attentions": True},
@@ -316,8 +337,6 @@ def test_what_cannot_be_honoured_is_refused():
     ):
         with pytest.raises(NotImplementedError, match=next(iter(keywords))):
             model(ids, **keywords)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        model.train()(ids)
     qkv = torch.ones(3, 2, 1, 2, 8)
     with pytest.raises(NotImplementedError, match="sliding_window=1"):
         layer.attend(None, *qkv, None, sliding_window=1)

@@ -114,7 +114,7 @@ def test_random_lengths_and_windows(attention_device, queries, keys, causal, win
         (lambda q: {"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
         (lambda q: {"mask": q[:, :, 0, :5] > 0}, ValueError, r"mask has shape \(2, 5, 5\); it must broadcast to"),
         (lambda q: {"mask": q[0, :, 0, :5].long()}, TypeError, "mask has dtype torch.int64"),
-        (lambda q: {"dropout": 0.1}, NotImplementedError, "dropout is 0.1"),
+        (lambda q: {"dropout": 1.5}, ValueError, "dropout is 1.5; it must be from 0 to 1"),
         (lambda q: {"config": "fast"}, TypeError, "config must be a"),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from op_calls import NAMES, calls
+from op_calls import NAMES, WITH_GRADIENTS, calls
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
@@ -72,12 +72,17 @@ def test_never_detaches_silently(name):
     tensors[0].requires_grad_()
     with torch.no_grad():
         assert torch.equal(function(*fresh(tensors)), expected)
-    if name not in ("argmax", "sample", "deformable_attention"):  # an index has none to lose, and the other has its own
+    if name in ("argmax", "sample"):  # an index has no gradient to lose
+        return
+    if name in WITH_GRADIENTS:
+        function(*tensors).sum().backward()
+        assert tensors[0].grad.any()
+    else:
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
             function(*tensors).sum().backward()
-        first = tensors[0].detach()
-        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
-            torch.func.jvp(lambda x: function(x, *tensors[1:]), (first,), (first,))
+    first = tensors[0].detach()
+    with pytest.raises(NotImplementedError, match=f"{name} has no .*gradient"):
+        torch.func.jvp(lambda x: function(x, *tensors[1:]), (first,), (first,))
 
 
 def test_ignores_autocast(fast_device, name):

@@ -9,6 +9,7 @@ from tilewright.hardware.gpus import GPUS
 KERNELS = {"append_to_cache", "general_attention", "gemv", "merge_splits", "rms_norm", "rope", "swiglu"}
 KERNELS |= {"deformable_gather", "reduce_chunks", "reduce_totals", "scan_chunks", "sort_tiles"}
 KERNELS |= {"merge_across_tiles", "merge_within_tiles", "sample", "rotate_and_cache"}
+KERNELS |= {"query_gradient", "key_gradients"}
 
 
 @pytest.mark.parametrize("card", ["a100", "rtx4090", "h100"])

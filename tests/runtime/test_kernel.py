@@ -11,7 +11,9 @@ from cuda.bindings import driver
 import tilewright as tw
 from tilewright.runtime.launch import Launch
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+EXAMPLES = [
+    path for path in sorted(Path(__file__).parents[2].glob("examples/*.py")) if "tw.Kernel(" in path.read_text()
+]
 ECHO = """extern "C" __global__ void echo(double* out, int a, float b, long long c, double d, bool e) {
   extern __shared__ double staged[];
   staged[LAST] = d + a + b + c + e;

@@ -43,11 +43,39 @@ def attention(
     print(f"Memory beyond the output: at most {max(result['extra_bytes'] for result in results):,} bytes")
 
 
-def _attention_row(case: dict[str, Any], tflops: dict[str, float]) -> tuple[object, ...]:
-    peers = [rate for name, rate in tflops.items() if name != "tilewright"]
-    rates = (f"{tflops[name]:.0f}" if name in tflops else "-" for name in ("tilewright", "cudnn", "flash"))
+def _attention_row(case: dict[str, Any], tflops: dict[str, float], *also_ours: str) -> tuple[object, ...]:
+    peers = [rate for name, rate in tflops.items() if name in ("cudnn", "flash")]
+    rates = (f"{tflops[name]:.0f}" if name in tflops else "-" for name in ("tilewright", *also_ours, "cudnn", "flash"))
     ratio = f"{tflops['tilewright'] / max(peers):.3f}" if peers else "-"
     return case["dim"], "causal" if case["causal"] else "full", case["length"], *rates, ratio
+
+
+@app.command()
+def backward(
+    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128]")] = None,
+    length: Annotated[list[int] | None, typer.Option(min=2, help="May repeat.  [default: 1024, 4096, 16384]")] = None,
+    dtype: Annotated[Literal["bfloat16", "float16"], typer.Option(help="Of q, k and v.")] = "bfloat16",
+    sustained: Annotated[bool, typer.Option(help="Also run back to back, until the card throttles.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
+    import torch
+
+    from tilewright.bench import attention_backward as benchmark
+    from tilewright.bench import machine
+    from tilewright.bench.attention import cases
+
+    card = machine.device_name(machine.require_gpu("backward"))
+    chosen = cases(dim or (64, 128), length or (1024, 4096, 16384))
+    results = [benchmark.throughput(case, getattr(torch, dtype), sustained) for case in progress(chosen, "Measuring")]
+    if as_json:
+        print_json({"device": card, "versions": machine.versions(), "dtype": dtype, "cases": results})
+        return
+    for pace in ("burst", "sustained") if sustained else ("burst",):
+        rows = (_attention_row(result, result[f"{pace}_tflops"], benchmark.DETERMINISTIC) for result in results)
+        columns = ("dim", "mask", "length", "tilewright", "deterministic", "cuDNN", "flash", "ratio to the faster")
+        print_table(columns, rows, f"{pace.capitalize()} TFLOP/s, backward, {dtype}, {card}")
+        print()
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """In place of flash-attn 2.8's attention functions. flash-attn itself is not needed.
 
-`deterministic` concerns only a backward pass, and `num_splits` only speed, so neither has an effect.
+`num_splits` concerns only speed, so it has no effect.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention over (batch, sequence, heads, dim). `return_attn_probs` gives `(out, lse, an empty tensor)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = attention(q, k, v, **options, dropout=dropout_p, return_lse=return_attn_probs)
+    result = attention(q, k, v, **options, dropout=dropout_p, deterministic=deterministic, return_lse=return_attn_probs)
     return _with_probabilities(*result) if return_attn_probs else result
 
 
@@ -104,6 +104,7 @@ def flash_attn_varlen_func(
         block_table=block_table,
         **_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
         dropout=dropout_p,
+        deterministic=deterministic,
         return_lse=return_attn_probs,
     )
     return _with_probabilities(*result) if return_attn_probs else result
@@ -265,5 +266,5 @@ def _flash_lse(lse: torch.Tensor) -> torch.Tensor:
 
 
 def _with_probabilities(out: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Without dropout, flash-attn's probabilities are an empty tensor too."""
+    """The probabilities are never formed. Without dropout, flash-attn's are an empty tensor too."""
     return out, _flash_lse(lse), out.new_empty(0)

@@ -63,8 +63,7 @@ class Decoder:
         if lone > 0:
             calls.append(Call(q[:lone, None], k, v, lengths=step.lengths, block_table=step.block_table[:lone]))
         if lone < len(q):
-            calls.append(
-                Call(q[None, lone:], k, v, step.query_bounds, step.key_bounds, block_table=step.block_table[lone:])
-            )
+            chunks = Call(q[None, lone:], k, v, query_bounds=step.query_bounds, key_bounds=step.key_bounds)
+            calls.append(chunks._replace(block_table=step.block_table[lone:]))
         mixed = [self._attention(*call._replace(left=window, right=0))[0].flatten(0, 1) for call in calls]
         return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1)

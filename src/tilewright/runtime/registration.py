@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,15 +28,23 @@ class Operator:
 
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent. A CUDA kernel is not `interpretable`.
+    `gradients` takes the calls that autograd records; without it, a backward pass through them raises.
     """
 
     def __init__(
-        self, schema: str, *, outputs: Function, reference: Function, kernel: str, interpretable: bool = True
+        self,
+        schema: str,
+        *,
+        outputs: Function,
+        reference: Function,
+        kernel: str,
+        interpretable: bool = True,
+        gradients: type[torch.autograd.Function] | None = None,
     ) -> None:
         self.name = schema.partition("(")[0]
         self._reference, self._kernel_name = reference, kernel
         self._registered = _define(schema, self._run, outputs)
-        self.outputs, self._interpretable = outputs, interpretable
+        self.outputs, self._interpretable, self._gradients = outputs, interpretable, gradients
         _operators[self._registered] = self
         parameters = self._registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
@@ -46,11 +54,15 @@ class Operator:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
         direct = not torch.compiler.is_dynamo_compiling() and not _active_keys().raw_repr() & _TRACING_KEYS
         for place in self._tensor_places:
+            if place >= len(arguments):  # the rest have their defaults
+                break
             tensor = arguments[place]
             if tensor is not None:
                 if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-                    _refuse_gradient(tensor, self.name)
+                    raise NotImplementedError(f"tilewright.{self.name} has no gradient in forward mode")
                 if tensor.requires_grad and torch.is_grad_enabled():
+                    if self._gradients is not None:
+                        return self._gradients.apply(*distinct(arguments))
                     if self._written_places:
                         _refuse_gradient(tensor, self.name)
                     return _WithoutGradient.apply(self._registered, self.name, *arguments)
@@ -77,6 +89,13 @@ class Operator:
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)
+
+
+def distinct(arguments: Sequence[Any]) -> Sequence[Any]:
+    """For an `autograd.Function`. Given one tensor twice, dynamo refuses it or, in PyTorch 2.11, drops a gradient."""
+    if not torch.compiler.is_dynamo_compiling():
+        return arguments
+    return [value.view_as(value) if isinstance(value, torch.Tensor) else value for value in arguments]
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:
@@ -110,7 +129,7 @@ def _refuse_gradient(_: torch.Tensor, name: str, *__: Any) -> None:
 
 
 # An operator itself, so that a compiled graph raises when its backward runs, not when it is traced.
-_missing_gradient = _define(
+missing_gradient = _define(
     "missing_gradient(Tensor gradient, str name, Tensor like) -> Tensor",
     _refuse_gradient,
     lambda gradient, name, like: torch.empty_like(like),
@@ -130,4 +149,4 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
-        return None, None, *(_missing_gradient(gradients[0], ctx.name, x) if needed else None for x, needed in inputs)
+        return None, None, *(missing_gradient(gradients[0], ctx.name, x) if needed else None for x, needed in inputs)

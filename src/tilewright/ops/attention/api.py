@@ -4,13 +4,11 @@ import torch
 
 from tilewright.ops import checks
 from tilewright.ops.attention import options, pinning, problem, reference
-from tilewright.ops.attention.call import SCHEMA, Call
+from tilewright.ops.attention.backward.autograd import with_gradients
+from tilewright.ops.attention.call import ARGUMENTS, Call
 from tilewright.ops.attention.options import Window
 from tilewright.ops.cache import layout
 from tilewright.runtime.registration import Operator
-
-_DENSE = (None,) * 5  # the fields of a `Call` that say where its sequences lie
-_NO_HINTS = (None, None)
 
 
 def attention(
@@ -26,6 +24,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     mask: torch.Tensor | None = None,
     dropout: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
     config: pinning.Config | None = None,
 ) -> Any:
@@ -35,21 +34,23 @@ def attention(
     keeps that many keys on each side of it. A score is scaled, bent to `softcap · tanh(score / softcap)`, lowered by
     its head's `alibi_slopes` times its distance from that key, then masked by a boolean `mask` or added to by any
     other. `sinks` gives each head one more logit, which has no value. A row that sees no key gives zeros.
+    `dropout` is the chance that a weight is then zeroed; the others grow to make up for it.
 
     `return_lse` makes the result `(out, lse)`, with the float32 log-sum-exp as (batch, heads, queries).
-    `config` pins a kernel.
+    `config` pins a forward kernel. `deterministic` makes the gradients the same to the bit on every run.
     """
-    # The tensors are checked behind the operator, where a repeated call skips it; this is what that relies on.
     if not (isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
         problem.check_tensors(q, k, v)
-    if alibi_slopes is not None or sinks is not None or mask is not None:
+    scale, left, right = options.scale_and_window(causal, scale, window)
+    is_plain = alibi_slopes is sinks is mask is None and softcap is None and config is None and dropout == 0
+    if is_plain and not (q.requires_grad or k.requires_grad or v.requires_grad):
+        # The tensors are checked behind the operator, where a repeated call skips it.
+        results = ATTENTION(q, k, v, scale, left, right, bool(return_lse))
+    else:
         problem.check_tensors(q, k, v)
-        alibi_slopes, sinks, mask = options.score_tensors(q, q.shape[0], k.shape[1], alibi_slopes, sinks, mask)
-    numbers = options.scale_and_window(causal, scale, window, softcap, dropout)
-    if config is not None:
-        problem.check_tensors(q, k, v)
-    pinned = None if config is None else pinning.encode(config, q, v)
-    results = ATTENTION(q, k, v, *_DENSE, alibi_slopes, sinks, mask, *numbers, *_NO_HINTS, bool(return_lse), pinned)
+        call = Call(q, k, v, scale, left, right, bool(return_lse))
+        call = _with_options(call, k.shape[1], softcap, alibi_slopes, sinks, mask, dropout, config)
+        results = _run(ATTENTION, call, deterministic)
     return tuple(results) if return_lse else results[0]
 
 
@@ -70,6 +71,7 @@ def attention_varlen(
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     dropout: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
     config: pinning.Config | None = None,
 ) -> Any:
@@ -77,7 +79,7 @@ def attention_varlen(
 
     Sequence b has the rows from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`. With `block_table`, k and v are a paged
     cache, and `cu_seqlens_k` only counts the keys. The longest lengths help to choose a kernel, and cannot make the
-    result wrong. The log-sum-exp is (heads, total).
+    result wrong. The log-sum-exp is (heads, total). A paged call has no gradient.
     """
     checks.require_tensor("q", q)
     checks.require_shape("q", q, total=None, heads=None, dim=None)
@@ -97,15 +99,16 @@ def attention_varlen(
         layout.check_cache(k, v, block_table, sequences, "k", "v")
     q = q[None]
     problem.check_heads(q, k, v, "k", "v")
-    results = ATTENTION_VARLEN(
-        *(q, k, v, cu_seqlens_q, cu_seqlens_k, None, None, block_table),
-        *options.score_tensors(q, sequences, 0, alibi_slopes, sinks, None),
-        *options.scale_and_window(causal, scale, window, softcap, dropout),
-        options.longest("max_seqlen_q", max_seqlen_q),
-        options.longest("max_seqlen_k", max_seqlen_k),
-        bool(return_lse),
-        None if config is None else pinning.encode(config, q, v),
+    call = Call(
+        *(q, k, v, *options.scale_and_window(causal, scale, window), bool(return_lse)),
+        max_queries=options.longest("max_seqlen_q", max_seqlen_q),
+        max_keys=options.longest("max_seqlen_k", max_seqlen_k),
+        query_bounds=cu_seqlens_q,
+        key_bounds=cu_seqlens_k,
+        block_table=block_table,
     )
+    call = _with_options(call, 0, softcap, alibi_slopes, sinks, None, dropout, config)
+    results = _run(ATTENTION_VARLEN, call, deterministic) if block_table is None else ATTENTION_VARLEN(*call)
     return (results[0][0], results[1][0]) if return_lse else results[0][0]
 
 
@@ -148,15 +151,40 @@ def attention_cached(
             raise ValueError("starts cannot go with block_table or mask; hide the first slots by a mask instead")
     table = layout.checked_table(k_cache, v_cache, block_table, cache_indices, batch)
     problem.check_heads(q, k_cache, v_cache, "k_cache", "v_cache")
+    call = Call(
+        *(q, k_cache, v_cache, *options.scale_and_window(causal, scale, window), bool(return_lse)),
+        lengths=lengths,
+        starts=starts,
+        block_table=table,
+    )
     results = ATTENTION_CACHED(
-        *(q, k_cache, v_cache, None, None, lengths, starts, table),
-        *options.score_tensors(q, batch, layout.capacity(k_cache, table), alibi_slopes, sinks, mask),
-        *options.scale_and_window(causal, scale, window, softcap, dropout),
-        *_NO_HINTS,
-        bool(return_lse),
-        None if config is None else pinning.encode(config, q, v_cache),
+        *_with_options(call, layout.capacity(k_cache, table), softcap, alibi_slopes, sinks, mask, dropout, config)
     )
     return tuple(results) if return_lse else results[0]
+
+
+def _with_options(
+    call: Call,
+    mask_columns: int,
+    softcap: float | None,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    dropout: float,
+    config: pinning.Config | None,
+) -> Call:
+    slopes, sinks, mask = options.score_tensors(call.q, call.sequences, mask_columns, alibi_slopes, sinks, mask)
+    pinned = None if config is None else pinning.encode(config, call.q, call.v)
+    call = call._replace(softcap=options.checked_softcap(softcap), alibi_slopes=slopes, sinks=sinks, mask=mask)
+    seed, dropout = options.seed_and_dropout(call.q, dropout)
+    return call._replace(config=pinned, seed=seed, dropout=dropout)
+
+
+def _run(operator: Operator, call: Call, deterministic: bool) -> list[torch.Tensor]:
+    tensors = (call.q, call.k, call.v, call.alibi_slopes, call.sinks, call.mask)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return with_gradients(operator, call, deterministic)
+    return operator(*call)
 
 
 def _outputs(*arguments: Any) -> list[torch.Tensor]:
@@ -165,7 +193,7 @@ def _outputs(*arguments: Any) -> list[torch.Tensor]:
 
 ATTENTION, ATTENTION_VARLEN, ATTENTION_CACHED = (
     Operator(
-        name + SCHEMA,
+        f"{name}({ARGUMENTS}) -> Tensor[]",
         outputs=_outputs,
         reference=reference.attention,
         kernel="tilewright.ops.attention.dispatch:attention",

@@ -6,20 +6,33 @@ import torch
 
 from tilewright.ops.cache import layout
 
-SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? query_bounds, Tensor? key_bounds, Tensor? lengths, Tensor? starts,"
-    " Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, Tensor? mask, float? scale, SymInt? left,"
-    " SymInt? right, float? softcap, SymInt? max_queries, SymInt? max_keys, bool return_lse, int[]? config) -> Tensor[]"
+ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, float? scale, SymInt? left, SymInt? right, bool return_lse, float? softcap=None,"
+    " float dropout=0.0, SymInt? max_queries=None, SymInt? max_keys=None, int[]? config=None,"
+    " Tensor? query_bounds=None, Tensor? key_bounds=None, Tensor? lengths=None, Tensor? starts=None,"
+    " Tensor? block_table=None, Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? mask=None, Tensor? seed=None"
 )
-TENSORS = 11  # the fields that are tensors come first
+PLAIN = 7  # arguments, which are all that the commonest call passes: each one more costs it host time
+OPTIONAL_TENSORS = slice(12, None)
 
 
 class Call(NamedTuple):
-    """The arguments of `SCHEMA`. Sequences packed end to end are a batch of one, cut up by their bounds."""
+    """An operator's `ARGUMENTS`. Sequences packed end to end are a batch of one, cut up by their bounds."""
 
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
+    scale: float | None = None
+    left: int | None = None
+    right: int | None = None  # causal is a window whose right side is 0
+    return_lse: bool = False
+
+    softcap: float | None = None
+    dropout: float = 0.0
+    max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
+    max_keys: int | None = None
+    config: list[int] | None = None  # see pinning.py
+
     query_bounds: torch.Tensor | None = None
     key_bounds: torch.Tensor | None = None
     lengths: torch.Tensor | None = None  # where each sequence's keys end in its cache
@@ -28,14 +41,7 @@ class Call(NamedTuple):
     alibi_slopes: torch.Tensor | None = None  # (sequences or 1, heads)
     sinks: torch.Tensor | None = None
     mask: torch.Tensor | None = None  # four axes, each whole or of size 1
-    scale: float | None = None
-    left: int | None = None
-    right: int | None = None  # causal is a window whose right side is 0
-    softcap: float | None = None
-    max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
-    max_keys: int | None = None
-    return_lse: bool = False
-    config: list[int] | None = None  # see pinning.py
+    seed: torch.Tensor | None = None  # one int64, given with any dropout
 
     @property
     def heads(self) -> int:
@@ -64,7 +70,7 @@ class Call(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        return self.q.shape[0] if self.query_bounds is None else len(self.query_bounds) - 1
+        return self.q.shape[0] if self.query_bounds is None else self.query_bounds.shape[0] - 1
 
     @property
     def capacity(self) -> int:

@@ -32,6 +32,8 @@ def refusal(call: Call) -> str | None:
         return "need a GPU, and tensors that are not empty"
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return f"take float16 and bfloat16, not {call.q.dtype}"
+    if call.dropout:
+        return "have no dropout"
     if call.softmax_scale < 1e-30:  # they scale a row's maximum, and mask with minus infinity
         return f"take a positive scale, not {call.scale}"
     return None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.attention import choice, fitting, pinning, problem
-from tilewright.ops.attention.call import TENSORS, Call
+from tilewright.ops.attention.call import PLAIN, Call
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper import config as hopper_configs
 from tilewright.ops.attention.hopper import launcher as hopper
@@ -36,14 +36,13 @@ class Attention(Tunable):
         self._plans: dict[tuple[object, ...], Launcher] = {}
 
     def __call__(self, *call: Any) -> list[torch.Tensor]:
-        q, k, v = call[:3]
+        q, k, v = call[0], call[1], call[2]
         key = (
             (q.shape, q.stride(), q.dtype, q.get_device()),
             (k.shape, k.stride(), k.dtype, k.get_device()),
             (v.shape, v.stride(), v.dtype, v.get_device()),
             (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT,
-            *[x if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % ALIGNMENT) for x in call[3:TENSORS]],
-            call[TENSORS:] if call[-1] is None else (*call[TENSORS:-1], *call[-1]),
+            call[3:] if len(call) == PLAIN else tuple(map(_as_key, call[3:])),
             reserved_sms(),
         )
         launcher = self._plans.get(key)
@@ -123,6 +122,12 @@ class Attention(Tunable):
             pinned = pinning.encode(config, call.q, call.v)
             return lambda fields: fitting.run_on_copies(self, needed, Call(*fields)._replace(config=pinned))
         return KERNELS[type(config)].plan(call, config)
+
+
+def _as_key(option: Any) -> object:
+    if isinstance(option, torch.Tensor):
+        return option.shape, option.stride(), option.dtype, option.data_ptr() % ALIGNMENT
+    return tuple(option) if isinstance(option, list) else option
 
 
 attention = Attention()

@@ -9,28 +9,37 @@ _INTEGERS = (*checks.INTEGERS, torch.SymInt)
 
 
 def scale_and_window(
-    causal: bool, scale: float | None, window: Window | None, softcap: float | None, dropout: float
-) -> tuple[float | None, int | None, int | None, float | None]:
-    """(scale, left, right, softcap)."""
-    if dropout != 0:
-        checks.require_number("dropout", dropout, minimum=0)
-        raise NotImplementedError(f"dropout is {dropout}; attention is for inference, so it must be 0")
+    causal: bool, scale: float | None, window: Window | None
+) -> tuple[float | None, int | None, int | None]:
+    """(scale, left, right)."""
     if scale is not None:
         checks.require_number("scale", scale)
         scale = float(scale)
-    if softcap is not None:
-        checks.require_number("softcap", softcap)
-        if not 1e-30 <= softcap <= 1e30:
-            raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
-        softcap = float(softcap)
     if window is None:
-        return scale, None, 0 if causal else None, softcap
+        return scale, None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
     if not all(side is None or (isinstance(side, _INTEGERS) and side >= 0) for side in window):
         raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
     left, right = (None if side is None else _plain(side) for side in window)
-    return scale, left, 0 if causal else right, softcap
+    return scale, left, 0 if causal else right
+
+
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None:
+        checks.require_number("softcap", softcap)
+        if not 1e-30 <= softcap <= 1e30:
+            raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
+        softcap = float(softcap)
+    return softcap
+
+
+def seed_and_dropout(q: torch.Tensor, dropout: float) -> tuple[torch.Tensor | None, float]:
+    """The seed is drawn on q's device, so checkpointing restores it and each replay of a CUDA graph draws anew."""
+    checks.require_number("dropout", dropout)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
+    return torch.randint(2**62, (1,), device=q.device) if dropout else None, float(dropout)
 
 
 def score_tensors(

@@ -75,6 +75,7 @@ class Plan:
         self._views = views(call.q, call.k, call.v, out)
         self._out_view = self._views[3] if len(self._views) > 3 else described.out
         self._inputs = [(name, Call._fields.index(name)) for name in INPUTS if getattr(call, name) is not None]
+        self._has_mask = call.mask is not None
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         arguments = [*(view.argument for view in self._views), described]
         blocks = at_once if grid.persistent else tiles
@@ -91,7 +92,7 @@ class Plan:
             self._out_view.point_at(outputs[0].data_ptr())
             for name, place in self._inputs:
                 setattr(described, name, call[place].data_ptr())
-            if call[_MASK] is not None:
+            if self._has_mask:
                 described.mask.point_at(call[_MASK].data_ptr())
             if self._lse_shape:
                 outputs.append(q.new_empty(size=self._lse_shape, dtype=torch.float32))

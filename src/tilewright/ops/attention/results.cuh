@@ -56,13 +56,13 @@ struct Strip {
 
   // Straight from the registers. A quad first trades pairs, so that each lane has 16 bytes in a row.
   template <int DIM>
-  TW_DEVICE void store(Accumulator<DIM>& output) const {
+  TW_DEVICE void store(Accumulator<DIM>& output, const StridedView& to, int columns) const {
     constexpr int LANE_COLUMNS = 8;
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
       const int first_column = lane % 4 * LANE_COLUMNS;
-      char* const own = problem.out.at(position(r)) + first_column * HALF_BYTES;
-      const int present_columns = has(r) ? problem.v_dim - first_column : 0;
+      char* const own = to.at(position(r)) + first_column * HALF_BYTES;
+      const int present_columns = has(r) ? columns - first_column : 0;
 #pragma unroll
       for (int i = 0; i < output.PER_ROW; i += LANE_COLUMNS) {
         u32 pairs[4];

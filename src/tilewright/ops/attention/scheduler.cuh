@@ -8,9 +8,12 @@
 
 namespace tw::attention {
 
+// Which of a head's causal tiles take longest: the first ones where the tiles are of keys, as in the backward pass.
+enum class Longest { LAST_ROWS, FIRST_ROWS };
+
 // A head's tiles cover more rows than it has. The spare ones go above row 0, in whole multiples of ALIGN, since there
 // they belong to the shortest causal tile instead of the longest.
-template <int BLOCK_M, int BLOCK_N, int ALIGN>
+template <int BLOCK_M, int BLOCK_N, int ALIGN, Longest LONGEST = Longest::LAST_ROWS>
 struct Scheduler {
   const Problem& problem;
 
@@ -32,6 +35,7 @@ struct Scheduler {
       locate(head / problem.heads, tile);
       tile.head = head % problem.heads;
     }
+    if (LONGEST == Longest::FIRST_ROWS) index = ceil_div(tile.queries, BLOCK_M) - 1 - index;
     const int spare_rows = ceil_div(tile.queries, BLOCK_M) * BLOCK_M - tile.queries;
     tile.row = index * BLOCK_M - spare_rows / ALIGN * ALIGN;
     choose_blocks(tile);
@@ -39,12 +43,14 @@ struct Scheduler {
   }
 
  private:
+  static constexpr bool UNEVEN = LONGEST == Longest::LAST_ROWS ? CAUSAL : WINDOWED;
+
   TW_DEVICE bool packed() const { return RAGGED && problem.query_bounds; }
 
   TW_DEVICE u32 head_and_index(u32 number, u32 heads, u32 per_head, int& index) const {
     const u32 sorted_heads = min(heads, (problem.sorted_tiles + per_head - 1) / per_head);
     const u32 early_heads = heads - sorted_heads;
-    if (!CAUSAL || number < early_heads * per_head) {
+    if (!UNEVEN || number < early_heads * per_head) {
       index = per_head - 1 - number % per_head;
       return number / per_head;
     }

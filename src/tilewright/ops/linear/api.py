@@ -1,14 +1,21 @@
+from typing import Any
+
 import torch
 
-from tilewright.ops import checks
+from tilewright.ops import checks, mixed_precision
 from tilewright.ops.linear import reference
 from tilewright.runtime.registration import Operator
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """As `F.linear`: `x @ weight.T + bias`. One or two rows of x take our GEMV, and more take cuBLAS."""
+    """As `F.linear`: `x @ weight.T + bias`. One or two rows of x take our GEMV, and more take cuBLAS.
+
+    Under autocast, `weight` and `bias` are cast to x's dtype.
+    """
     checks.require_tensor("x", x)
     checks.require_axes("x", x, "width")
+    if mixed_precision.any_autocast():
+        weight, bias = mixed_precision.cast_like(weight, x), mixed_precision.cast_like(bias, x)
     checks.require_beside("weight", weight, "x", x)
     checks.require_shape("weight", weight, features=None, width=x.shape[-1])
     if bias is not None:
@@ -17,9 +24,33 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return LINEAR(x, weight, bias)
 
 
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        # Each is needed only for the other's gradient, so a frozen layer keeps no activations.
+        ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+        return LINEAR(x, weight, bias).detach()  # it may be a view, which autograd would not let the caller change
+
+    @staticmethod
+    def backward(ctx: Any, out_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        by_feature = _token_columns(out_gradient)
+        return (  # through the op itself, since autocast would recast a plain product
+            LINEAR(out_gradient, weight.T, None) if ctx.needs_input_grad[0] else None,
+            LINEAR(by_feature, _token_columns(x), None) if ctx.needs_input_grad[1] else None,
+            by_feature.sum(1, dtype=by_feature.dtype) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _token_columns(tensor: torch.Tensor) -> torch.Tensor:
+    """(..., width) as (width, tokens)."""
+    return tensor.unsqueeze(0).flatten(0, -2).T
+
+
 LINEAR = Operator(
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     outputs=lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     reference=reference.linear,
     kernel="tilewright.ops.linear.launcher:launch",
+    gradients=_WithGradients,
 )

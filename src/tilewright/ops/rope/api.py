@@ -1,8 +1,10 @@
+from typing import Any
+
 import torch
 
 from tilewright.ops import checks
 from tilewright.ops.rope import reference
-from tilewright.runtime.registration import Operator
+from tilewright.runtime.registration import Operator, missing_gradient
 
 
 def rope(
@@ -11,7 +13,7 @@ def rope(
     """Rotary position embedding of x, (..., heads, dim), at `positions`, which broadcast to its leading axes.
 
     The tables are (max_position, rotary_dim / 2), and channels past rotary_dim pass through. Channel i turns with
-    channel i + rotary_dim / 2 or, if `interleaved`, 2i with 2i + 1.
+    channel i + rotary_dim / 2 or, if `interleaved`, 2i with 2i + 1. Only x has a gradient.
     """
     checks.require_tensor("x", x)
     checks.require_axes("x", x, "heads", "dim")
@@ -32,9 +34,31 @@ def rope(
     return ROPE(x, cos, sin, positions, bool(interleaved))
 
 
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor, interleaved: bool
+    ) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin, positions)
+        ctx.interleaved = interleaved
+        return ROPE(x, cos, sin, positions, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, out_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cos, sin, positions = ctx.saved_tensors
+        return (
+            ROPE(out_gradient, cos, -sin, positions, ctx.interleaved),  # a rotation's transpose turns the other way
+            missing_gradient(out_gradient, "rope's cos", cos) if ctx.needs_input_grad[1] else None,
+            missing_gradient(out_gradient, "rope's sin", sin) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
 ROPE = Operator(
     "rope(Tensor x, Tensor cos, Tensor sin, Tensor positions, bool interleaved) -> Tensor",
     outputs=lambda x, *_: x.new_empty(x.shape),
     reference=reference.rope,
     kernel="tilewright.ops.rope.kernel:launch",
+    gradients=_WithGradients,
 )

@@ -7,11 +7,13 @@ programs are too few to fill the card, the keys are split among several.
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.general.arithmetic import dot, tanh
+from tilewright.ops.attention.general.dropout import Dropout, kept
 from tilewright.ops.attention.general.merge import MINUS_INFINITY, finite, nonzero
 from tilewright.ops.attention.general.sequences import cached_keys, packed_keys, packed_queries
 from tilewright.ops.cache import paging
 from tilewright.ops.cache.paging import locate, page_of
-from tilewright.runtime.triton_kernel import INTERPRETED, follow_previous_kernel, steps, triton_kernel
+from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import View, at
 
 _INDICES = [
@@ -55,6 +57,7 @@ def general_attention(
     mask_head_stride: tl.tensor,
     mask_query_stride: tl.tensor,
     mask_key_stride: tl.tensor,
+    dropout: Dropout | None,
     block_table: tl.tensor | None,
     table_stride: tl.tensor,
     pages: tl.tensor,
@@ -127,9 +130,9 @@ def general_attention(
         v_tile = tl.load(at(v, (outer, inner, kv_head, v_channel)), is_key & (v_channel < V_DIM), other=0.0)
         ahead = key[None, :] - place
         visible = (key[None, :] < stop) & (ahead >= -left) & (ahead <= right)
-        scores = _dot(q_tile, tl.trans(k_tile)) * scale
+        scores = dot(q_tile, tl.trans(k_tile)) * scale
         if softcap is not None:
-            scores = softcap * _tanh(scores / softcap)
+            scores = softcap * tanh(scores / softcap)
         if alibi_slopes is not None:
             scores -= slope[:, None] * tl.abs(ahead)
         if mask is not None:
@@ -147,8 +150,12 @@ def general_attention(
         weights = tl.exp(scores - reference[:, None])
         correction = tl.exp(previous - reference)
         total = total * correction + tl.sum(weights, 1)
-        output = _rescale_and_add(output, correction[:, None], _dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
+        if dropout is not None:
+            weights = tl.where(kept(dropout, sequence, head[:, None], query[:, None], key[None, :]), weights, 0.0)
+        output = _rescale_and_add(output, correction[:, None], dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
 
+    if dropout is not None:
+        output *= dropout.gain
     flat_row = (batch.to(tl.int64) * kv_heads * GROUP + head) * total_queries + query_start + query
     if statistics is None:
         total = nonzero(total)
@@ -162,30 +169,6 @@ def general_attention(
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the quotient would lose its digits, by the series."""
-    square, decay = x * x, tl.exp(-2 * tl.abs(x))
-    series = 21844 / 6081075 + square * (-929569 / 638512875)
-    series = 62 / 2835 + square * (-1382 / 155925 + square * series)
-    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
-    quotient = (1 - decay) / (1 + decay)
-    return tl.where(square < 0.25, x + x * square * series, tl.where(x < 0, -quotient, quotient))
-
-
-@triton.jit
 def _rescale_and_add(output: tl.tensor, correction: tl.tensor, product: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Triton folds a plain sum into the product: free on tensor cores, but one long, lossy chain in float32."""
     return tl.fma(output, correction, product) if DTYPE.is_fp32() else output * correction + product
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if a.dtype.is_fp32():  # summed term by term, which stays as accurate as PyTorch only over short runs
-        RUNS: tl.constexpr = a.shape[1] // 16
-        left, right = a.reshape(a.shape[0], RUNS, 16).permute(1, 0, 2), b.reshape(RUNS, 16, b.shape[1])
-        product = tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
-    elif INTERPRETED:  # which multiplies the bits of bfloat16 as if they were integers
-        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
-    else:
-        product = tl.dot(a, b)
-    return product

@@ -8,7 +8,7 @@ from tilewright import planner
 from tilewright.hardware.gpus import KB
 from tilewright.ops.attention import problem
 from tilewright.ops.attention.call import Call
-from tilewright.ops.attention.general import kernel, merge
+from tilewright.ops.attention.general import arithmetic, dropout, kernel, merge
 from tilewright.ops.cache import paging
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.reservation import reserved_sms
@@ -16,7 +16,7 @@ from tilewright.runtime.triton_view import view
 from tilewright.runtime.tuning.tunable import rounded
 
 NAME = "general"
-SOURCES = [Path(kernel.__file__), Path(merge.__file__)]
+SOURCES = [Path(str(module.__file__)) for module in (arithmetic, dropout, kernel, merge)]
 MOST_SPLITS = 64
 FEWEST_KEYS_PER_SPLIT = 128
 MOST_KEYS_UNSPLIT = 512  # a merge would take longer than the split saves
@@ -34,7 +34,7 @@ ALL = list(itertools.starmap(GeneralConfig, itertools.product((32, 64, 128), (2,
 
 
 def default_config(call: Call) -> GeneralConfig:
-    gpu, row_bytes = gpu_of(call.q.device), max(_block_dims(call)) * call.q.element_size()
+    gpu, row_bytes = gpu_of(call.q.device), max(block_dims(call)) * call.q.element_size()
     has_room = gpu.sm.shared_bytes >= 160 * KB
     if has_room and _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT:
         # Decoding, where one program keeps an SM's share of the bandwidth busy. Longer steps spread the cost of
@@ -46,7 +46,7 @@ def default_config(call: Call) -> GeneralConfig:
 
 
 def misfit(call: Call, config: GeneralConfig) -> str | None:
-    in_flight = (config.stages - 1) * config.block_n * sum(_block_dims(call)) * call.q.element_size()
+    in_flight = (config.stages - 1) * config.block_n * sum(block_dims(call)) * call.q.element_size()
     if not planner.shared_memory(gpu_of(call.q.device), shared_bytes=in_flight).fits:
         return f"shared-memory: its K and V alone take {in_flight:,} bytes"
     return None
@@ -72,17 +72,18 @@ def run(call: Call, config: GeneralConfig) -> list[torch.Tensor]:
     block_m, splits, kv_heads = _block_m(call), split_count(call, config), k.shape[2]
     parts, statistics = shares = merge.workspace(outputs[0], splits) if splits > 1 else (outputs[0].unsqueeze(3), None)
     indices = (call.query_bounds, call.key_bounds, call.lengths, call.starts)
-    slopes, sinks = _contiguous(call.alibi_slopes), _contiguous(call.sinks)
-    block_dim, block_v_dim = _block_dims(call)
+    slopes, sinks = contiguous(call.alibi_slopes), contiguous(call.sinks)
+    block_dim, block_v_dim = block_dims(call)
     kernel.general_attention.launch(
         q.device,
         (call.tiles(block_m, call.group) * kv_heads, splits),
         *map(view, (q, k, v, parts)),
         *(outputs[1] if call.return_lse else None, statistics),
-        *map(_contiguous, indices),
+        *map(contiguous, indices),
         *(call.sequences, q.shape[1], kv_heads, *call.window, call.softmax_scale, call.softcap),
         *(slopes, 0 if slopes is None or len(slopes) == 1 else call.heads, sinks),
         *(call.mask, *((0,) * 4 if call.mask is None else view(call.mask).strides)),
+        dropout.argument(call),
         **paging.arguments(k, call.block_table),
         GROUP=call.group,
         DIM=q.shape[3],
@@ -106,9 +107,9 @@ def _block_m(call: Call) -> int:
     return 64 if call.likely_queries * call.group > SMALLEST_DOT and _on_tensor_cores(call) else SMALLEST_DOT
 
 
-def _block_dims(call: Call) -> tuple[int, int]:
+def block_dims(call: Call) -> tuple[int, int]:
     return max(rounded(call.q.shape[3]), SMALLEST_DOT), max(rounded(call.v.shape[3]), SMALLEST_DOT)
 
 
-def _contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()

@@ -175,7 +175,7 @@ struct Consumer {
     if (elect_one()) out->store(staging, strip.tile.query(strip.first_row), strip.present_rows());
     __syncwarp();
 #else
-    strip.store(output);
+    strip.store(output, problem.out, problem.v_dim);
 #endif
   }
 };

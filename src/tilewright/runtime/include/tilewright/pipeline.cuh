@@ -16,9 +16,9 @@ struct Pipeline {
   static TW_DEVICE u32 stage(u32 n) { return n % STAGES; }
   static TW_DEVICE u32 parity(u32 n) { return n / STAGES % 2; }
 
-  TW_DEVICE void init(int consumer_warps) {
+  TW_DEVICE void init(int consumer_warps, int producers = 1) {
     for (int i = 0; i < STAGES; ++i) {
-      full_barriers[i].init(1);
+      full_barriers[i].init(producers);
       empty_barriers[i].init(consumer_warps);
     }
   }

@@ -50,15 +50,15 @@ struct Descriptor {
 // d = a b + (accumulate ? d : 0), 16 deep, with `a` in shared memory or in registers.
 // The capitals after SIZE are the names of the operands that follow the accumulator's.
 #define TW_DEFINE_WGMMA(Element, TYPE, N, SIZE, ACCUMULATE, HIGH_WORD, B, TRANSPOSE, A, REST_OF_A)              \
-  template <bool B_ROWS_ARE_DEPTH>                                                                              \
+  template <bool B_ROWS_ARE_DEPTH, bool A_ROWS_ARE_DEPTH = false>                                               \
   TW_DEVICE void issue(Element, Accumulator<N>& d, Descriptor a, Descriptor b, bool accumulate) {               \
     asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.u32 p, " ACCUMULATE ", 0;"                             \
                  "mov.b64 a, {" A ", " HIGH_WORD "}; mov.b64 b, {" B ", " HIGH_WORD "};"                        \
                  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                                \
-                 " {" TW_NAMES_##SIZE "}, a, b, p, 1, 1, 0, " TRANSPOSE ";}"                                    \
+                 " {" TW_NAMES_##SIZE "}, a, b, p, 1, 1, " TRANSPOSE " >> 1, " TRANSPOSE " & 1;}"               \
                  : TW_SUMS_##SIZE                                                                               \
-                 : "r"(u32(accumulate)), "n"(Descriptor::HIGH), "r"(b.low), "n"(int(B_ROWS_ARE_DEPTH)),         \
-                   "r"(a.low));                                                                                 \
+                 : "r"(u32(accumulate)), "n"(Descriptor::HIGH), "r"(b.low),                                     \
+                   "n"(2 * A_ROWS_ARE_DEPTH + B_ROWS_ARE_DEPTH), "r"(a.low));                                   \
   }                                                                                                             \
   template <bool B_ROWS_ARE_DEPTH>                                                                              \
   TW_DEVICE void issue(Element, Accumulator<N>& d, const Slice& a, Descriptor b, bool accumulate) {             \
@@ -99,16 +99,32 @@ TW_DEVICE constexpr u32 slice_offset(int slice) {
   return slice / PANEL_SLICES * Tile::PANEL_BYTES + slice % PANEL_SLICES * SLICE_COLUMNS * HALF_BYTES;
 }
 
-// Starts d = a b^T.
-template <class Element, int N, int DEPTH>
-TW_DEVICE void start_times_transposed(Accumulator<N>& d, const SwizzledTile<ROWS, DEPTH>& a,
-                                      const SwizzledTile<N, DEPTH>& b) {
+// Starts d = a b^T, with the 64 rows of `a` from `first_row` on.
+template <class Element, int N, int DEPTH, int A_ROWS>
+TW_DEVICE void start_times_transposed(Accumulator<N>& d, const SwizzledTile<A_ROWS, DEPTH>& a,
+                                      const SwizzledTile<N, DEPTH>& b, int first_row = 0) {
   const Descriptor first = Descriptor::of(b);
   fence();
 #pragma unroll
   for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
-    const Descriptor left = Descriptor::of(a) + slice_offset<SwizzledTile<ROWS, DEPTH>>(slice);
+    const Descriptor left =
+        Descriptor::of(a) + first_row * PANEL_ROW_BYTES + slice_offset<SwizzledTile<A_ROWS, DEPTH>>(slice);
     issue<false>(Element(), d, left, first + slice_offset<SwizzledTile<N, DEPTH>>(slice), slice > 0);
+  }
+  commit();
+}
+
+// Starts d = a^T b, with one panel of each.
+template <class Element, int DEPTH, int A_COLUMNS, int B_COLUMNS>
+TW_DEVICE void start_transposed_times(Accumulator<PANEL_COLUMNS>& d, const SwizzledTile<DEPTH, A_COLUMNS>& a,
+                                      int a_panel, const SwizzledTile<DEPTH, B_COLUMNS>& b, int b_panel) {
+  const Descriptor left = Descriptor::of(a) + a_panel * a.PANEL_BYTES;
+  const Descriptor right = Descriptor::of(b) + b_panel * b.PANEL_BYTES;
+  fence();
+#pragma unroll
+  for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
+    const u32 rows = slice * SLICE_COLUMNS * PANEL_ROW_BYTES;
+    issue<true, true>(Element(), d, left + rows, right + rows, slice > 0);
   }
   commit();
 }

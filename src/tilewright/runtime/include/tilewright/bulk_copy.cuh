@@ -1,0 +1,24 @@
+// TMA's copies of plain runs of bytes, which need no tensor map. Sizes and addresses are multiples of 16.
+#pragma once
+#include <tilewright/tma.cuh>
+
+namespace tw {
+
+template <class T>
+TW_DEVICE void bulk_load(T& shared, const T* global, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(&shared)), "l"(global), "n"(sizeof(T)), "r"(done.address())
+               : "memory");
+}
+
+// Adds, atomically, a T that is all floats. It is a store like any other: see `store_fence` and `store_commit`.
+template <class T>
+TW_DEVICE void bulk_add(T* global, const T& shared) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(global), "r"(shared_address(&shared)), "n"(sizeof(T))
+               : "memory");
+}
+
+}  // namespace tw

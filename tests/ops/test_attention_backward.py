@@ -1,0 +1,210 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+from attention_cases import VIEWS, check_gradients, integers, score_options, tensors
+from tilewright.ops.attention import reference
+
+HALF = torch.float16
+
+
+def leaves(*arguments, **options):
+    return [x.requires_grad_() for x in tensors(*arguments, **options)]
+
+
+def gradients(function, inputs):
+    return torch.autograd.grad(function(*inputs).float().square().sum(), inputs)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_grouped_heads(device, dtype):
+    check_gradients(*tensors(device, dtype, 1, 37, 50, heads=4), causal=True, deterministic=True)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(128, 128), (256, 256), (20, 7)])
+def test_dims(device, dim, v_dim):
+    check_gradients(*tensors(device, HALF, 1, 140, 140, 1, 1, dim, v_dim), causal=True, deterministic=True)
+
+
+@pytest.mark.parametrize("window", [(0, 0), (70, 0), (5, 140), (200, None), (None, 3)])
+def test_windows(device, window):
+    for queries, keys in [(140, 270), (150, 70)]:
+        check_gradients(*tensors(device, HALF, 1, queries, keys, 1, 1), window=window, deterministic=True)
+
+
+@pytest.mark.parametrize("scale", [-0.2, 0.0])
+def test_scales_that_are_not_positive(device, scale):
+    check_gradients(*tensors(device, HALF, 1, 20, 30), causal=True, scale=scale)
+
+
+@pytest.mark.parametrize("view", ["fused", "heads first", "v transposed", "broadcast"])
+def test_views(device, view):
+    check_gradients(*VIEWS[view](*tensors(device, HALF, 2, 48, 48)), deterministic=True)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_every_change_to_the_scores_and_the_log_sum_exp(device, dtype):
+    q, k, v = tensors(device, dtype, 2, 30, 20)
+    mask = torch.rand(2, 1, 30, 20, device=device) > 0.2
+    check_gradients(q, k, v, causal=True, mask=mask, return_lse=True, **score_options(q))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 40, 70), (2, 40, 70), (2, 1, 1, 70)], ids=str)
+def test_an_additive_mask_has_a_gradient(device, shape):
+    mask = torch.randn(shape, device=device)
+    mask = mask.masked_fill(mask < -1, -torch.inf).requires_grad_()
+    check_gradients(*tensors(device, HALF, 2, 40, 70), mask=mask, window=(30, 5))
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_row_that_is_all_masked(device, lowest):
+    """A finite mask hides nothing from a row that has no better, so its weights are even."""
+    q, k, v = leaves(device, HALF, 1, 3, 70)
+    mask = torch.full((3, 70), lowest, device=device, requires_grad=True)
+    d_out = torch.randn_like(q)
+    dq, dk, dv = torch.autograd.grad(tw.attention(q, k, v, mask=mask), (q, k, v), d_out)
+    sees_keys = lowest > -torch.inf
+    assert all(x.isfinite().all() and x.any() == sees_keys for x in (dq, dk))
+    expected = d_out.float().sum(1, keepdim=True).expand_as(v) / 70 * sees_keys
+    torch.testing.assert_close(dv, expected.half(), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences(device, causal):
+    """Some have no queries or no keys, and both kinds of row go on after the last bound."""
+    q, k, v = tensors(device, HALF, 1, 230, 260, kv_heads=1)
+    bounds = [0, 3, 3, 140, 150, 220], [0, 9, 30, 170, 170, 200]
+    check_gradients(q, k, v, bounds, causal=causal, return_lse=True, deterministic=True)
+
+
+def test_a_nan_stays_in_its_sequence(device):
+    q, k, v = (x[0] for x in tensors(device, HALF, 1, 40, 40))
+    bounds = integers([0, 10, 30], device)
+
+    def run():
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        out, lse = tw.attention_varlen(*inputs, bounds, bounds, return_lse=True, deterministic=True)
+        return [x[10:] for x in torch.autograd.grad((out, lse), inputs, (q, q[..., 0].T.float()))]
+
+    expected = run()
+    for x in (q, k, v):
+        x[:10] = x[30:] = torch.nan
+    assert_same(run(), expected)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_tensors(device, batch, queries, keys):
+    inputs = leaves(device, HALF, batch, queries, keys)
+    assert_same(gradients(tw.attention, inputs), [torch.zeros_like(x) for x in inputs])
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 100), st.integers(1, 150), st.integers(0, 100), st.integers(0, 100))
+def test_random_lengths_and_windows(device, queries, keys, left, right):
+    torch.manual_seed(0)
+    check_gradients(*tensors(device, HALF, 1, queries, keys, 1, 1), window=(left, right), deterministic=True)
+
+
+def test_the_reference_in_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "QUERIES_AT_ONCE", 16)
+    q, k, v = tensors("cpu", torch.float32, 2, 50, 40)
+    check_gradients(q, k, v, window=(9, 2), mask=torch.randn(2, 1, 40, requires_grad=True), dropout=0.2)
+
+
+def test_sinks_learn_alone():
+    q, k, v = tensors("cpu", torch.float32, 1, 5, 2)
+    sinks = torch.tensor([0.5, -torch.inf], requires_grad=True)
+    tw.attention(q, k, v, causal=True, sinks=sinks).square().sum().backward()
+    assert sinks.grad[0] < 0
+    assert sinks.grad[1] == 0
+
+
+def test_what_has_no_gradient_raises():
+    q, k, v = leaves("cpu", torch.float32, 1, 16, 16)
+    bounds, table = integers([0, 16], "cpu"), integers([[0]], "cpu")
+    with_slopes = tw.attention(q.detach(), k.detach(), v.detach(), alibi_slopes=torch.ones(2, requires_grad=True))
+    (dq,) = torch.autograd.grad(tw.attention(q, k, v).sum(), q, create_graph=True)
+    paged = tw.attention_varlen(q[0], k, v, bounds, bounds, block_table=table)
+    for name, result in {"alibi_slopes": with_slopes, "attention_backward": dq, "attention_varlen": paged}.items():
+        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
+            result.sum().backward()
+
+
+def layer(q, k, v):
+    return tw.attention(q, k, v, causal=True, deterministic=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(fast_device, reentrant):
+    inputs = leaves(fast_device, HALF, 2, 20, 20)
+    checkpoint(layer, *inputs, use_reentrant=reentrant).float().square().sum().backward()
+    assert_same([x.grad for x in inputs], gradients(layer, inputs))
+
+
+def test_autocast_changes_nothing(fast_device):
+    inputs = leaves(fast_device, torch.float32, 2, 20, 20)
+    with torch.autocast(fast_device):
+        found = gradients(layer, inputs)
+    assert_same(found, gradients(layer, inputs))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_to_one_graph(fast_device, dynamic, monkeypatch):
+    monkeypatch.undo()
+    torch.compiler.reset()
+    bounds = integers([0, 5, 20], fast_device)
+
+    def function(x, sinks):
+        out = layer(x, x, x)[0]
+        return tw.attention_varlen(out, out, out, bounds, bounds, sinks=sinks, return_lse=True, deterministic=True)[1]
+
+    inputs = leaves(fast_device, HALF, 1, 20, 20)[0], torch.randn(2, device=fast_device, requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    torch.testing.assert_close(gradients(compiled, inputs), gradients(function, inputs), rtol=2e-3, atol=1e-2)
+
+
+def test_passes_opcheck(fast_device, monkeypatch):
+    monkeypatch.undo()
+    found = []
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.tilewright.attention_backward.default:
+                found.append([x.detach() if isinstance(x, torch.Tensor) else x for x in args])
+            return operator(*args, **kwargs or {})
+
+    sinks, mask = (torch.randn(shape, device=fast_device, requires_grad=True) for shape in (2, (9, 9)))
+    loss = tw.attention(*leaves(fast_device, HALF, 2, 9, 9), sinks=sinks, mask=mask).sum()
+    with Listener():
+        loss.backward()
+    assert set(torch.library.opcheck(torch.ops.tilewright.attention_backward, found[0]).values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+def test_deterministic_on_request():
+    inputs = leaves("cuda", torch.bfloat16, 2, 2048, 2048, 8, 2)
+    expected = gradients(layer, inputs)
+    assert_same(gradients(layer, inputs), expected)
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = gradients(lambda *qkv: tw.attention(*qkv, causal=True), inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(found, expected)
+
+
+@pytest.mark.gpu
+def test_memory_is_linear_in_the_length():
+    inputs = leaves("cuda", torch.bfloat16, 1, 2**16, 2**16)
+    out = layer(*inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(out, inputs, out.detach())
+    assert torch.cuda.max_memory_allocated() - before < 4 * out.nbytes
