@@ -208,3 +208,10 @@ def test_memory_is_linear_in_the_length():
     before = torch.cuda.memory_allocated()
     torch.autograd.grad(out, inputs, out.detach())
     assert torch.cuda.max_memory_allocated() - before < 4 * out.nbytes
+
+
+def test_a_first_bound_that_is_not_0_counts_as_0_both_ways(kernel_device):
+    qkv = [x[0].requires_grad_() for x in tensors(kernel_device, torch.float16, 1, 40, 40, 1, 1, dim=16)]
+    sound, wrong = (torch.tensor([first, 20, 40], device=kernel_device) for first in (0, 5))
+    outs = (tw.attention_varlen(*qkv, bounds, bounds, deterministic=True) for bounds in (sound, wrong))
+    assert all(map(torch.equal, *(torch.autograd.grad(out, qkv, out.detach()) for out in outs)))

@@ -55,10 +55,10 @@ class TestOnTheCard:
         q, k, v = tensors("cuda", torch.bfloat16, 1, 500, 500, dim=128)
         check_gradients(q, k, v, ([0, 300, 500],) * 2, window=(70, None), return_lse=True)
 
-    def test_bounds_in_int64(self):
+    def test_wide_bounds_whose_first_is_not_0(self):
         qkv = [x[0].requires_grad_() for x in tensors("cuda", torch.bfloat16, 1, 100, 100)]
-        narrow = integers([0, 60, 100], "cuda")
-        outs = (tw.attention_varlen(*qkv, bounds, bounds) for bounds in (narrow, narrow.long()))
+        sound, wrong = integers([0, 60, 100], "cuda"), torch.tensor([5, 60, 100], device="cuda")
+        outs = (tw.attention_varlen(*qkv, bounds, bounds) for bounds in (sound, wrong))
         assert all(map(torch.equal, *(torch.autograd.grad(out, qkv, out.detach()) for out in outs)))
 
     def test_memory_is_linear_in_the_length(self):

@@ -196,6 +196,8 @@ def test_the_default_compiles_without_spills_and_as_planned(card, d_head, causal
     variant = Variant(torch.bfloat16, d_head, d_head, causal)
     config = first_without_spills(ranked_configs(gpu, torch.bfloat16, d_head, 64, 4096), gpu, variant)
     binary = build(config, gpu, variant)
+    if d_head == 128 and card in ("a100", "h100"):
+        assert (config.B_r, config.B_c) == (128, 64)  # the fastest, which has not a register to spare
     assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
     assert "warning" not in binary.log
     planned, true = footprint.occupancy(config, gpu), footprint.occupancy(config, gpu, binary.resources.registers)

@@ -95,7 +95,7 @@ struct Scheduler {
       tile.queries = max(query_bound(sequence + 1) - tile.query_start, 0);
       const int start = __ldg(problem.key_bounds + sequence);
       const int end = __ldg(problem.key_bounds + min(sequence + 1, problem.sequences));
-      tile.key_start = PAGE_SIZE ? 0 : start;
+      tile.key_start = PAGE_SIZE || sequence == 0 ? 0 : start;
       key_end = PAGE_SIZE ? int(u32(end) - u32(start)) : end;
       tile.sequence = min(sequence, problem.sequences - 1);
     } else if (RAGGED) {

@@ -24,7 +24,7 @@ def packed_keys(
     start, end = tl.load(bounds + sequence), tl.load(bounds + tl.minimum(sequence + 1, sequences))
     if PAGE_SIZE:
         start, end = tl.zeros_like(start), end - start
-    first = _clamped(start, 0, capacity)
+    first = tl.where(sequence == 0, 0, _clamped(start, 0, capacity))
     return first, _clamped(end, first, capacity) - first
 
 

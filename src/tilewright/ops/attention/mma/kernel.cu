@@ -34,7 +34,7 @@ struct Warp {
   OnlineSoftmax softmax[STRIPS];
 
   TW_DEVICE void run(const StridedView& queries) {
-    int block = tile.end_block - 1;
+    int block = first_block() + tile.end_block - tile.first_block - 1;
     const Position last_block = {tile.key_batch, tile.key_start + block * B_C, kv_head()};
     next_keys = shared.k.own_start(k.at(last_block), k.row_bytes, threadIdx.x);
     next_values = shared.v.own_start(v.at(last_block), v.row_bytes, threadIdx.x);
@@ -53,13 +53,14 @@ struct Warp {
       softmax[strip] = OnlineSoftmax::empty();
     }
 
-    const Blocks whole = Mask<B_C>{problem, tile}.whole(tile.row, B_R);
+    const Mask<B_C> mask = {problem, tile};
+    // As a comparison with `whole.end`, this loop's condition makes the best config spill.
 #pragma unroll 1
-    for (; block >= max(whole.end, first_block()); --block) {
+    for (; block >= first_block() && (block + 1) * B_C > mask.end(tile.row); --block) {
       step<true>(block);
     }
 #pragma unroll 1
-    for (; block >= max(whole.first, first_block()); --block) {
+    for (; block >= max(mask.whole(tile.row, B_R).first, first_block()); --block) {
       step<false>(block);
     }
 #pragma unroll 1
@@ -70,7 +71,8 @@ struct Warp {
   }
 
   TW_DEVICE int kv_head() const { return u32(tile.head) / problem.group; }
-  TW_DEVICE int first_block() const { return tile.first_block; }
+  // A constant saves a register. A tile that sees nothing then takes block 0, which is as wholly masked.
+  TW_DEVICE int first_block() const { return WINDOWED || SPLIT ? tile.first_block : 0; }
   TW_DEVICE int first_row(int strip) const { return tile.row + row_in_tile + strip * FRAGMENT_ROWS; }
 
   // AT_EDGE: a side of the window or the end of the keys crosses this block.
