@@ -6,6 +6,7 @@ import torch
 
 import tilewright as tw
 import tiny_models
+from tilewright.engine.loop import EngineError
 
 GREEDY = tw.SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 
@@ -28,6 +29,33 @@ def test_greedy_tokens_and_logprobs_are_transformers(model, tmp_path, device):
     best = tiny_models.their_logits(model, prompt + completion.token_ids[:-1], len(prompt)).log_softmax(-1).max(-1)
     assert completion.token_ids == best.indices.tolist()
     assert completion.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def test_the_likeliest_tokens_are_transformers(model, tmp_path, device):
+    params = [replace(GREEDY, max_tokens=3, temperature=1, top_logprobs=count) for count in (5, 0, 20)]
+    completions = tw.LLM(tmp_path, device=device).generate([[5, 6, 7]] * 3, params)
+    assert completions[1].top_logprobs is completions[1].logprobs is None
+    for completion, count in zip(completions[::2], (5, 20), strict=True):
+        expected = tiny_models.their_logits(model, [5, 6, 7, *completion.token_ids[:-1]], 3).log_softmax(-1)
+        assert len(completion.logprobs) == 3
+        for found, row in zip(completion.top_logprobs, expected, strict=True):
+            assert list(found) == row.topk(count).indices.tolist()
+            assert list(found.values()) == pytest.approx(row.topk(count).values.tolist(), abs=1e-4)
+
+
+def test_a_dead_model_fails_every_request_from_then_on(llm, monkeypatch):
+    def fault(pieces):
+        raise EngineError("the GPU has failed")
+
+    running = llm.stream("one", GREEDY)
+    next(running)
+    monkeypatch.setattr(llm._loop.model, "launch", fault)
+    with pytest.raises(RuntimeError, match="the GPU has failed"):
+        llm.generate(["two"], GREEDY)
+    monkeypatch.undo()
+    for request in (running, llm.stream("three", GREEDY)):
+        with pytest.raises(RuntimeError, match="the GPU has failed"):
+            list(request)
 
 
 def test_each_prompt_has_its_own_params_and_place(llm):

@@ -12,7 +12,8 @@ from tilewright.engine.request import SamplingParams
 from tilewright.runtime.terminal import progress
 
 if TYPE_CHECKING:
-    from tilewright.engine.llm import LLM, Prompt
+    from tilewright.engine.core import Prompt
+    from tilewright.engine.llm import LLM
 
 Prompts = typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines; - is standard input. Prints JSON Lines.")
 
@@ -106,4 +107,5 @@ def _records(
             continue
         answer = {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
         scored = {} if result.logprobs is None else {"token_ids": result.token_ids, "logprobs": result.logprobs}
-        yield {**ready[index].label, **answer, **scored}
+        likeliest = {} if result.top_logprobs is None else {"top_logprobs": result.top_logprobs}
+        yield {**ready[index].label, **answer, **scored, **likeliest}

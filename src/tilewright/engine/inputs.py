@@ -35,6 +35,7 @@ class Shape(NamedTuple):
     rows: int | None  # if given, every token is a lone one and is sampled from, and spare rows make up this many
     pages: int  # the width of the block table
     logprobs: bool
+    top_logprobs: bool = False
 
 
 def most_words(tokens: int, sequences: int, pages: int) -> int:

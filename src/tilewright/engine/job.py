@@ -18,6 +18,7 @@ class Job:
 
     prompt_length: int = field(init=False)
     logprobs: dict[int, float] = field(default_factory=dict)  # by position
+    top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)
     error: Exception | None = None
     cancelled: bool = False
 
@@ -39,6 +40,15 @@ class Job:
     def is_over(self) -> bool:
         stopped = len(self.tokens) > self.prompt_length and self.tokens[-1] in self.stop_tokens
         return stopped or len(self.tokens) >= self.limit or self.cancelled or self.error is not None
+
+
+class Draw(NamedTuple):
+    """A token that a step sampled."""
+
+    job: Job
+    token: int
+    score: float  # its log-probability if that is wanted, and else its logit: either shows an overflow
+    likeliest: dict[int, float] | None = None
 
 
 class Piece(NamedTuple):

@@ -6,11 +6,15 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from tilewright.engine.job import Job, Piece
+from tilewright.engine.job import Draw, Job, Piece
 from tilewright.engine.scheduler import Scheduler
 
-Results = Callable[[], Iterable[tuple[Job, int, float]]]  # waits, then gives each sampled token with its score
+Results = Callable[[], Iterable[Draw]]  # waits for the step
 LONGEST_WAIT = 0.02  # seconds; a thread that was interrupted wakes nobody
+
+
+class EngineError(RuntimeError):
+    """The model can take no more steps, for any request: the GPU has faulted, say."""
 
 
 class Model(Protocol):
@@ -23,6 +27,7 @@ class Loop:
     def __init__(self, model: Model, scheduler: Scheduler) -> None:
         self.model: Model | None = model
         self.scheduler = scheduler
+        self.failure: EngineError | None = None
         self._lock = threading.Lock()
         self._stepped = threading.Condition()
         self._in_flight: Results | None = None
@@ -47,7 +52,7 @@ class Loop:
                     continue
             with self._lock:
                 if not has_news():
-                    self._guarded(self._step)
+                    self._guarded(self._step_or_fail)
             with self._stepped:
                 self._stepped.notify_all()
 
@@ -67,6 +72,17 @@ class Loop:
         self._in_flight = None
         self.scheduler.start_over()
 
+    def _step_or_fail(self) -> None:
+        if self.failure is None:
+            try:
+                return self._step()
+            except EngineError as error:
+                self.failure = EngineError(*error.args)  # without its frames, which hold the model
+        for job in self.scheduler.jobs[:]:
+            job.error = EngineError(*self.failure.args)
+        self._start_over()
+        self.scheduler.sweep()
+
     def _step(self) -> None:
         """Launches a step before it reads the tokens of the one before, so that the GPU never waits for the host."""
         if self.model is None:
@@ -74,13 +90,15 @@ class Loop:
         pieces = self.scheduler.plan()
         try:
             launched = self.model.launch(pieces) if pieces else None
+        except EngineError:
+            raise
         except Exception as error:
             if not (isinstance(error, MemoryError) and self.scheduler.halve_prefill(pieces)):
                 max(reversed(pieces), key=lambda piece: piece.size).job.error = _without_locals(error)
             return self._start_over()
         finished, self._in_flight = (self._in_flight, launched) if self.model.runs_ahead else (launched, None)
-        for job, token, score in finished() if finished else ():
-            _accept(job, token, score)
+        for draw in finished() if finished else ():
+            _accept(*draw)
 
 
 def _without_locals(error: Exception) -> Exception:
@@ -92,7 +110,7 @@ def _without_locals(error: Exception) -> Exception:
     return error
 
 
-def _accept(job: Job, token: int, score: float) -> None:
+def _accept(job: Job, token: int, score: float, likeliest: dict[int, float] | None = None) -> None:
     job.awaited -= 1
     if job.is_over:
         return
@@ -101,6 +119,8 @@ def _accept(job: Job, token: int, score: float) -> None:
             "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
         )
         return
-    if job.params.logprobs:
+    if job.params.wants_logprobs:
         job.logprobs[len(job.tokens)] = score
+    if likeliest is not None:
+        job.top_logprobs[len(job.tokens)] = likeliest
     job.tokens.append(token)

@@ -40,7 +40,8 @@ class Reader:
             "".join(self._pieces) + piece,
             job.tokens[new.start : new.stop],
             "stop" if stopped or self._detokenizer.stopped else "length",
-            [job.logprobs[position] for position in new] if job.params.logprobs else None,
+            [job.logprobs[position] for position in new] if job.params.wants_logprobs else None,
+            [job.top_logprobs[position] for position in new] if job.params.top_logprobs else None,
         )
         return piece
 

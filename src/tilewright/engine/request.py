@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+MOST_TOP_LOGPROBS = 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -20,6 +22,7 @@ class SamplingParams:
     stop: str | Sequence[str] = ()  # the text ends before the first of these
     ignore_eos: bool = False
     logprobs: bool = False
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place; it implies `logprobs`
 
     def __post_init__(self) -> None:
         require_range("max_tokens", self.max_tokens, numbers.Integral, 1)
@@ -27,6 +30,7 @@ class SamplingParams:
         require_range("top_k", self.top_k, numbers.Integral, 0)
         require_range("top_p", self.top_p, numbers.Real, 0, 1)
         require_range("min_p", self.min_p, numbers.Real, 0, 1)
+        require_range("top_logprobs", self.top_logprobs, numbers.Integral, 0, MOST_TOP_LOGPROBS)
         if self.seed is not None:
             require_range("seed", self.seed, numbers.Integral, -(2**63), 2**64 - 1)
         for name in ("ignore_eos", "logprobs"):
@@ -37,6 +41,10 @@ class SamplingParams:
             raise ValueError(f"stop is {self.stop!r}; it must be a string or a list of strings, none of them empty")
         object.__setattr__(self, "stop", tuple(stop))
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs or self.top_logprobs > 0
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -44,6 +52,7 @@ class Completion:
     token_ids: list[int]  # the new tokens, the one that stopped them included
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None  # of each new token, before temperature and filters
+    top_logprobs: list[dict[int, float]] | None = None  # at each place, by token id, the likeliest first
 
 
 def require_range(name: str, value: Any, kind: type[Any], lowest: int, highest: float = math.inf) -> None:

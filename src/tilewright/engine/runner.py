@@ -1,17 +1,20 @@
 """Runs the decoder and the sampler over the paged cache: a small step as a CUDA graph, a large one eagerly."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.engine.inputs import Inputs, Shape, most_words
-from tilewright.engine.job import Job, Piece
-from tilewright.engine.loop import Results
+from tilewright.engine.job import Draw, Job, Piece
+from tilewright.engine.loop import EngineError, Results
 from tilewright.engine.placement import memory_errors
+from tilewright.engine.request import MOST_TOP_LOGPROBS
 from tilewright.models.decoder import Decoder, cache_shape
 from tilewright.ops.sample.api import SAMPLE
+from tilewright.ops.topk.api import TOPK
 from tilewright.runtime.graph import Recorder
 
 # A graph takes a prompt as lone tokens that share their pages, each of which reads all the keys before it. Within these
@@ -25,7 +28,7 @@ class Runner:
         self.decoder = decoder
         self.cache = decoder.weights.norm.new_empty(cache_shape(decoder.architecture, pages, PAGE_SIZE))
         self.runs_ahead = self.cache.is_cuda
-        self._sample = SAMPLE.implementation(self.cache)
+        self._sample, self._topk = SAMPLE.implementation(self.cache), TOPK.implementation(self.cache)
         self._widest_table = pages_for(max_length)
         self._most_rows = _graph_rows(max(max_batch, GRAPHED_TOKENS))
 
@@ -33,6 +36,8 @@ class Runner:
         self._origin = 2 * self._most_rows
         words = most_words(self._most_rows + prefill_chunk, self._most_rows, self._widest_table)
         self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.cache.device)
+        likeliest = min(MOST_TOP_LOGPROBS, decoder.architecture.vocab_size)
+        self._likeliest = self._buffer.new_zeros(2 * self._most_rows, likeliest)  # their ids, then their scores
         self._rows: dict[Job, int] = {}
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         if self.runs_ahead:
@@ -41,7 +46,7 @@ class Runner:
 
     def launch(self, pieces: list[Piece]) -> Results:
         doing = f"computing {sum(piece.size for piece in pieces):,} tokens at once"
-        with torch.inference_mode(), self._one_stream(), memory_errors(doing):
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(doing):
             inputs = self._send(pieces)
             if inputs.shape.rows:
                 self._graph(inputs).replay()
@@ -49,8 +54,9 @@ class Runner:
                 self._compute(inputs)
             self._rows = inputs.rows
             sampled = self._buffer[: self._origin].to("cpu", non_blocking=True)
+            likeliest = self._likeliest.to("cpu", non_blocking=True) if inputs.shape.top_logprobs else None
             done = torch.cuda.current_stream().record_event() if self.runs_ahead else None
-        return functools.partial(_results, inputs.rows, sampled, done)
+        return functools.partial(_results, inputs.rows, sampled, likeliest, done)
 
     def _one_stream(self) -> AbstractContextManager[object]:
         """Steps must run in order, whichever threads launch them."""
@@ -62,8 +68,9 @@ class Runner:
             pages *= 4
         prompt_keys = sum((piece.size - 1) * piece.stop for piece in pieces)
         graphed = self.runs_ahead and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS
-        logprobs = any(piece.job.params.logprobs for piece in pieces)
-        return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs)
+        logprobs = any(piece.job.params.wants_logprobs for piece in pieces)
+        top_logprobs = logprobs and any(piece.job.params.top_logprobs for piece in pieces)
+        return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs, top_logprobs)
 
     def _send(self, pieces: list[Piece]) -> Inputs:
         inputs = Inputs(pieces, self._shape(pieces), self._origin, self._rows)
@@ -79,7 +86,6 @@ class Runner:
         return self._graphs[inputs.shape]
 
     def _compute(self, inputs: Inputs) -> None:
-        """A token's score is its log-probability if any is wanted, and else its logit: either shows an overflow."""
         step, settings = inputs.read_from(self._buffer)
         logits = self.decoder(step, self.cache)
         tokens = self._sample(logits, *settings)
@@ -87,6 +93,9 @@ class Runner:
         all_tokens, all_scores = _split(self._buffer[: self._origin])
         all_tokens[: len(tokens)] = tokens
         all_scores[: len(tokens), None] = scores.gather(1, tokens[:, None])
+        if inputs.shape.top_logprobs:
+            ids, their_scores = _split(self._likeliest)
+            their_scores[: len(tokens)], ids[: len(tokens)] = self._topk(scores, ids.shape[1], 1, True)
 
 
 def _graph_rows(tokens: int) -> int:
@@ -100,10 +109,33 @@ def _split(sampled: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tokens, scores.view(torch.float32)
 
 
+@contextmanager
+def _faults() -> Iterator[None]:
+    """After a fault in a kernel, every later use of the GPU in this process fails too."""
+    try:
+        yield
+    except torch.AcceleratorError:
+        try:
+            torch.cuda.current_stream().query()
+        except torch.AcceleratorError as lasting:
+            raise EngineError(f"the GPU has failed: {str(lasting).splitlines()[0]}") from lasting
+        raise
+
+
 def _results(
-    rows: dict[Job, int], sampled: torch.Tensor, done: torch.cuda.Event | None
-) -> list[tuple[Job, int, float]]:
+    rows: dict[Job, int], sampled: torch.Tensor, likeliest: torch.Tensor | None, done: torch.cuda.Event | None
+) -> list[Draw]:
     if done is not None:
-        done.synchronize()
+        with _faults():
+            done.synchronize()
     tokens, scores = (part.tolist() for part in _split(sampled))
-    return [(job, tokens[row], scores[row]) for job, row in rows.items()]
+    return [
+        Draw(job, tokens[row], scores[row], _first(likeliest, row, job.params.top_logprobs))
+        for job, row in rows.items()
+    ]
+
+
+def _first(likeliest: torch.Tensor | None, row: int, count: int) -> dict[int, float] | None:
+    if likeliest is None or count == 0:
+        return None
+    return dict(zip(*(part[row, :count].tolist() for part in _split(likeliest)), strict=True))

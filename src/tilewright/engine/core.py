@@ -1,0 +1,125 @@
+"""A loaded model with its tokenizer and its loop: what `LLM` and the server both stand on."""
+
+import contextlib
+import numbers
+import operator
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from tilewright.engine import placement
+from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.job import Job
+from tilewright.engine.loop import Loop
+from tilewright.engine.request import SamplingParams, require_range
+from tilewright.engine.runner import Runner
+from tilewright.engine.scheduler import Scheduler
+from tilewright.engine.tokenizer import Tokenizer
+from tilewright.models.architecture import describe, read_config
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.decoder import Decoder
+from tilewright.models.weights import Weights
+from tilewright.ops.sample.api import as_int64
+from tilewright.runtime import graph
+
+Prompt = str | Sequence[int]
+LARGEST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`LLM`'s arguments."""
+
+    model: str | os.PathLike[str]
+    dtype: str | torch.dtype = "auto"
+    device: str | torch.device | None = None
+    max_length: int | None = None
+    cache_tokens: int | None = None
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    max_batch: int = 256
+    prefill_chunk: int = 4096
+    prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        if self.weights not in ("checkpoint", "random"):
+            raise ValueError(f"weights is {self.weights!r}; it must be 'checkpoint' or 'random'")
+        for name, tokens in (("max_length", self.max_length), ("cache_tokens", self.cache_tokens)):
+            if tokens is not None:
+                require_range(name, tokens, numbers.Integral, 2)
+        require_range("max_batch", self.max_batch, numbers.Integral, 1, LARGEST_BATCH)
+        require_range("prefill_chunk", self.prefill_chunk, numbers.Integral, 1)
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.device = placement.choose_device(settings.device)
+        checkpoint = Checkpoint(settings.model)
+        config = read_config(checkpoint)
+        architecture = describe(config)
+        self.dtype = placement.choose_dtype(settings.dtype, architecture)
+        self.max_batch = int(settings.max_batch)
+        self.max_length, pages = placement.fit_cache(
+            architecture, self.dtype, self.device, settings.max_length, settings.cache_tokens, self.max_batch
+        )
+        self.cache_tokens = pages * PAGE_SIZE
+        self.vocabulary = architecture.vocab_size
+        self.tokenizer = Tokenizer(checkpoint, config)
+
+        prefill_chunk = int(min(settings.prefill_chunk, self.cache_tokens))
+        with placement.memory_errors("loading the model"), torch.inference_mode():
+            tensors = Weights(architecture, self.dtype, self.device)
+            if settings.weights == "random":
+                tensors.randomize()
+            else:
+                tensors.load(checkpoint)
+            decoder = Decoder(architecture, tensors, self.max_length)
+            runner = Runner(decoder, pages, self.max_length, self.max_batch, prefill_chunk)
+        self.loop = Loop(runner, Scheduler(pages, self.max_batch, prefill_chunk, settings.prefix_caching))
+        self._release = weakref.finalize(self, _release, self.loop, self.device)
+        self._release.atexit = False
+
+    def job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+        """Checked, and not yet submitted."""
+        if params is not None and not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
+        params, tokens = params or SamplingParams(), self._token_ids(prompt)
+        draws = params.seed is None and params.temperature > 0
+        seed = int(torch.randint(2**62, ())) if draws else as_int64(int(params.seed or 0))
+        limit = min(len(tokens) + int(params.max_tokens), self.max_length)
+        return Job(tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens)
+
+    def close(self) -> None:
+        """Frees the weights and the cache, as dropping the last reference does."""
+        self._release()
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if len(ids) >= self.max_length:
+            raise ValueError(
+                f"the prompt is too long: {len(ids):,} tokens, where max_length is {self.max_length:,} "
+                "for the prompt and at least one new token"
+            )
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.vocabulary:
+                raise ValueError(f"the prompt has token id {token}; the model's are from 0 to {self.vocabulary - 1}")
+        return ids
+
+
+def _as_integers(prompt: Any) -> list[int]:
+    with contextlib.suppress(TypeError):
+        if not isinstance(prompt, bytes):
+            return list(map(operator.index, prompt))
+    raise TypeError(f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts")
+
+
+def _release(loop: Loop, device: torch.device) -> None:
+    loop.close()
+    if device.type == "cuda":
+        with graph.capturing:
+            torch.cuda.empty_cache()
