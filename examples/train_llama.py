@@ -4,6 +4,7 @@ Each sequence is drawn from a few tokens of its own. Only attention can tell the
 take the loss from log(VOCABULARY) towards log(TOKENS_IN_USE).
 """
 
+import argparse
 import statistics
 import time
 from typing import NamedTuple
@@ -91,5 +92,8 @@ def report(ours: Run, theirs: Run) -> None:
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=SIZES[device].length, help="of each sequence")
+    SIZES[device] = SIZES[device]._replace(length=parser.parse_args().length)
     batches = make_batches(device)
     report(*(train(make_model(attention, device), batches) for attention in ("tilewright", "sdpa")))

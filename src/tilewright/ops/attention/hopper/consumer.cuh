@@ -103,7 +103,7 @@ struct Consumer {
 
     wgmma::wait<HAS_WEIGHTS ? 1 : 0>(scores);
     shared.k_pipeline.release(blocks_taken, lane == 0);
-    shared.q_pipeline[index].release(0, lane == 0 && block == first_block);
+    shared.q_pipeline[index].release(0, block == first_block);
     change_scores(scores, problem, tile(), first_row(tile()), block, lane);
     if (needs_mask<KIND>()) mask().apply(scores, first_row(tile()), block, lane);
     if constexpr (OPENS_TILE) softmax.guess_reference(scores, problem);

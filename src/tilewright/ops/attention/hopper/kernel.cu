@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefetch_descriptor(k.map);
     prefetch_descriptor(v.map);
     for (auto& pipeline : shared.q_pipeline) {
-      pipeline.init(WARPGROUP_WARPS);
+      pipeline.init(WARPGROUP_SIZE);
     }
     shared.k_pipeline.init(CONSUMER_WARPS);
     shared.v_pipeline.init(CONSUMER_WARPS);

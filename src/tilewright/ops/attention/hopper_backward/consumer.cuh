@@ -68,7 +68,7 @@ struct Consumer {
     if constexpr (!FIRST) add_dq<2>();
     wgmma::wait<0>(dv);
     wgmma::wait<0>(dk);
-    shared.query_pipeline.release(taken, lane == 0);
+    shared.query_pipeline.release(taken);
 
     dq_sums = &gradients.dq[steps.entry()][index * WARPGROUP_WARPS + warp];
     steps.advance(tile);

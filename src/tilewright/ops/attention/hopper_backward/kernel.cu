@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     shared.has_work = Scheduler<KEYS, QUERIES, KEYS, Longest::FIRST_ROWS>{problem}.find(blockIdx.x, shared.tile);
     shared.keys_loaded.init(1);
-    shared.query_pipeline.init(CONSUMER_WARPS);
+    shared.query_pipeline.init(CONSUMERS * WARPGROUP_SIZE);
     shared.d_score_pipeline.init(CONSUMER_WARPS, CONSUMER_WARPS);
     fence_barrier_init();
   }
