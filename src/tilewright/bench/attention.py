@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def throughput(case: Case, dtype: torch.dtype, sustained: bool, spread: float = 
     q, k, v = case.inputs(dtype)
     q *= spread
     contenders = {OURS: lambda: attention(q, k, v, causal=case.causal), **dict(peers(q, k, v, case.causal))}
-    result: dict[str, Any] = {"dim": case.dim, "causal": case.causal, "length": case.length}
+    result = asdict(case) | {"flops": case.flops, "bytes_moved": 4 * q.nbytes}
     for name, work in contenders.items():
         require_correct(name, work(), q, k, v, case.causal)
     paces = {"burst": timing.BURST, **({"sustained": timing.SUSTAINED} if sustained else {})}

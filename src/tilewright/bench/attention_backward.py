@@ -1,6 +1,7 @@
 """The backward pass of `tw.attention` beside that of each backend of PyTorch's SDPA."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -27,13 +28,12 @@ def throughput(case: Case, dtype: torch.dtype, sustained: bool) -> dict[str, Any
     expected = expected_gradients(inputs, d_out, case.causal)
     for name, work in contenders.items():
         require_correct(name, work(), expected)
-    result: dict[str, Any] = {"dim": case.dim, "causal": case.causal, "length": case.length}
+    flops = FLOPS_OVER_FORWARD * case.flops
+    result = asdict(case) | {"flops": flops, "bytes_moved": 8 * q.nbytes}
     paces = {"burst": timing.BURST, **({"sustained": timing.SUSTAINED} if sustained else {})}
     for label, pace in paces.items():
         seconds = timing.gpu_seconds(contenders, pace)
-        result[f"{label}_tflops"] = {
-            name: FLOPS_OVER_FORWARD * case.flops / taken / 1e12 for name, taken in seconds.items()
-        }
+        result[f"{label}_tflops"] = {name: flops / taken / 1e12 for name, taken in seconds.items()}
     return result
 
 

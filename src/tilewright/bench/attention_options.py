@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.bench.attention import HIDDEN, TOKENS, peers, require_correct
+from tilewright.bench.replay import replayed_seconds
 from tilewright.ops.attention.api import attention, attention_cached, attention_varlen
 from tilewright.runtime import timing
-from tilewright.runtime.graph import Recorder
 from tilewright.runtime.timing import Work
 
 DIM, PAGE_SIZE, WINDOW = 128, 16, 1024
@@ -50,15 +50,9 @@ def small_shapes() -> Iterator[dict[str, Any]]:
         for name, work in contenders.items():
             require_correct(name, work(), q, k, v, causal)
         seconds = replayed_seconds({name: [work] * LAUNCHES for name, work in contenders.items()})
-        yield {"queries": queries, "keys": keys, "heads": heads, "kv_heads": kv_heads, "seconds": seconds}
-
-
-def replayed_seconds(contenders: dict[str, list[Work]]) -> dict[str, float]:
-    """Of one of each contender's calls, all of which are replayed as a graph."""
-    recorder = Recorder(torch.device("cuda", torch.cuda.current_device()))
-    graphs = {name: recorder.capture(partial(_call_each, calls))[0] for name, calls in contenders.items()}
-    seconds = timing.gpu_seconds({name: graph.replay for name, graph in graphs.items()})
-    return {name: seconds[name] / len(calls) for name, calls in contenders.items()}
+        flops = 4 * q.numel() * keys / (2 if causal else 1)
+        shape = {"queries": queries, "keys": keys, "heads": heads, "kv_heads": kv_heads}
+        yield shape | {"flops": flops, "bytes_moved": 2 * (q.nbytes + k.nbytes), "seconds": seconds}
 
 
 def paged(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -119,11 +113,6 @@ def _changed_scores() -> Iterator[Pair]:
     pairs = batch * length**2 / 2
     for name, option in options.items():
         yield Pair(f"{name}, causal, {length:,}", partial(plain, **option), pairs, plain, pairs)
-
-
-def _call_each(calls: list[Work]) -> None:
-    for call in calls:
-        call()
 
 
 def _random(batch: int, length: int, heads: int = HEADS) -> torch.Tensor:

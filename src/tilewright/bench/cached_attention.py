@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from tilewright.bench.attention import peers, require_correct
-from tilewright.bench.attention_options import paged, replayed_seconds
+from tilewright.bench.attention_options import paged
+from tilewright.bench.replay import BEYOND_L2, replayed_seconds
 from tilewright.ops.attention.api import attention_cached
 from tilewright.runtime.timing import Work
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 SHAPES = [(1, 4096), (1, 32768), (1, 131072), (16, 4096), (64, 4096)]  # batch, length
-BEYOND_L2 = 2**28  # bytes
 
 
 def measure(batch: int, length: int) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from tilewright.runtime.device import gpu_of
 
 Prompts = Callable[[], list[list[int]]]
 PROMPT_TOKENS, ROUNDS = 32, 3
+PEER_TOKENS = 64  # at most; its rate hardly depends on them, and it is slow
 _FIELDS = (
     "hidden_size",
     "intermediate_size",
@@ -59,21 +60,23 @@ def measure(
         short = partial(prompts, batch, PROMPT_TOKENS)
         contenders = {"greedy": _ours(llm, short, tokens, 0), "sampled": _ours(llm, short, tokens, 1)}
         if peer:
-            contenders["transformers"] = _transformers(checkpoint, llm, short, tokens, is_shape)
+            contenders["transformers"] = _transformers(checkpoint, llm, short, min(tokens, PEER_TOKENS), is_shape)
         if prefill:
             one_token = _ours(llm, partial(prompts, 1, prefill), 1, 0)
             contenders["prefill"] = lambda: prefill * one_token()
         rates = _tokens_per_second(contenders, ROUNDS)
-        share = None
+        share, (bytes_per_step, flops_per_token) = None, _work(checkpoint, llm.dtype)
         if llm.device.type == "cuda":
-            steps = rates["greedy"] / batch
-            share = steps * _bytes_per_token(checkpoint, llm.dtype) / gpu_of(llm.device).bytes_per_second
+            share = rates["greedy"] / batch * bytes_per_step / gpu_of(llm.device).bytes_per_second
         return {
             "model": model,
             "device": machine.device_name(llm.device),
             "dtype": str(llm.dtype).removeprefix("torch."),
             "batch": batch,
             "new_tokens": tokens,
+            "prefill": prefill,
+            "bytes_per_step": bytes_per_step,
+            "flops_per_token": flops_per_token,
             "tokens_per_second": rates,
             "share_of_bandwidth": share,
         }
@@ -112,10 +115,11 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, prompts: Prompts, tokens: in
     return run
 
 
-def _bytes_per_token(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    """Every weight is read once, but for the embedding of a model that has a head of its own."""
+def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
+    """The bytes of weights that a step reads, and the FLOPs of a token's projections short of the head."""
     weights = Weights(describe(read_config(checkpoint)), dtype, torch.device("meta"))
-    return weights.nbytes - (0 if weights.head is weights.embedding else weights.embedding.nbytes)
+    read = weights.nbytes - (0 if weights.head is weights.embedding else weights.embedding.nbytes)
+    return read, 2 * (read - weights.head.nbytes) // dtype.itemsize
 
 
 @contextmanager

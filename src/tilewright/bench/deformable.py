@@ -41,6 +41,16 @@ class Shape:
             torch.randn(self.batch, self.queries, self.heads * CHANNELS, device="cuda").half(),
         ]
 
+    def bytes_moved(self) -> dict[str, int]:
+        """Each input and result once, less the values that so few points cannot reach."""
+        points = self.queries * self.points
+        reached = sum(min(height * width, 4 * points) for height, width in self.levels)
+        whole = sum(height * width for height, width in self.levels)
+        sampling = 3 * points * len(self.levels)
+        forward = (reached + self.queries) * CHANNELS + sampling
+        elements = {"forward": forward, "backward": forward + whole * CHANNELS + sampling}
+        return {way: 2 * self.batch * self.heads * count for way, count in elements.items()}
+
 
 _PYRAMID = ((100, 167), (50, 84), (25, 42), (13, 21))
 SHAPES = {

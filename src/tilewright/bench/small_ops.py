@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.bench.attention_options import replayed_seconds
-from tilewright.bench.cached_attention import BEYOND_L2
+from tilewright.bench.replay import BEYOND_L2, replayed_seconds
 from tilewright.ops.linear.api import linear
 from tilewright.ops.sample.api import sample
 from tilewright.runtime.timing import Work
@@ -29,7 +28,7 @@ def gemv() -> Iterator[dict[str, Any]]:
             "torch": [partial(F.linear, x, weight) for weight in weights],
         }
         case = f"GEMV, {features}x{width}, {str(dtype).removeprefix('torch.')}"
-        yield {"case": case, "seconds": replayed_seconds(contenders)}
+        yield {"case": case, "group": "gemv", "bytes_moved": weights[0].nbytes, "seconds": replayed_seconds(contenders)}
 
 
 def sampling() -> Iterator[dict[str, Any]]:
@@ -43,7 +42,13 @@ def sampling() -> Iterator[dict[str, Any]]:
             "torch": [partial(_by_sorting, rows, top_k) for rows in logits],
         }
         filters = f"top-k {top_k} and top-p" if top_k else "top-p"
-        yield {"case": f"sample, {filters} {TOP_P}, {batch}x{VOCABULARY}", "seconds": replayed_seconds(contenders)}
+        case = f"sample, {filters} {TOP_P}, {batch}x{VOCABULARY}"
+        yield {
+            "case": case,
+            "group": "sampling",
+            "bytes_moved": logits[0].nbytes,
+            "seconds": replayed_seconds(contenders),
+        }
 
 
 def _kept(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:

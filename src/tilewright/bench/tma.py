@@ -6,8 +6,7 @@ from tilewright import tma
 from tilewright.runtime import timing
 
 SIDE = 16384  # 512 MB of bfloat16
-COPIES = 8
-BASELINE = "torch copy"
+COPIES, TILE = 8, 64
 
 
 def measure() -> dict[str, float]:
@@ -17,12 +16,16 @@ def measure() -> dict[str, float]:
     src = torch.randn(SIDE, SIDE, device="cuda", dtype=torch.bfloat16)
     dst, part = torch.empty_like(src), src[: SIDE // COPIES]
     spread, copied = part.expand(COPIES, *part.shape), 2 * src.nbytes
+    corners = torch.arange(0, SIDE, TILE, device="cuda", dtype=torch.int32)
+    origins, tiled = torch.cartesian_prod(corners, corners), src.view(-1, TILE, SIDE // TILE, TILE).transpose(1, 2)
     # The work, its right result, and its bytes.
     contenders: dict[str, tuple[timing.Work, torch.Tensor | None, int]] = {
-        BASELINE: (lambda: dst.copy_(src), src, copied),
+        "torch copy": (lambda: dst.copy_(src), src, copied),
         "tma.copy": (lambda: tma.copy(src), src, copied),
         "torch transposing copy": (lambda: dst.copy_(src.T), src.T, copied),
         "tma.transpose": (lambda: tma.transpose(src), src.T, copied),
+        "torch tiling copy": (lambda: tiled.contiguous(), tiled, copied),
+        "tma.gather_tiles": (lambda: tma.gather_tiles(src, origins, (TILE, TILE)).view(tiled.shape), tiled, copied),
         "torch broadcast": (lambda: spread.contiguous(), spread, part.nbytes + src.nbytes),
         "tma.broadcast, multicast": (lambda: tma.broadcast(part, COPIES), spread, part.nbytes + src.nbytes),
         "tma.broadcast, plain loads": (

@@ -1,5 +1,6 @@
 """Results go to standard output; progress and statistics to standard error."""
 
+import importlib.util
 import json
 import shutil
 import sys
@@ -16,6 +17,11 @@ PIPE_WIDTH = 180
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise ValueError(f"this needs {' and '.join(missing)}; install tilewright with its extra, as '.[{extra}]'")
 
 
 def print_json(content: object) -> None:

@@ -1,0 +1,71 @@
+"""Draws tables as bars, with the roofline as a mark on each row."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tilewright.bench.table import MICROSECONDS, Table, number
+
+OUR_COLOURS, PEER_COLOURS = ("#0b66c3", "#8dbbea"), ("#7a7a7a", "#c4c4c4")
+INCHES_PER_BAR, INCHES_AROUND, WIDTH, DPI = 0.13, 1.3, 8, 110
+HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1"}  # tables, and which of their rows
+WIDE_RANGE = 8  # of rooflines, beyond which a table is drawn as shares of them
+
+
+def draw(tables: Sequence[Table], device: str, folder: Path) -> None:
+    """A PNG for each table, and one of the headline figures."""
+    for table in tables:
+        figure = Figure((WIDTH, _height(table)), layout="constrained")
+        _bars(figure.subplots(), table, f"{table.title}, {device}")
+        figure.savefig(folder / f"{table.name}.png", dpi=DPI)
+    panels = [
+        replace(table, rows=rows)
+        for table in tables
+        if table.name in HEADLINE and (rows := [row for row in table.rows if HEADLINE[table.name] in row.case])
+    ]
+    if panels:
+        figure = Figure((WIDTH * 0.6 * len(panels), max(map(_height, panels)) + 0.3), layout="constrained")
+        figure.suptitle(device, parse_math=False)
+        for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+            _bars(axes, panel, panel.title)
+        figure.savefig(folder / "headline.png", dpi=DPI)
+
+
+def _height(table: Table) -> float:
+    return INCHES_AROUND + INCHES_PER_BAR * len(table.rows) * (len(table.contenders) + 1)
+
+
+def _bars(axes: Any, table: Table, title: str) -> None:
+    """Longer is faster wherever there is a roofline; a bar's label is always its figure, in the table's unit."""
+    limits = [row.limit for row in table.rows if row.limit]
+    has_limits = len(limits) == len(table.rows)
+    as_shares = has_limits and (table.unit == MICROSECONDS or max(limits) > WIDE_RANGE * min(limits))
+
+    def length(value: float, limit: float | None) -> float:
+        return 100 * table.speed(value) / table.speed(limit) if as_shares and limit else value
+
+    thickness = 1 / (len(table.contenders) + 1)
+    colours = iter(OUR_COLOURS), iter(PEER_COLOURS)
+    for place, name in enumerate(table.contenders):
+        rows = {at: row for at, row in enumerate(table.rows) if name in row.values}
+        bars = axes.barh(
+            [at - 0.5 + (place + 1) * thickness for at in rows],
+            [length(row.values[name], row.limit) for row in rows.values()],
+            thickness,
+            color=next(colours[name not in table.ours]),
+            label=name,
+        )
+        axes.bar_label(bars, [number(row.values[name]) for row in rows.values()], padding=2, fontsize=7)
+    if has_limits:
+        marks, places = [length(limit, limit) for limit in limits], range(len(limits))
+        axes.vlines(marks, [at - 0.45 for at in places], [at + 0.45 for at in places], "#c23b22", label="roofline")
+    axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows], fontsize=8, parse_math=False)
+    axes.set_ylim(len(table.rows) - 0.5, -0.5)
+    axes.set_xlabel(f"% of the roofline's speed; labels in {table.unit}" if as_shares else table.unit)
+    axes.set_title(title, fontsize=10, pad=22, parse_math=False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=8, frameon=False, borderaxespad=0)
+    axes.margins(x=0.06)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,67 @@
+"""Figures side by side: what a terminal, a Markdown page and a plot all show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Run = dict[str, Any]
+MICROSECONDS = "µs"  # the one unit of which less is better
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    values: Mapping[str, float]  # by contender
+    limit: float | None = None  # the roofline, in the same unit
+    notes: Mapping[str, str] = field(default_factory=dict)  # further columns
+
+
+@dataclass
+class Table:
+    name: str  # of its plot's file
+    title: str
+    unit: str
+    rows: list[Row]
+    ours: tuple[str, ...] = ("tilewright",)  # the first is the one compared; contenders not named here are peers
+
+    @property
+    def contenders(self) -> list[str]:
+        found = dict.fromkeys(name for row in self.rows for name in row.values)
+        return sorted(found, key=lambda name: name not in self.ours)
+
+    def speed(self, value: float) -> float:
+        return 1 / value if self.unit == MICROSECONDS else value
+
+    def ratio(self, row: Row) -> float | None:
+        """Our speed over the fastest peer's."""
+        peers = [self.speed(value) for name, value in row.values.items() if name not in self.ours]
+        return self.speed(row.values[self.ours[0]]) / max(peers) if peers else None
+
+    def share_of_limit(self, row: Row) -> float | None:
+        return None if row.limit is None else self.speed(row.values[self.ours[0]]) / self.speed(row.limit)
+
+    def cells(self) -> list[list[str]]:
+        """The heading, then the rows. A column with nothing in it is left out."""
+        columns = {self.unit: [row.case for row in self.rows]}
+        for name in self.contenders:
+            columns[name] = [number(row.values.get(name)) for row in self.rows]
+        columns["Ratio"] = [_formatted(self.ratio(row), ".2f") for row in self.rows]
+        columns["Roofline"] = [number(row.limit) for row in self.rows]
+        columns["Share"] = [_formatted(self.share_of_limit(row), ".0%") for row in self.rows]
+        for name in dict.fromkeys(name for row in self.rows for name in row.notes):
+            columns[name] = [row.notes.get(name, "") for row in self.rows]
+        filled = ([heading, *cells] for heading, cells in columns.items() if any(cells))
+        return [list(line) for line in zip(*filled, strict=True)]
+
+    def markdown(self) -> str:
+        heading, *rows = ("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in self.cells())
+        return "\n".join([heading, "|---" + "|--:" * (len(self.cells()[0]) - 1) + "|", *rows])
+
+
+def number(value: float | None) -> str:
+    """To three figures, or the nearest whole number."""
+    return "" if value is None else f"{value:,.{(value < 99.95) + (value < 9.995)}f}"
+
+
+def _formatted(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
