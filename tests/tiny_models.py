@@ -45,12 +45,17 @@ def edit_json(path, **changes):
 
 def logits_along(llm, tokens, prompt_length):
     """The logits after the prompt and after each later token, through prefill and then decode steps."""
-    runner, rows = llm._loop.model, []
+    return runner_logits(llm._loop.model, tokens, prompt_length)
+
+
+def runner_logits(runner, tokens, prompt_length):
+    rows = []
     job = Job(list(tokens), tw.SamplingParams(), seed=0, limit=len(tokens) + 1)
     job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
     for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
         with torch.inference_mode():
-            inputs = runner._send([Piece(job, start, stop, samples=True)])
+            inputs = runner.pack([Piece(job, start, stop, samples=True)])
+            runner._send(inputs)
             step, _ = inputs.read_from(runner._buffer)
             rows.append(runner.decoder(step, runner.cache)[inputs.rows[job]])
     return torch.stack(rows).cpu()

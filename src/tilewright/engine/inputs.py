@@ -9,11 +9,11 @@ import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.job import Job, Piece
+from tilewright.engine.layout import Layout
 from tilewright.models.decoder import Step
-from tilewright.ops.sample.call import HOTTEST, Call
+from tilewright.ops.sample.call import HOTTEST
 
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
-_DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
 _SETTINGS = {"seeds": "q", "offsets": "i", "temperatures": "f", "top_ks": "i", "top_ps": "f", "min_ps": "f"}
 _INTEGERS = (
     "tokens",
@@ -69,19 +69,15 @@ class Inputs:
         parts = (field.tobytes().ljust(_padded_bytes(field), b"\0") for field in self._fields.values())
         return torch.frombuffer(bytearray().join(parts), dtype=torch.int32)
 
-    def read_from(self, buffer: torch.Tensor) -> tuple[Step, tuple[torch.Tensor, ...]]:
-        """The decoder's step, and the tensors of the sampler's `Call` after its logits."""
-        views, start = {}, self._origin
+    def layout(self) -> Layout:
+        places, start = {}, self._origin
         for name, field in self._fields.items():
-            views[name] = buffer[start : start + len(field) * field.itemsize // WORD].view(_DTYPES[field.typecode])
+            places[name] = start, start + len(field) * field.itemsize // WORD, str(field.typecode)
             start += _padded_bytes(field) // WORD
-        step = Step(
-            buffer.index_select(0, views["sources"]),
-            *(views["positions"], views["slots"], views["block_table"].view(-1, self.shape.pages)),
-            *(views["lengths"], views["query_bounds"], views["key_bounds"]),
-            wanted=None if self.shape.rows else views["wanted"],
-        )
-        return step, tuple(views[name] for name in Call._fields if name in _SETTINGS)
+        return Layout(places, self.shape.pages, all_wanted=bool(self.shape.rows))
+
+    def read_from(self, buffer: torch.Tensor) -> tuple[Step, tuple[torch.Tensor, ...]]:
+        return self.layout().read_from(buffer)
 
     def _add(self, piece: Piece, sequences: int) -> None:
         fields, job, first = self._fields, piece.job, len(self._fields["tokens"])

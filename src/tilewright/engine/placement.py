@@ -10,6 +10,7 @@ import torch
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.models.architecture import Architecture
 from tilewright.models.decoder import cache_shape
+from tilewright.models.shard import WHOLE, Shard
 from tilewright.models.weights import Weights
 from tilewright.runtime.device import gpu_of
 
@@ -33,6 +34,18 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
     device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
     gpu_of(device)  # refuses a card that is too old before anything is loaded
     return device
+
+
+def devices_from(first: torch.device, ranks: int) -> list[torch.device]:
+    """For so many ranks on this machine."""
+    if first.type == "cpu":
+        return [first] * ranks
+    if first.index + ranks > torch.cuda.device_count():
+        raise ValueError(
+            f"tensor_parallel needs {ranks} GPUs on this machine, from {first} on, but PyTorch sees "
+            f"{torch.cuda.device_count()}; there is room for {torch.cuda.device_count() - first.index} of the ranks"
+        )
+    return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
 
 
 def choose_dtype(requested: str | torch.dtype, architecture: Architecture) -> torch.dtype:
@@ -67,6 +80,8 @@ def fit_cache(
     max_length: int | None,
     cache_tokens: int | None,
     max_batch: int,
+    shard: Shard = WHOLE,
+    sharers: int = 1,
 ) -> tuple[int, int]:
     """(max_length, pages). What the caller leaves open is the model's whole context, or as much of it as fits."""
     longest = architecture.max_position_embeddings
@@ -75,9 +90,9 @@ def fit_cache(
     if max_length is not None and cache_tokens is not None and max_length > cache_tokens:
         raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least max_length, {max_length:,}")
 
-    weight_bytes = Weights(architecture, dtype, torch.device("meta")).nbytes
-    page_bytes = math.prod(cache_shape(architecture, 1, PAGE_SIZE)) * dtype.itemsize
-    free = free_bytes(device)
+    weight_bytes = Weights(architecture, dtype, torch.device("meta"), shard).nbytes
+    page_bytes = math.prod(cache_shape(architecture, 1, PAGE_SIZE, shard)) * dtype.itemsize
+    free = free_bytes(device) // sharers
     affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
     max_length = max_length or min(longest, cache_tokens or affordable)
     for_a_batch = min(max_batch * max_length, BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
@@ -88,6 +103,7 @@ def fit_cache(
         needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
         if weight_bytes < free:
             needs += f" and a cache of {tokens:,} tokens {cache_bytes / 1e9:,.2f} GB"
+        each = " for each rank" if shard.ranks > 1 else ""
         advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model"
-        raise MemoryError(f"{needs}, but {where} has {free / 1e9:,.2f} GB free; {advice}")
+        raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
     return max_length, pages_for(tokens)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -12,7 +13,7 @@ from tilewright.engine.job import Draw, Job, Piece
 from tilewright.engine.loop import EngineError, Results
 from tilewright.engine.placement import memory_errors
 from tilewright.engine.request import MOST_TOP_LOGPROBS
-from tilewright.models.decoder import Decoder, cache_shape
+from tilewright.models.decoder import Decoder, Step, cache_shape
 from tilewright.ops.sample.api import SAMPLE
 from tilewright.ops.topk.api import TOPK
 from tilewright.runtime.graph import Recorder
@@ -23,10 +24,40 @@ GRAPHED_TOKENS, GRAPHED_PROMPT_KEYS = 256, 65536
 NARROWEST_TABLE = 512 // PAGE_SIZE  # attention does not split so few keys; each wider table is four times the last
 
 
+class Packed(Protocol):
+    """`Inputs`, or another rank's copy of them."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def words(self) -> torch.Tensor: ...
+
+    def read_from(self, buffer: torch.Tensor) -> tuple[Step, tuple[torch.Tensor, ...]]: ...
+
+
+class Sampled(NamedTuple):
+    """A step's results, on their way to the host."""
+
+    tokens_and_scores: torch.Tensor
+    likeliest: torch.Tensor | None
+    done: torch.cuda.Event | None
+
+    def draws(self, rows: dict[Job, int]) -> list[Draw]:
+        if self.done is not None:
+            with _faults():
+                self.done.synchronize()
+        tokens, scores = (part.tolist() for part in _split(self.tokens_and_scores))
+        return [
+            Draw(job, tokens[row], scores[row], _first(self.likeliest, row, job.params.top_logprobs))
+            for job, row in rows.items()
+        ]
+
+
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, max_length: int, max_batch: int, prefill_chunk: int) -> None:
         self.decoder = decoder
-        self.cache = decoder.weights.norm.new_empty(cache_shape(decoder.architecture, pages, PAGE_SIZE))
+        weights = decoder.weights
+        self.cache = weights.norm.new_empty(cache_shape(decoder.architecture, pages, PAGE_SIZE, weights.shard))
         self.runs_ahead = self.cache.is_cuda
         self._sample, self._topk = SAMPLE.implementation(self.cache), TOPK.implementation(self.cache)
         self._widest_table = pages_for(max_length)
@@ -45,18 +76,38 @@ class Runner:
             torch.cuda.current_stream(self.cache.device).synchronize()
 
     def launch(self, pieces: list[Piece]) -> Results:
-        doing = f"computing {sum(piece.size for piece in pieces):,} tokens at once"
+        inputs = self.pack(pieces)
+        return functools.partial(self.run(inputs, sum(piece.size for piece in pieces)).draws, inputs.rows)
+
+    def pack(self, pieces: list[Piece]) -> Inputs:
+        """For the step after the one last packed."""
+        inputs = Inputs(pieces, self._shape(pieces), self._origin, self._rows)
+        self._rows = inputs.rows
+        return inputs
+
+    def run(self, inputs: Packed, tokens: int) -> Sampled:
+        doing = f"computing {tokens:,} tokens at once"
         with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(doing):
-            inputs = self._send(pieces)
+            self._send(inputs)
             if inputs.shape.rows:
                 self._graph(inputs).replay()
             else:
                 self._compute(inputs)
-            self._rows = inputs.rows
             sampled = self._buffer[: self._origin].to("cpu", non_blocking=True)
             likeliest = self._likeliest.to("cpu", non_blocking=True) if inputs.shape.top_logprobs else None
             done = torch.cuda.current_stream().record_event() if self.runs_ahead else None
-        return functools.partial(_results, inputs.rows, sampled, likeliest, done)
+        return Sampled(sampled, likeliest, done)
+
+    def wait(self) -> None:
+        """For all the steps launched."""
+        if self.runs_ahead:
+            torch.cuda.default_stream(self.cache.device).synchronize()
+
+    def check(self) -> None:
+        """Raises if the GPU has faulted, without waiting for it."""
+        if self.runs_ahead:
+            with _faults():
+                torch.cuda.default_stream(self.cache.device).query()
 
     def _one_stream(self) -> AbstractContextManager[object]:
         """Steps must run in order, whichever threads launch them."""
@@ -72,28 +123,28 @@ class Runner:
         top_logprobs = logprobs and any(piece.job.params.top_logprobs for piece in pieces)
         return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs, top_logprobs)
 
-    def _send(self, pieces: list[Piece]) -> Inputs:
-        inputs = Inputs(pieces, self._shape(pieces), self._origin, self._rows)
+    def _send(self, inputs: Packed) -> None:
         words = inputs.words().pin_memory() if self.runs_ahead else inputs.words()
         self._buffer[self._origin : self._origin + len(words)].copy_(words, non_blocking=True)
-        return inputs
 
-    def _graph(self, inputs: Inputs) -> torch.cuda.CUDAGraph:
+    def _graph(self, inputs: Packed) -> torch.cuda.CUDAGraph:
         if inputs.shape not in self._graphs:
             previous = self._buffer[: self._origin].clone()  # which the rehearsal overwrites
             self._graphs[inputs.shape], _ = self._recorder.capture(functools.partial(self._compute, inputs))
             self._buffer[: self._origin] = previous
         return self._graphs[inputs.shape]
 
-    def _compute(self, inputs: Inputs) -> None:
+    def _compute(self, inputs: Packed) -> None:
         step, settings = inputs.read_from(self._buffer)
-        logits = self.decoder(step, self.cache)
+        self._draw(self.decoder(step, self.cache), settings, inputs.shape)
+
+    def _draw(self, logits: torch.Tensor, settings: tuple[torch.Tensor, ...], shape: Shape) -> None:
         tokens = self._sample(logits, *settings)
-        scores = logits.log_softmax(1, dtype=torch.float32) if inputs.shape.logprobs else logits
+        scores = logits.log_softmax(1, dtype=torch.float32) if shape.logprobs else logits
         all_tokens, all_scores = _split(self._buffer[: self._origin])
         all_tokens[: len(tokens)] = tokens
         all_scores[: len(tokens), None] = scores.gather(1, tokens[:, None])
-        if inputs.shape.top_logprobs:
+        if shape.top_logprobs:
             ids, their_scores = _split(self._likeliest)
             their_scores[: len(tokens)], ids[: len(tokens)] = self._topk(scores, ids.shape[1], 1, True)
 
@@ -120,19 +171,6 @@ def _faults() -> Iterator[None]:
         except torch.AcceleratorError as lasting:
             raise EngineError(f"the GPU has failed: {str(lasting).splitlines()[0]}") from lasting
         raise
-
-
-def _results(
-    rows: dict[Job, int], sampled: torch.Tensor, likeliest: torch.Tensor | None, done: torch.cuda.Event | None
-) -> list[Draw]:
-    if done is not None:
-        with _faults():
-            done.synchronize()
-    tokens, scores = (part.tolist() for part in _split(sampled))
-    return [
-        Draw(job, tokens[row], scores[row], _first(likeliest, row, job.params.top_logprobs))
-        for job, row in rows.items()
-    ]
 
 
 def _first(likeliest: torch.Tensor | None, row: int, count: int) -> dict[int, float] | None:

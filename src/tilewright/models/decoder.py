@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.models.architecture import Architecture
+from tilewright.models.shard import WHOLE, Shard
 from tilewright.models.weights import Weights
 from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.attention.call import Call
@@ -27,9 +28,10 @@ class Step:
     wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
 
 
-def cache_shape(architecture: Architecture, pages: int, page_size: int) -> tuple[int, ...]:
+def cache_shape(architecture: Architecture, pages: int, page_size: int, shard: Shard = WHOLE) -> tuple[int, ...]:
     """Of the one tensor that holds K and V for every layer."""
-    return architecture.num_hidden_layers, 2, pages, page_size, architecture.num_key_value_heads, architecture.head_dim
+    kv_heads = architecture.num_key_value_heads // shard.ranks
+    return architecture.num_hidden_layers, 2, pages, page_size, kv_heads, architecture.head_dim
 
 
 class Decoder:
@@ -42,17 +44,27 @@ class Decoder:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
         linear, eps = self._linear, self.architecture.rms_norm_eps
         with torch._C._DisableAutocast():
-            stream = F.embedding(step.tokens, self.weights.embedding)
+            stream = self._embed(step.tokens)
             for layer, window, (k, v) in zip(self.weights.layers, self.architecture.windows, cache, strict=True):
                 head_norms = [Norm(weight, eps) for weight in layer.head_norms]
                 rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, head_norms)
                 q = linear(stream, layer.qkv, Norm(layer.attention_norm, eps), then=rotation)
-                stream = linear(self._attend(q, k, v, step, window), layer.attention_out, then=Residual(stream))
+                stream = self._add(stream, self._attend(q, k, v, step, window), layer.attention_out)
                 hidden = linear(stream, layer.gate_up, Norm(layer.mlp_norm, eps), then=SwiGlu())
-                stream = linear(hidden, layer.down, then=Residual(stream))
+                stream = self._add(stream, hidden, layer.down)
             if step.wanted is not None:
                 stream = stream.index_select(0, step.wanted)
-            return linear(stream, Projection(self.weights.head), Norm(self.weights.norm, eps))
+            return self._logits(stream)
+
+    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return F.embedding(tokens, self.weights.embedding)
+
+    def _add(self, stream: torch.Tensor, x: torch.Tensor, projection: Projection) -> torch.Tensor:
+        return self._linear(x, projection, then=Residual(stream))
+
+    def _logits(self, stream: torch.Tensor) -> torch.Tensor:
+        norm = Norm(self.weights.norm, self.architecture.rms_norm_eps)
+        return self._linear(stream, Projection(self.weights.head), norm)
 
     def _attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, window: int | None
