@@ -24,13 +24,16 @@ def chat(
     device: options.Device = None,
     dtype: options.Dtype = "auto",
     max_length: options.MaxLength = None,
+    tensor_parallel: options.TensorParallel = 1,
 ) -> None:
     """Talk with a model, a message a line."""
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     params = options.sampling_params(max_tokens=max_tokens, seed=seed, **filters)
     from tilewright.engine.llm import LLM
 
-    with LLM(model, device=device, dtype=dtype, max_length=max_length, max_batch=1) as llm:
+    with LLM(
+        model, device=device, dtype=dtype, max_length=max_length, max_batch=1, tensor_parallel=tensor_parallel
+    ) as llm:
         if not llm.has_chat_template:
             raise ValueError(f"{model} has no chat template; `tilewright generate` can continue a prompt with it")
         note(HELP)

@@ -34,6 +34,7 @@ def generate(
     dtype: options.Dtype = "auto",
     max_length: options.MaxLength = None,
     cache_tokens: options.CacheTokens = None,
+    tensor_parallel: options.TensorParallel = 1,
 ) -> None:
     """Stream a model's answer to a prompt, or answer a file of them as one batch."""
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -45,7 +46,14 @@ def generate(
     entries = [] if prompts is None else prompt_file.read(prompts, params)
     from tilewright.engine.llm import LLM
 
-    with LLM(model, device=device, dtype=dtype, max_length=max_length, cache_tokens=cache_tokens) as llm:
+    with LLM(
+        model,
+        device=device,
+        dtype=dtype,
+        max_length=max_length,
+        cache_tokens=cache_tokens,
+        tensor_parallel=tensor_parallel,
+    ) as llm:
         if not raw and not llm.has_chat_template:
             note(f"{model} has no chat template, so prompts are continued as with --raw")
             raw = True

@@ -13,6 +13,7 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default
 Dtype = Annotated[str, typer.Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
 MaxLength = Annotated[int | None, typer.Option(help="The most tokens of prompt and answer together.")]
 CacheTokens = Annotated[int | None, typer.Option(help="The size of the KV cache.")]
+TensorParallel = Annotated[int, typer.Option(help="Split the model over this many GPUs, or processes on a CPU.")]
 
 MaxTokens = Annotated[int, typer.Option(help="The most new tokens.")]
 Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token each time.")]

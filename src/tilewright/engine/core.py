@@ -14,7 +14,11 @@ import torch
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.job import Job
-from tilewright.engine.loop import Loop
+from tilewright.engine.loop import Loop, Model
+from tilewright.engine.parallel import torchrun
+from tilewright.engine.parallel.follower import follow_under_torchrun
+from tilewright.engine.parallel.leader import Leader
+from tilewright.engine.plan import Plan
 from tilewright.engine.request import SamplingParams, require_range
 from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
@@ -22,7 +26,6 @@ from tilewright.engine.tokenizer import Tokenizer
 from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
-from tilewright.models.weights import Weights
 from tilewright.ops.sample.api import as_int64
 from tilewright.runtime import graph
 
@@ -43,6 +46,7 @@ class Settings:
     max_batch: int = 256
     prefill_chunk: int = 4096
     prefix_caching: bool = True
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
         if self.weights not in ("checkpoint", "random"):
@@ -52,35 +56,20 @@ class Settings:
                 require_range(name, tokens, numbers.Integral, 2)
         require_range("max_batch", self.max_batch, numbers.Integral, 1, LARGEST_BATCH)
         require_range("prefill_chunk", self.prefill_chunk, numbers.Integral, 1)
+        require_range("tensor_parallel", self.tensor_parallel, numbers.Integral, 1)
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        self.device = placement.choose_device(settings.device)
-        checkpoint = Checkpoint(settings.model)
-        config = read_config(checkpoint)
-        architecture = describe(config)
-        self.dtype = placement.choose_dtype(settings.dtype, architecture)
-        self.max_batch = int(settings.max_batch)
-        self.max_length, pages = placement.fit_cache(
-            architecture, self.dtype, self.device, settings.max_length, settings.cache_tokens, self.max_batch
-        )
-        self.cache_tokens = pages * PAGE_SIZE
-        self.vocabulary = architecture.vocab_size
-        self.tokenizer = Tokenizer(checkpoint, config)
-
-        prefill_chunk = int(min(settings.prefill_chunk, self.cache_tokens))
-        with placement.memory_errors("loading the model"), torch.inference_mode():
-            tensors = Weights(architecture, self.dtype, self.device)
-            if settings.weights == "random":
-                tensors.randomize()
-            else:
-                tensors.load(checkpoint)
-            decoder = Decoder(architecture, tensors, self.max_length)
-            runner = Runner(decoder, pages, self.max_length, self.max_batch, prefill_chunk)
-        self.loop = Loop(runner, Scheduler(pages, self.max_batch, prefill_chunk, settings.prefix_caching))
-        self._release = weakref.finalize(self, _release, self.loop, self.device)
-        self._release.atexit = False
+        leader = _lead(settings) if settings.tensor_parallel > 1 else None
+        try:
+            self._load(settings, leader)
+        except BaseException:
+            if leader is not None:
+                leader.close()
+            raise
+        self._release = weakref.finalize(self, _release, self.loop, self.device, leader)
+        self._release.atexit = leader is not None
 
     def job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         """Checked, and not yet submitted."""
@@ -93,8 +82,30 @@ class Engine:
         return Job(tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens)
 
     def close(self) -> None:
-        """Frees the weights and the cache, as dropping the last reference does."""
+        """Frees the weights and the cache and ends the other ranks, as dropping the last reference does."""
         self._release()
+
+    def _load(self, settings: Settings, leader: Leader | None) -> None:
+        self.device = placement.choose_device(settings.device)
+        checkpoint = Checkpoint(settings.model)
+        config = read_config(checkpoint)
+        architecture = describe(config)
+        self.dtype = placement.choose_dtype(settings.dtype, architecture)
+        self.max_batch, self.vocabulary = int(settings.max_batch), architecture.vocab_size
+        self.tokenizer = Tokenizer(checkpoint, config)
+
+        max_length, cache_tokens = (size and int(size) for size in (settings.max_length, settings.cache_tokens))
+        limits = max_length, cache_tokens, self.max_batch, int(settings.prefill_chunk)
+        plan = Plan(architecture, self.dtype, settings.weights == "random", *limits)
+        model: Model
+        with placement.memory_errors("loading the model"), torch.inference_mode():
+            if leader is None:
+                sizes = plan.fit(self.device)
+                model = Runner(Decoder(architecture, plan.weights(checkpoint, self.device), sizes.max_length), *sizes)
+            else:
+                model, sizes = leader, leader.load(plan, checkpoint, self.device)
+        self.max_length, self.cache_tokens = sizes.max_length, sizes.pages * PAGE_SIZE
+        self.loop = Loop(model, Scheduler(sizes.pages, self.max_batch, sizes.prefill_chunk, settings.prefix_caching))
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
@@ -111,6 +122,15 @@ class Engine:
         return ids
 
 
+def _lead(settings: Settings) -> Leader:
+    """Of the ranks that torchrun started, only the first comes back."""
+    ranks = int(settings.tensor_parallel)
+    world = torchrun.world(ranks)
+    if world is not None and world.rank > 0:
+        follow_under_torchrun(world, settings.model)
+    return Leader(ranks, world)
+
+
 def _as_integers(prompt: Any) -> list[int]:
     with contextlib.suppress(TypeError):
         if not isinstance(prompt, bytes):
@@ -118,8 +138,10 @@ def _as_integers(prompt: Any) -> list[int]:
     raise TypeError(f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts")
 
 
-def _release(loop: Loop, device: torch.device) -> None:
+def _release(loop: Loop, device: torch.device, leader: Leader | None) -> None:
     loop.close()
+    if leader is not None:
+        leader.close()
     if device.type == "cuda":
         with graph.capturing:
             torch.cuda.empty_cache()

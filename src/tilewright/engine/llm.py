@@ -20,7 +20,8 @@ class LLM:
 
     `max_length` bounds a prompt plus its completion, and `cache_tokens` all running requests together. A step takes a
     token from each of up to `max_batch` requests, and up to `prefill_chunk` tokens of prompts.
-    `weights="random"` needs only config.json, for benchmarks.
+    `weights="random"` needs only config.json, for benchmarks. `tensor_parallel` splits the model over so many
+    processes, each with a GPU of its own from `device` on.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class LLM:
         max_batch: int = 256,
         prefill_chunk: int = 4096,
         prefix_caching: bool = True,
+        tensor_parallel: int = 1,
     ) -> None:
-        batching = max_batch, prefill_chunk, prefix_caching
-        self._engine = engine = Engine(Settings(model, dtype, device, max_length, cache_tokens, weights, *batching))
+        loading = model, dtype, device, max_length, cache_tokens, weights
+        self._engine = engine = Engine(Settings(*loading, max_batch, prefill_chunk, prefix_caching, tensor_parallel))
         self._loop, self._tokenizer = engine.loop, engine.tokenizer
         self.device, self.dtype = engine.device, engine.dtype
         self.max_length, self.cache_tokens = engine.max_length, engine.cache_tokens
@@ -82,7 +84,7 @@ class LLM:
         return Stream(self._pieces(self._engine.job(prompt, params)))
 
     def close(self) -> None:
-        """Frees the weights and the cache, as dropping the last reference does."""
+        """Frees the weights and the cache and ends the other ranks, as dropping the last reference does."""
         self._engine.close()
 
     def __enter__(self) -> Self:

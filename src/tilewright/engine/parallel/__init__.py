@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 leads, and the others follow its steps on their shards."""

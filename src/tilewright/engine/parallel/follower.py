@@ -1,0 +1,99 @@
+"""A rank other than 0: loads its shard and takes the steps that it is sent, until rank 0 has gone."""
+
+import os
+import queue
+import shutil
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from tilewright.engine import placement
+from tilewright.engine.parallel import messages, torchrun
+from tilewright.engine.parallel.group import GRACE, Group, LostContactError, Store, file_store
+from tilewright.engine.parallel.link import Link, Message
+from tilewright.engine.parallel.runner import ShardRunner
+from tilewright.engine.plan import Sizes
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.shard import Shard
+
+Inbox = queue.SimpleQueue[Message]
+Model = str | os.PathLike[str] | None  # None is rank 0's folder
+FAULT_POLL = 0.5  # seconds
+
+
+def follow_under_torchrun(world: torchrun.World, model: Model) -> NoReturn:
+    store = torchrun.store()
+    closed = _serve(torchrun.join_rank_0(world, store), store, model)
+    if not closed:
+        print(f"error: rank 0 has died, or can no longer be reached from rank {world.rank}", file=sys.stderr)
+    _exit(0 if closed else 1)
+
+
+def _main(descriptor: str, store: str) -> NoReturn:
+    _serve(Link(socket.socket(fileno=int(descriptor))), file_store(store), None)
+    shutil.rmtree(Path(store).parent, ignore_errors=True)  # rank 0 was killed before it could
+    _exit(0)
+
+
+def _serve(link: Link, store: Store, model: Model) -> bool:
+    """Whether rank 0 said goodbye. This thread only listens, so it hears of the end whatever the work is stuck in."""
+    inbox = Inbox()
+    threading.Thread(target=_follow_or_report, args=(link, inbox, store, model), daemon=True).start()
+    while (message := link.receive()) is not None and "goodbye" not in message:
+        inbox.put(message)
+    return message is not None
+
+
+def _follow_or_report(link: Link, inbox: Inbox, store: Store, model: Model) -> None:
+    """The error is rank 0's to raise. If this process ended first, torchrun would stop that one before it could."""
+    try:
+        _follow(link, inbox, store, model)
+    except Exception as error:
+        if isinstance(error, LostContactError):
+            time.sleep(GRACE)
+        link.send(**messages.from_error(error))
+
+
+def _follow(link: Link, inbox: Inbox, store: Store, model: Model) -> NoReturn:
+    told = inbox.get()
+    plan, shard = messages.to_plan(told["plan"]), Shard(told["rank"], told["ranks"])
+    group = Group(store, shard, list(map(torch.device, told["neighbours"])))
+    device = placement.choose_device(group.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, told["threads"] // len(told["neighbours"])))
+    link.send(sizes=plan.fit(device, shard, group.sharers))
+
+    told = inbox.get()
+    with placement.memory_errors("loading the model"), torch.inference_mode():
+        weights = plan.weights(Checkpoint(model or told["folder"]), device, shard)
+        runner = ShardRunner(plan.architecture, weights, Sizes(*told["sizes"]), group)
+    link.send(loaded=True)
+
+    inbox.get()
+    group.connect()
+    while True:
+        try:
+            step = inbox.get(timeout=FAULT_POLL)
+        except queue.Empty:
+            runner.check()  # rank 0 may be waiting for a step in which this GPU has faulted
+        else:
+            runner.run(*messages.to_step(step))
+
+
+def _exit(status: int) -> NoReturn:
+    """An orderly exit would wait for collectives that may never end."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
