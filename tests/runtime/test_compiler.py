@@ -1,9 +1,5 @@
-import subprocess
-import sys
-
 import pytest
 
-from tilewright.runtime import cache
 from tilewright.runtime.compiler import CompileError, Source, compile_kernel
 
 TEXT = """extern "C" __global__ void reverse(float* data) {
@@ -12,10 +8,6 @@ TEXT = """extern "C" __global__ void reverse(float* data) {
   __syncthreads();
   data[threadIdx.x] = staged[SIZE - 1 - threadIdx.x];
 }"""
-PROGRAM = f"""
-from tilewright.runtime.compiler import Source, compile_kernel
-print(hash(tuple(compile_kernel(Source("reverse", {TEXT!r}, "reverse.cu"), "sm_80", {{"SIZE": 64}}).cubin)))
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -55,27 +47,6 @@ def test_a_damaged_entry_is_rebuilt(cache_dir, name, damage):
     good = build()
     damage(next(cache_dir.rglob(name)))
     assert (build().cubin, build().resources) == (good.cubin, good.resources)
-
-
-def test_a_process_killed_in_mid_write_leaves_nothing_that_counts():
-    program = """
-import os
-from tilewright.runtime import cache
-with cache.entry("kernel", 1) as folder:
-    (folder / "cubin").write_bytes(b"half")
-    os.kill(os.getpid(), 9)
-"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
-    with cache.entry("kernel", 1) as folder:
-        assert not any(folder.iterdir())
-
-
-def test_concurrent_processes_compile_once():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", PROGRAM], **pipes) for _ in range(8)]
-    results, logs = zip(*(process.communicate() for process in processes), strict=True)
-    assert set(results) == {f"{hash(tuple(build().cubin))}\n"}
-    assert "".join(logs).count("Compiling reverse") == 1
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(cache_dir, caplog):

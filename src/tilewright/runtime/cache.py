@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -33,22 +33,30 @@ def entry(name: str, *key: object) -> Iterator[Path]:
     """A folder that holds either all that was once compiled into it or nothing, for the caller to fill."""
     folder = cache_dir() / "kernels" / f"{name}-{digest(*key)}"
     with ExitStack() as held:
-        if not _is_whole(folder):
-            try:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(f"{folder}.lock"))
-            except OSError as error:
-                log.warning("Cannot write to the kernel cache (%s); set TILEWRIGHT_CACHE_DIR to keep kernels.", error)
-                folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        if _is_whole(folder):  # perhaps by the process that held the lock before us
+        try:
+            is_whole = _is_whole(folder) or _claim(folder, held)
+        except OSError as error:
+            log.warning("Cannot write to the kernel cache (%s); set TILEWRIGHT_CACHE_DIR to keep kernels.", error)
+            is_whole, folder = False, Path(held.enter_context(tempfile.TemporaryDirectory()))
+        if is_whole:
             yield folder
             return
         # A warning, because Python shows nothing less by default and the pause would look like a hang.
         log.warning("Compiling %s (first use; later runs load it from the cache)", name)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
         yield folder
         (folder / _SEAL).write_bytes(_seal_for(folder))
+
+
+def _claim(folder: Path, held: ExitStack) -> bool:
+    """Locks the entry. Returns whether the lock's last holder made it whole, and empties it if not."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    held.enter_context(filelock.FileLock(f"{folder}.lock"))
+    if _is_whole(folder):
+        return True
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    folder.mkdir()
+    return False
 
 
 def _seal_for(folder: Path) -> bytes:

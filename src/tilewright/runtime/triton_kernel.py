@@ -1,6 +1,7 @@
 """Triton kernels, cached with the CUDA ones and launched on their tensors' device."""
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -24,6 +25,14 @@ class _EntryManager(FileCacheManager):
     def __init__(self, folder: Path, key: str) -> None:
         (folder / key).mkdir(exist_ok=True)
         self.key, self.cache_dir, self.lock_path = key, str(folder / key), str(folder / key / "lock")
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        """Triton's list of the files has absolute paths, which are wrong once the cache has been moved or copied."""
+        listing = self.get_file(f"__grp__{filename}")
+        if listing is None:
+            return None
+        names = json.loads(Path(listing).read_bytes())["child_paths"]
+        return {name: str(Path(self.cache_dir, name)) for name in names}
 
 
 def _choose_manager(others: Callable[..., Any], key: str, **options: Any) -> Any:
