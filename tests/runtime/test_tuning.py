@@ -100,6 +100,14 @@ def test_later_calls_in_the_bucket_use_the_winner_and_nothing_tunes_unasked(tmp_
     assert store.load(replace(tunable.key(Call(torch.ones(1000))), gpu="another card")) is None
 
 
+def test_only_so_many_buckets_are_remembered(monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.tuning.tunable.MOST_BUCKETS", 2)
+    tunable = Doubling()
+    search(tunable)
+    assert [way_taken(tunable, rows) for rows in (1000, 2, 4, 8, 1000)] == ["fast", *["default"] * 3, "fast"]
+    assert len(tunable._winners) <= 2
+
+
 def test_an_interrupted_run_keeps_the_result_before_it(monkeypatch):
     search(Doubling())
 

@@ -15,6 +15,7 @@ from tilewright.runtime.tuning import store
 
 Config = Any  # a frozen dataclass
 Bucket = dict[str, Any]
+MOST_BUCKETS = 4096  # whose winners, or lack of one, an op remembers
 
 
 class Tunable(ABC):
@@ -70,9 +71,12 @@ class Tunable(ABC):
 
     def _winner(self, call: Any) -> Config | None:
         seen = (call[0].device, *self.bucket(call).values())
-        if seen not in self._winners:
-            self._winners[seen] = self._stored_winner(call)
-        return self._winners[seen]
+        winners = self._winners  # which another thread may replace, but never empties
+        if seen not in winners:
+            if len(winners) >= MOST_BUCKETS:
+                winners = self._winners = {}
+            winners[seen] = self._stored_winner(call)
+        return winners[seen]
 
     def _stored_winner(self, call: Any) -> Config | None:
         """Matched against the candidates, so that no file can make a call take a config that it must not."""
