@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +29,22 @@ settings.load_profile("seeded")
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--random-cases", type=int, metavar="N", help="run at least N random cases on each implementation")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """How many random cases ran. The counts travel in the reports, since the tests may run in other processes."""
+    ran = {"passed": Counter(), "failed": Counter()}
+    for outcome, counts in ran.items():
+        for report in terminalreporter.stats.get(outcome, ()):
+            counts.update(dict(getattr(report, "user_properties", ())).get("random cases", {}))
+    if total := ran["passed"] + ran["failed"]:
+        terminalreporter.section(f"{total.total():,} random cases, {ran['failed'].total():,} in variants that failed")
+        for name, count in sorted(total.items()):
+            terminalreporter.line(f"{count:6,}  {name}")
 
 
 def pytest_runtest_setup(item):
@@ -97,16 +114,10 @@ def attention_device(request, monkeypatch):
     if request.param in ("reference", "interpreter"):
         yield _device(request.param, monkeypatch)
         return
-    from tilewright.ops.attention import choice, dispatch
+    from attention_kernels import forced
 
-    def forced(call):
-        kernel = "general" if choice.refusal(call) else request.param
-        return "mma" if kernel == "hopper" and choice.hopper.refusal(call) else kernel, "forced"
-
-    monkeypatch.setattr(choice, "best_kernel", forced)
-    dispatch.attention.forget()
-    yield "cuda"
-    dispatch.attention.forget()
+    with forced(request.param):
+        yield "cuda"
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=str)
