@@ -1,0 +1,56 @@
+"""Which kernels there are, and which a workload launches. As a program, it runs the workloads that it is given."""
+
+import json
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import tilewright
+from sanitizer.workloads import WORKLOADS, past_the_end
+from tilewright.runtime.launch import Launch
+from tilewright.runtime.triton_kernel import TritonKernel
+
+CONTROL = past_the_end.__name__
+REPORT = "launched "
+_DEFINITIONS = {
+    "*.py": r"^@triton_kernel\(.*?^def (\w+)",
+    "*.cu": r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)",
+}
+
+
+def kernels_in_source():
+    package = Path(tilewright.__file__).parent
+    return {
+        name
+        for files, definition in _DEFINITIONS.items()
+        for path in package.rglob(files)
+        for name in re.findall(definition, path.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    }
+
+
+def launched_by(workload):
+    launched, launch_triton, launch_cuda = Counter(), TritonKernel.launch, Launch.__call__
+
+    def triton(kernel, device, grid, *arguments, **constants):
+        launched[kernel.function.__name__] += 0 not in grid
+        launch_triton(kernel, device, grid, *arguments, **constants)
+
+    def cuda(launch):
+        launched[launch.kernel.name] += 1
+        launch_cuda(launch)
+
+    torch.manual_seed(0)
+    with mock.patch.object(TritonKernel, "launch", triton), mock.patch.object(Launch, "__call__", cuda):
+        (WORKLOADS | {CONTROL: past_the_end})[workload]()
+    torch.cuda.synchronize()
+    return +launched
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(f"starting {name}", flush=True)
+        print(REPORT + json.dumps(launched_by(name)), flush=True)

@@ -1,0 +1,163 @@
+"""Calls that between them launch every kernel.
+
+They are small, since racecheck is slow, but have ragged edges, more steps than their pipelines have stages, splits,
+and persistent blocks that take several tiles. Inputs are made on the host and no result is read.
+"""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+import tilewright as tw
+from attention_kernels import forced
+from tilewright.ops.linear.fused import FusedLinear
+from tilewright.ops.linear.fusion import Norm, Projection, Residual, Rotation, SwiGlu
+from tilewright.ops.sort import launcher as sort_launcher
+from tilewright.runtime.device import gpu_of
+
+DEVICE = torch.device("cuda", 0)
+
+
+def floats(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(dtype).to(DEVICE)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32).to(DEVICE)
+
+
+def qkv(batch, queries, keys, dim=64):
+    return floats(batch, queries, 2, dim), floats(batch, keys, 1, dim), floats(batch, keys, 1, dim)
+
+
+def both_passes(function, *inputs):
+    results = function(*(x.requires_grad_() for x in inputs))
+    results = results if isinstance(results, tuple) else (results,)
+    torch.autograd.grad(results, inputs, [floats(*result.shape, dtype=result.dtype) for result in results])
+
+
+def on_two_sms():
+    return tw.reserve_sms(gpu_of(DEVICE).sm_count - 2)
+
+
+def dense_attention(kernel):
+    with forced(kernel):
+        with on_two_sms():
+            tw.attention(*qkv(1, 150, 420, 128), causal=True, return_lse=True)
+        tw.attention(*qkv(1, 5, 2100, 40))  # its keys are split
+
+
+def ragged_attention(kernel):
+    with forced(kernel), on_two_sms():
+        q, k, v = (x[0] for x in qkv(1, 100, 300))
+        scores = {"softcap": 5.0, "alibi_slopes": floats(2, dtype=torch.float32), "sinks": floats(2)}
+        tw.attention_varlen(q, k, v, integers([0, 3, 3, 95]), integers([0, 20, 30, 300]), window=(200, 9), **scores)
+        pages, table = [floats(9, 16, 1, 64) for _ in "kv"], integers([[8, 1, 5, 0, 7, 3], [2, -1, -1, -1, -1, -1]])
+        mask = (torch.rand(2, 1, 19, 96) < 0.8).to(DEVICE)
+        tw.attention_cached(floats(2, 19, 2, 64), *pages, integers([91, 7]), block_table=table, mask=mask)
+
+
+def pinned_attention(config):
+    with on_two_sms() if isinstance(config, tw.HopperAttentionConfig) else nullcontext():
+        tw.attention(*qkv(1, 200, 270), config=config)
+
+
+def dense_backward(deterministic):
+    both_passes(partial(tw.attention, causal=True, deterministic=deterministic), *qkv(1, 200, 150, 128))
+
+
+def packed_backward(**options):
+    bounds = {"cu_seqlens_q": integers([0, 5, 5, 270]), "cu_seqlens_k": integers([0, 9, 20, 160])}
+    both_passes(partial(tw.attention_varlen, **bounds, **options), *(x[0] for x in qkv(1, 275, 163)))
+
+
+def deformable(queries):
+    """With many queries to a pixel, value's gradient takes kernels of another shape."""
+    shapes = [(7, 9), (4, 5)]
+    value, weights = floats(2, 83, 2, 32), floats(2, queries, 2, 2, 3)
+    locations = (torch.rand(2, queries, 2, 2, 3, 2) * 1.4 - 0.2).to(DEVICE)
+    tw.deformable_attention(value, shapes, locations, weights, config=tw.DeformableTmaConfig(2, 4, 8))
+    both_passes(lambda value, *points: tw.deformable_attention(value, shapes, *points), value, locations, weights)
+
+
+def layers():
+    for width in (111, 8200):
+        x, weight, residual = floats(3, width), floats(width), floats(3, width)
+        both_passes(lambda x, weight, residual: tw.rms_norm(x, weight, residual=residual), x, weight, residual)
+    both_passes(tw.swiglu, floats(3, 1100), floats(3, 1100))
+    both_passes(partial(tw.rope, cos=floats(5, 12), sin=floats(5, 12), positions=integers([4, 0])), floats(2, 3, 80))
+    caches, new = [floats(3, 4, 3, 24) for _ in "kv"], [floats(1, 5, 3, 24) for _ in "kv"]
+    tw.append_to_cache(*caches, *new, integers([3]), block_table=integers([[0, 2]]))
+
+
+def projections(tokens):
+    """Every prologue and epilogue of the GEMV, and the rotation as a kernel of its own."""
+    x, norm, features = floats(tokens, 2200), Norm(floats(2200), 1e-6), 3 * 48
+    linear, projection = FusedLinear(x), Projection(floats(features, 2200), floats(features))
+    tables, caches = (
+        [floats(*shape, dtype=t) for _ in "12"] for shape, t in (((9, 24), torch.float32), ((2, 4, 1, 48), x.dtype))
+    )
+    rotation = Rotation(*tables, integers([8, 0][:tokens]), integers([7, -1][:tokens]), *caches, [])
+    tw.linear(x, floats(37, 2200), floats(37))
+    linear(x, projection, then=Residual(floats(tokens, features)))
+    for epilogue in (SwiGlu(), rotation, rotation._replace(head_norms=[Norm(floats(48), 1e-6)] * 2)):
+        linear(x, projection, norm, epilogue)
+
+
+def reductions():
+    for x, op, dim in ((floats(2, 3500), "logsumexp", 1), (floats(70, 37), "sum", 0), (floats(99, 7), "max", 1)):
+        tw.reduce(x, op, dim)
+        tw.scan(x, op, dim)
+    tw.argmax(floats(2, 3500))
+
+
+def sort():
+    """Smaller tiles than the default, which takes long to compile, and enough of them to merge twice."""
+    call = sort_launcher.launch.describe(floats(2, 1300, dtype=torch.float32), 1, False)
+    sort_launcher.launch.run(call, sort_launcher.Network(512, 8))
+
+
+def topk():
+    tw.topk(floats(3, 1203), 3)
+
+
+def sample():
+    for length in (200, 9000):
+        tw.sample(floats(2, length), top_k=40, top_p=0.7, min_p=0.01, seeds=1)
+
+
+def tma():
+    src = floats(700, 264)[:, :259]
+    tw.tma.copy(src, floats(700, 272)[:, :259])
+    tw.tma.reduce(floats(70, 264), floats(5, 70, 264))
+    tw.tma.broadcast(floats(70, 264), 6)
+    tw.tma.transpose(floats(2, 200, 72))
+    tw.tma.gather_tiles(src, integers([[-2, -3], [698, 200], [5, 11]]), (5, 150))
+
+
+def past_the_end():
+    """The fault that memcheck must find, or its silence about the others means nothing."""
+    source = 'extern "C" __global__ void past_the_end(int* x) { x[0] = x[3]; }'
+    tw.Kernel(source, "past_the_end").launch(1, 1, integers([1, 2, 3]))
+
+
+MMA_BY_REGISTERS = tw.FlashForwardKernelConfig(
+    torch.bfloat16, 64, 128, 32, 8, False, False, False, 2, 2, 2, True, False
+)
+WORKLOADS = {
+    **{f"dense_{kernel}": partial(dense_attention, kernel) for kernel in ("hopper", "mma", "general")},
+    **{f"ragged_{kernel}": partial(ragged_attention, kernel) for kernel in ("hopper", "mma", "general")},
+    "two_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=128, block_n=80)),
+    "three_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=192, block_n=64, stages=3)),
+    "mma_by_registers": partial(pinned_attention, MMA_BY_REGISTERS),
+    "dense_backward": partial(dense_backward, deterministic=False),
+    "packed_backward": packed_backward,
+    "deterministic_backward": partial(dense_backward, deterministic=True),
+    "dropout_backward": partial(packed_backward, dropout=0.1, softcap=5.0),
+    "deformable_sparse": partial(deformable, 11),
+    "deformable_crowded": partial(deformable, 130),
+    "one_token": partial(projections, 1),
+    "two_tokens": partial(projections, 2),
+    **{work.__name__: work for work in (layers, reductions, sort, topk, sample, tma)},
+}
