@@ -11,6 +11,7 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.stopped = False
+        self.characters = 0  # so far, whether released or held
         self._decode, self._stop = decode, stop
         self._held = ""
         # A token's text can depend on the ones before it (a leading space is dropped), so some are decoded with it.
@@ -34,6 +35,9 @@ class Detokenizer:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
     def _release(self, new: str) -> str:
+        self.characters += len(new)
+        if not self._stop:
+            return new
         text = self._held + new
         if found := [text.index(stop) for stop in self._stop if stop in text]:
             self.stopped, self._held = True, ""

@@ -53,8 +53,14 @@ class Inputs:
         self.shape, self._origin, self._previous = shape, origin, previous
         self.rows: dict[Job, int] = {}  # among the tokens sampled
         self._fields = {name: array(code) for name, code in (dict.fromkeys(_INTEGERS, "i") | _SETTINGS).items()}
-        lone = [piece for piece in pieces if piece.size == 1 or shape.rows]
-        chunks = [piece for piece in pieces if piece.size > 1 and not shape.rows]
+        decoding: list[Piece] = []
+        reading: list[Piece] = []
+        for piece in pieces:
+            (decoding if piece.samples and piece.size == 1 else reading).append(piece)
+        lone = [piece for piece in reading if piece.size == 1 or shape.rows]
+        chunks = [piece for piece in reading if piece.size > 1 and not shape.rows]
+        if decoding:
+            self._start_with(decoding)
         for piece in lone:
             self._add(piece, sequences=piece.size)
             self._fields["lengths"].extend(range(piece.start + 1, piece.stop + 1))
@@ -83,6 +89,25 @@ class Inputs:
         )
         return step, tuple(views[name] for name in Call._fields if name in _SETTINGS)
 
+    def _start_with(self, decoding: list[Piece]) -> None:
+        """What `_add` would do, a field at a time: most pieces are these, and the GPU may be waiting."""
+        fields = self._fields
+        jobs, positions, lengths, _ = zip(*decoding, strict=True)
+        tokens, sources, slots = fields["tokens"], fields["sources"], fields["slots"]
+        for row, (job, position) in enumerate(zip(jobs, positions, strict=True)):
+            is_known = position < len(job.tokens)
+            tokens.append(job.tokens[position] if is_known else 0)
+            sources.append(self._origin + row if is_known else self._previous[job])
+            slots.append(job.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+            self.rows[job] = row
+        fields["positions"].extend(positions)
+        fields["lengths"].extend(lengths)
+        fields["block_table"].frombytes(b"".join(map(self._table_row, jobs)))
+        if not self.shape.rows:
+            fields["wanted"].extend(range(len(jobs)))
+        for name, column in zip(_SETTINGS, zip(*map(_settings, jobs, lengths), strict=True), strict=True):
+            fields[name].extend(column)
+
     def _add(self, piece: Piece, sequences: int) -> None:
         fields, job, first = self._fields, piece.job, len(self._fields["tokens"])
         fields["tokens"].extend(job.tokens[piece.start : piece.stop])
@@ -93,17 +118,18 @@ class Inputs:
         positions = range(piece.start, piece.stop)
         fields["positions"].extend(positions)
         fields["slots"].extend([job.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions])
-        table_row = job.pages[: self.shape.pages].tobytes().ljust(self.shape.pages * WORD, b"\0")
-        fields["block_table"].frombytes(table_row * sequences)
+        fields["block_table"].frombytes(self._table_row(job) * sequences)
 
         if self.shape.rows:
             self._add_settings(_GREEDY, piece.size - piece.samples)
         elif piece.samples:
             fields["wanted"].append(first + piece.size - 1)
         if piece.samples:
-            self.rows[job], params = len(fields["seeds"]), job.params
-            filters = min(params.temperature, HOTTEST), min(params.top_k, 2**31 - 1), params.top_p, params.min_p
-            self._add_settings((job.seed, piece.stop - job.prompt_length, *filters), 1)
+            self.rows[job] = len(fields["seeds"])
+            self._add_settings(_settings(job, piece.stop), 1)
+
+    def _table_row(self, job: Job) -> bytes:
+        return job.pages[: self.shape.pages].tobytes().ljust(self.shape.pages * WORD, b"\0")
 
     def _add_settings(self, values: tuple[float, ...], rows: int) -> None:
         for name, value in zip(_SETTINGS, values, strict=True):
@@ -115,6 +141,13 @@ class Inputs:
             self._fields[name].extend([value] * count)
         self._fields["block_table"].frombytes(bytes(count * self.shape.pages * WORD))
         self._add_settings(_GREEDY, count)
+
+
+def _settings(job: Job, length: int) -> tuple[float, ...]:
+    """Those of `_SETTINGS`, for the token that follows so many."""
+    params = job.params
+    temperature, top_k = min(params.temperature, HOTTEST), min(params.top_k, 2**31 - 1)
+    return job.seed, length - job.prompt_length, temperature, top_k, params.top_p, params.min_p
 
 
 def _padded_bytes(field: "array[int]") -> int:

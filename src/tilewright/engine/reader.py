@@ -14,28 +14,33 @@ class Reader:
         self.job = job
         self.result: Completion | Exception | None = None
         self._detokenizer = Detokenizer(decode, job.tokens, job.params.stop)
-        self._read = job.prompt_length
+        self.position = job.prompt_length  # of the next token to read
         self._pieces: list[str] = []
 
+    @property
+    def characters(self) -> int:
+        """Where in the text the next token starts."""
+        return self._detokenizer.characters
+
     def has_news(self) -> bool:
-        return self._read < len(self.job.tokens) or self.job.error is not None
+        return self.position < len(self.job.tokens) or self.job.error is not None
 
     def read(self) -> str:
         """The text of one more token, which may be none yet. After the last, `result` is set."""
         job = self.job
-        if self._read == len(job.tokens):
+        if self.position == len(job.tokens):
             self.result = job.error
             return ""
-        token = job.tokens[self._read]
-        self._read += 1
+        token = job.tokens[self.position]
+        self.position += 1
         stopped = token in job.stop_tokens
         piece = "" if stopped else self._detokenizer.add(token)
-        if not (stopped or self._detokenizer.stopped or self._read == job.limit):
+        if not (stopped or self._detokenizer.stopped or self.position == job.limit):
             self._pieces.append(piece)
             return piece
         job.cancelled = True  # the engine knows nothing of stop strings
         piece += self._detokenizer.finish()
-        new = range(job.prompt_length, self._read)
+        new = range(job.prompt_length, self.position)
         self.result = Completion(
             "".join(self._pieces) + piece,
             job.tokens[new.start : new.stop],

@@ -14,32 +14,36 @@ class Scheduler:
     def __init__(self, pages: int, max_batch: int, prefill_chunk: int, prefix_caching: bool) -> None:
         self.jobs: list[Job] = []
         self.pool = BlockPool(pages)
+        self.steps = 0  # planned so far
         self._max_batch, self._prefill_chunk, self._prefix_caching = max_batch, prefill_chunk, prefix_caching
         self._budget = prefill_chunk
 
     def plan(self) -> list[Piece]:
         """One token of each job that is decoding, and up to `prefill_chunk` of those that are behind."""
+        self.steps += 1
         self.sweep()
         jobs, budget = self.jobs[: self._max_batch], self._budget
         pieces: list[Piece] = []
         preempted = False
         for job in jobs:
-            if job.length >= job.limit:  # its last token is on its way
+            length = job.length
+            if length >= job.limit:  # its last token is on its way
                 continue
             if not job.pages and (preempted or job.awaited or budget == 0 or not self._admit(job)):
                 break
-            while job.pages and not self._grow(job):
+            while 0 < len(job.pages) * PAGE_SIZE < length and not self._grow(job):
                 self._evict(next(last for last in reversed(jobs) if last.pages))
                 preempted = True
-            size = job.length - job.computed
+            size = length - job.computed
             if size > 1:
                 size = min(size, budget)
                 budget -= size
             if not job.pages or size == 0:
                 break
-            pieces.append(Piece(job, job.computed, job.computed + size, samples=job.computed + size == job.length))
+            samples = job.computed + size == length
+            pieces.append(Piece(job, job.computed, job.computed + size, samples))
             job.computed += size
-            job.awaited += pieces[-1].samples
+            job.awaited += samples
             self._publish(job)
         return pieces
 
@@ -76,8 +80,6 @@ class Scheduler:
         return pages is not None
 
     def _grow(self, job: Job) -> bool:
-        if job.length <= len(job.pages) * PAGE_SIZE:
-            return True
         pages = self.pool.take(1)
         job.pages.extend(pages or ())
         return pages is not None

@@ -1,19 +1,26 @@
 """A checkpoint's tokenizer and chat template. It may have neither: token ids need none."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.engine.detokenizer import INCOMPLETE
 from tilewright.models.checkpoint import Checkpoint
 
 Messages = Sequence[Mapping[str, Any]]
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# A byte-level vocabulary spells a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))}
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
         self._name = checkpoint.name
         self._loaded = _load(checkpoint, config) if any(map(checkpoint.has, _FILES)) else None
+        self._backend = getattr(self._loaded, "backend_tokenizer", None)
         generation = checkpoint.read_json("generation_config.json") if checkpoint.has("generation_config.json") else {}
         self.stop_tokens: set[int | None] = set()
         for ids in (generation.get("eos_token_id"), config.eos_token_id, getattr(self._loaded, "eos_token_id", None)):
@@ -41,11 +48,26 @@ class Tokenizer:
             raise ValueError(f"the chat template of {self._name} refused the messages: {error}") from error
         return self.encode(text, add_special_tokens=False)  # the template has placed them
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if self._backend is not None:  # for a token or two, transformers' wrapper takes most of the time
+            return self._backend.decode(ids, skip_special_tokens)
         if self._loaded is None:
             return ""
         # The clean-up rewrites text around punctuation, which a stream would already have sent.
-        return self._loaded.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._loaded.decode(list(ids), skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What it stands for in the middle of a text, which may be part of a character."""
+        alone = self.decode([token], skip_special_tokens=False)
+        if INCOMPLETE in alone:
+            spelling = self._loaded.convert_ids_to_tokens(token)
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(byte[1])
+            if set(spelling) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[symbol] for symbol in spelling)
+        return self.decode([token, token], skip_special_tokens=False)[
+            len(alone) :
+        ].encode()  # the first may lose a space
 
     def _required(self) -> Any:
         if self._loaded is None:

@@ -1,0 +1,60 @@
+import contextlib
+import importlib.util
+import os
+from typing import Annotated
+
+import typer
+
+from tilewright.cli import options
+from tilewright.cli.output import note
+from tilewright.serve.listener import is_loopback, listen, url_of
+from tilewright.serve.options import Options
+
+KEY_VARIABLE = "TILEWRIGHT_API_KEY"
+
+
+def serve(
+    model: options.Model = options.DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all of them.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    served_name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: --model]")] = None,
+    api_key: Annotated[str | None, typer.Option(help=f"Clients must send it.  [default: ${KEY_VARIABLE}]")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = "auto",
+    max_length: options.MaxLength = None,
+    cache_tokens: options.CacheTokens = None,
+    max_batch: Annotated[int, typer.Option(min=1, help="The most completions in a step.")] = 256,
+    prefill_chunk: Annotated[int, typer.Option(min=1, help="The most tokens of prompts in a step.")] = 4096,
+    max_queue: Annotated[int, typer.Option(min=0, help="The most completions behind those.")] = Options.max_queue,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Options.max_body_bytes,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
+    ] = Options.drain_seconds,
+) -> None:
+    """Serve a model over OpenAI's HTTP interface."""
+    require_extra()
+    key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key  # typer would take an empty one for none
+    chosen = Options(model if served_name is None else served_name, key, max_queue, max_body_bytes, drain_seconds)
+    with listen(host, port) as listener:
+        if key is None and not is_loopback(listener):
+            note(f"Anyone who can reach {url_of(listener)} may use the model; to require a key, set {KEY_VARIABLE}.")
+        from tilewright.engine.core import Engine, Settings
+        from tilewright.serve.server import Server
+        from tilewright.serve.warm_up import warm_up
+
+        settings = Settings(
+            model, dtype, device, max_length, cache_tokens, max_batch=max_batch, prefill_chunk=prefill_chunk
+        )
+        with contextlib.closing(Engine(settings)) as engine:
+            if engine.device.type == "cuda":
+                note("Compiling kernels and capturing graphs.")
+                warm_up(engine)
+            server = Server(engine, chosen)
+            with server.capture_signals():  # from the moment that it says it is ready
+                print(f"Serving {chosen.name} at {url_of(listener)}/v1", flush=True)
+                server.run_on(listener)
+
+
+def require_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise RuntimeError("the server needs more packages: pip install 'tilewright[serve]'")

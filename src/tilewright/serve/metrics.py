@@ -1,0 +1,44 @@
+"""What `/metrics` reports."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from tilewright.engine.loop import Loop
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics:
+    def __init__(self, loop: Loop) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, namespace="tilewright", registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, namespace="tilewright", registry=registry, buckets=SECONDS)
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(name, meaning, namespace="tilewright", registry=registry).set_function(read)
+
+        self.refusals = counter("refusals", "Requests turned away, by HTTP status.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts taken.")
+        self.completion_tokens = counter("completion_tokens", "Tokens generated.")
+        self.first_token_seconds = histogram("first_token_seconds", "From a request's arrival to its first token.")
+        self._request_seconds = histogram("request_seconds", "From a completed request's arrival to its end.")
+        requests = counter("requests", "Requests taken, by how they ended.", "outcome")
+        self._requests = {outcome: requests.labels(outcome) for outcome in ("completed", "cancelled", "failed")}
+
+        scheduler = loop.scheduler
+        gauge("running", "Completions that hold pages.", lambda: sum(bool(job.pages) for job in scheduler.jobs[:]))
+        gauge("waiting", "Completions that hold none yet.", lambda: sum(not job.pages for job in scheduler.jobs[:]))
+        gauge("cache_pages", "Pages in the KV cache.", lambda: scheduler.pool.pages)
+        gauge("cache_pages_free", "Pages that no completion holds.", lambda: scheduler.pool.free_pages)
+        gauge("engine_up", "0 once the engine has stopped for good.", lambda: loop.failure is None)
+
+    def count_request(self, outcome: str, seconds: float) -> None:
+        self._requests[outcome].inc()
+        if outcome == "completed":
+            self._request_seconds.observe(seconds)

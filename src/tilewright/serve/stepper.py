@@ -1,0 +1,123 @@
+"""The thread that steps the model, and what passes between it and the event loop.
+
+The two share the GIL, and a step may last less than it takes to write to every stream. So after each step only some
+jobs are handed over: those that have just begun or ended, and a few of the others in turn, with all their tokens since.
+"""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from tilewright.engine.core import Engine
+from tilewright.engine.job import Job
+from tilewright.engine.loop import EngineError
+from tilewright.serve.errors import ApiError
+
+TURNS_A_SECOND = 2000
+
+
+class Stepper:
+    """Its public methods are for the event loop's thread."""
+
+    def __init__(self, engine: Engine, max_queue: int) -> None:
+        self.capacity = engine.max_batch + max_queue
+        self.draining = False
+        self.open: dict[Job, asyncio.Event] = {}  # each with the event that tells its reader of news
+        self._loop, self._max_batch = engine.loop, engine.max_batch
+        self._reserved = 0
+        self._has_work, self._stopping = threading.Event(), False
+        self._next_turn, self._last_turn_at = 0, 0.0
+
+    @property
+    def outage(self) -> ApiError | None:
+        """Why no request is taken, if none is."""
+        if self._loop.failure is not None:
+            return ApiError(f"the engine has stopped: {self._loop.failure}", status=503, code="engine_failed")
+        return ApiError("the server is shutting down", status=503, code="shutting_down") if self.draining else None
+
+    def require_room(self, jobs: int) -> None:
+        if self.outage is not None:
+            raise self.outage
+        if len(self.open) + self._reserved + jobs > self.capacity:
+            complaint = f"the queue is full: the server holds at most {self.capacity:,} completions; try again soon"
+            raise ApiError(complaint, status=429, code="queue_full", headers={"Retry-After": "1"})
+
+    @contextlib.contextmanager
+    def reserving(self) -> Iterator[None]:
+        """A place in the queue, for a request that has no jobs yet."""
+        self.require_room(1)
+        self._reserved += 1
+        try:
+            yield
+        finally:
+            self._reserved -= 1
+
+    @contextlib.contextmanager
+    def working_on(self, jobs: list[Job], news: asyncio.Event) -> Iterator[None]:
+        self.require_room(len(jobs))
+        for job in jobs:
+            self.open[job] = news
+            self._loop.submit(job)
+        self._has_work.set()
+        try:
+            yield
+        finally:
+            for job in jobs:
+                job.cancelled = True  # the thread steps until the scheduler has no job, so it will be swept
+                del self.open[job]
+
+    def fail_all(self) -> None:
+        for job in self.open:
+            job.error = self.outage
+        self._announce(self.open)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, args=(asyncio.get_running_loop(),), name="stepper")
+        thread.start()
+        try:
+            yield
+        finally:
+            self._stopping = True
+            self._has_work.set()
+            thread.join()
+
+    def _announce(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job in self.open:
+                self.open[job].set()
+
+    def _run(self, events: asyncio.AbstractEventLoop) -> None:
+        loop = self._loop
+        try:
+            while not self._stopping and loop.failure is None:
+                if loop.scheduler.jobs:
+                    self._step(events)
+                else:
+                    self._has_work.wait()
+                    self._has_work.clear()
+        except BaseException as error:  # with this thread gone, the engine is dead whatever the cause
+            loop.failure = EngineError(f"{type(error).__name__}: {error}")
+        if loop.failure is not None:
+            logging.getLogger(__name__).error("the engine has stopped: %s", loop.failure)
+            events.call_soon_threadsafe(self.fail_all)
+
+    def _step(self, events: asyncio.AbstractEventLoop) -> None:
+        loop, steps = self._loop, self._loop.scheduler.steps
+        loop.run_until(lambda: loop.scheduler.steps > steps or loop.failure is not None)
+        batch = loop.scheduler.jobs[: self._max_batch]  # a job that is over stays until the next step
+        due = [job for job in batch if len(job.tokens) == job.prompt_length + 1 or job.is_over] + self._turns(batch)
+        if due:
+            events.call_soon_threadsafe(self._announce, due)
+
+    def _turns(self, batch: list[Job]) -> list[Job]:
+        now = time.monotonic()
+        count = min(int((now - self._last_turn_at) * TURNS_A_SECOND), len(batch))
+        if count == 0:
+            return []
+        first = self._next_turn % len(batch)
+        self._next_turn, self._last_turn_at = first + count, now
+        return [batch[(first + turn) % len(batch)] for turn in range(count)]
