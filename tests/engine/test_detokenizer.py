@@ -1,7 +1,15 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoConfig, LlamaTokenizer
 
+import tilewright as tw
+import tiny_models
 from tilewright.engine.detokenizer import Detokenizer
+from tilewright.engine.job import Job
+from tilewright.engine.reader import Reader
+from tilewright.engine.tokenizer import Tokenizer
+from tilewright.models.checkpoint import Checkpoint
 
 
 def decoder(vocabulary):
@@ -36,3 +44,43 @@ def test_pieces_join_to_the_text_before_the_stop_string(text, stop, token_bytes)
             pieces.append(detokenizer.add(token))
     assert "".join(pieces) + detokenizer.finish() == text.partition(stop)[0]
     assert detokenizer.stopped == (stop in text)
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizers(request, tmp_path_factory):
+    """Ours, and transformers'."""
+    theirs = tiny_models.byte_tokenizer()
+    if request.param == "sentencepiece":
+        spellings = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+        theirs = LlamaTokenizer(vocab={spelling: i for i, spelling in enumerate(spellings)}, merges=[("▁", "a")])
+    folder = tmp_path_factory.mktemp("tokenizer")
+    theirs.save_pretrained(folder)
+    checkpoint = Checkpoint(folder)
+    return Tokenizer(checkpoint, AutoConfig.for_model("llama")), theirs
+
+
+def test_the_bytes_of_tokens_join_to_the_text(tokenizers):
+    ours, theirs = tokenizers
+    text = "b a\n\x7f\xadé😀 a"
+    ids = theirs.encode(text, add_special_tokens=False)
+    assert b"".join(map(ours.token_bytes, [*ids, theirs.eos_token_id])).decode().lstrip() == text + theirs.eos_token
+    assert ours.token_bytes(len(theirs) + 5) == b""
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from([(), ("b a",)]))
+def test_reading_several_tokens_at_once_changes_nothing(tokenizers, data, stop):
+    ours, theirs = tokenizers
+    words = [theirs.encode(text, add_special_tokens=False) for text in ("a", "b a", " ", "é", "😀", theirs.eos_token)]
+    words += [word[-1:] for word in words]  # among them stray bytes
+    runs = data.draw(st.lists(st.lists(st.sampled_from(words), min_size=1, max_size=5), min_size=2, max_size=6))
+    prompt, *runs = ([token for word in run for token in word] for run in runs)
+    limit = len(prompt) + sum(map(len, runs))
+    jobs = [Job(prompt[:], tw.SamplingParams(stop=stop), 0, limit) for _ in range(2)]
+    at_once = Reader(jobs[0], ours.decode)
+    singly = Reader(jobs[1], lambda ids: theirs.decode(ids, skip_special_tokens=True))
+    for run in runs:
+        for job in jobs:
+            job.tokens += run
+        assert at_once.read_all() == "".join(singly.read() for _ in run if singly.result is None)
+    assert at_once.result == singly.result

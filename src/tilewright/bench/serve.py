@@ -54,7 +54,7 @@ def compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any
         _client_processes(clients) as run,
     ):
         load = Load(listener.getsockname()[1], clients, requests, engine.vocabulary, decode.PROMPT_TOKENS, tokens)
-        run(load._replace(requests=1))
+        run(load._replace(requests=min(requests, 2)))
         timings = run(load)
     total = sum(timing.tokens for timing in timings)
     served = total / (max(timing.ended for timing in timings) - min(timing.sent for timing in timings))

@@ -21,18 +21,30 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        text = self._pending_text()
+        text = self._text_after_context(self._pending)
         if not text or text.endswith(INCOMPLETE):
             return ""
         self._context, self._pending = self._pending, []
         return self._release(text)
 
+    def add_at_once(self, tokens: list[int]) -> str | None:
+        """What `add` would give for them all. None, with nothing added, where it takes `add` to tell."""
+        if self._stop or self._pending:
+            return None
+        text, last = self._text_after_context(tokens), self._decode(tokens[-1:])
+        if not last or INCOMPLETE in last or INCOMPLETE in text:
+            return None
+        self._context = tokens[-1:]
+        return self._release(text)
+
     def finish(self) -> str:
         """Whatever is still held, now that nothing follows it, less a character that was cut short."""
-        return "" if self.stopped else self._release(self._pending_text().rstrip(INCOMPLETE)) + self._held
+        if self.stopped:
+            return ""
+        return self._release(self._text_after_context(self._pending).rstrip(INCOMPLETE)) + self._held
 
-    def _pending_text(self) -> str:
-        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+    def _text_after_context(self, tokens: list[int]) -> str:
+        return self._decode(self._context + tokens)[len(self._decode(self._context)) :]
 
     def _release(self, new: str) -> str:
         self.characters += len(new)

@@ -25,6 +25,19 @@ class Reader:
     def has_news(self) -> bool:
         return self.position < len(self.job.tokens) or self.job.error is not None
 
+    def read_all(self) -> str:
+        """The text of all the tokens so far, for much less than reading each."""
+        pieces, end = [], len(self.job.tokens) - 1  # only the last can have ended the job
+        if end > self.position + 1 and self.result is None:
+            piece = self._detokenizer.add_at_once(self.job.tokens[self.position : end])
+            if piece is not None:
+                self.position = end
+                self._pieces.append(piece)
+                pieces.append(piece)
+        while self.result is None and self.has_news():
+            pieces.append(self.read())
+        return "".join(pieces)
+
     def read(self) -> str:
         """The text of one more token, which may be none yet. After the last, `result` is set."""
         job = self.job

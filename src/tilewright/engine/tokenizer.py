@@ -60,7 +60,7 @@ class Tokenizer:
         """What it stands for in the middle of a text, which may be part of a character."""
         alone = self.decode([token], skip_special_tokens=False)
         if INCOMPLETE in alone:
-            spelling = self._loaded.convert_ids_to_tokens(token)
+            spelling = self._required().convert_ids_to_tokens(token)
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(byte[1])
             if set(spelling) <= _BYTE_OF.keys():

@@ -102,9 +102,7 @@ class Answer(Response):
             return False
         before = self._tokens
         for choice in self._unfinished:
-            self._tokens -= choice.tokens
-            choice.catch_up()
-            self._tokens += choice.tokens
+            self._tokens += choice.catch_up()
             self._failure = self._failure or choice.failure
         self._metrics.completion_tokens.inc(self._tokens - before)
         if self._tokens and not before:

@@ -15,6 +15,7 @@ def warm_up(engine: Engine) -> None:
         count = min(size, engine.max_batch)
         _read(engine, [(size + index) // count for index in range(count)])  # these add up to `size`
     _read(engine, [LONG_PROMPT])
+    _read(engine, [1, LONG_PROMPT // 2, LONG_PROMPT // 2 + 2])  # an odd total, with a lone token as in decoding
 
 
 def _read(engine: Engine, lengths: list[int]) -> None:

@@ -1,0 +1,141 @@
+"""Bad requests, and those past a limit."""
+
+import contextlib
+import json
+import threading
+
+import pytest
+
+from serve.harness import ENDLESS, serving, status_and_json
+from tilewright.serve.order import NEUTRAL
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {"max_tokens": 3, "temperature": 0}
+SOURCES = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
+
+
+def message(**fields):
+    return {"messages": [{"role": "user", "content": "Hi"} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "param", "words"),
+    [
+        (TEXT, {"prompt": None}, "prompt", "is missing"),
+        (TEXT, {"prompt": ""}, "prompt", "is empty"),
+        (TEXT, {"prompt": []}, "prompt", "is empty"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt", "a list of token ids"),
+        (TEXT, {"prompt": [True]}, "prompt", "a list of token ids"),
+        (TEXT, {"prompt": [257]}, "prompt", "token id 257"),
+        (TEXT, {"prompt": "\ud800"}, "prompt", "surrogate"),
+        (TEXT, {"prompt": "x" * 100}, "prompt", "too long: 100 tokens"),
+        (TEXT, {"prompt": [1] * 100}, "prompt", "too long: 100 tokens"),
+        (TEXT, {"prompt": "x" * 10**6}, "prompt", "too long: 1,000,000 characters"),
+        (TEXT, {"prompt": ["a"] * 2000}, "prompt", "at most 1,280"),
+        (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
+        (TEXT, {"max_tokens": True}, "max_tokens", "an integer"),
+        (TEXT, {"temperature": "\ud800"}, "temperature", "a number"),
+        (TEXT, {"temperature": float("nan")}, "temperature", "at least 0"),
+        (TEXT, {"temperature": float("inf")}, "temperature", "at least 0"),
+        (TEXT, {"top_p": 2}, "top_p", "from 0 to 1"),
+        (TEXT, {"seed": 2**64}, "seed", "from"),
+        (TEXT, {"n": 129}, "n", "from 1 to 128"),
+        (TEXT, {"logprobs": 21}, "logprobs", "from 0 to 20"),
+        (TEXT, {"stop": ["a"] * 17}, "stop", "up to 16"),
+        (TEXT, {"stop": [1]}, "stop", "strings"),
+        (TEXT, {"stream": "false"}, "stream", "true or false"),
+        (TEXT, {"stream_options": {"other": 1}}, "stream_options.other", "not supported"),
+        (TEXT, {"echo": True}, "echo", "not supported, except as false"),
+        (TEXT, {"presence_penalty": 0.5}, "presence_penalty", "not supported"),
+        (TEXT, {"temprature": 1}, "temprature", "not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        (CHAT, {"max_completion_tokens": 4}, "max_tokens", "differs"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"messages": []}, "messages", "non-empty"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]", "a JSON object"),
+        (CHAT, message(role="tool"), "messages[0].role", "one of"),
+        (CHAT, message(content=None), "messages[0].content", "is missing"),
+        (CHAT, message(tool_calls=[{}]), "messages[0].tool_calls", "not supported"),
+        (CHAT, message(content=[{"type": "image_url"}]), "messages[0].content[0].type", "image_url"),
+        (CHAT, message(content="x" * 10**6), "messages", "characters"),
+    ],
+)
+def test_a_bad_parameter_is_named(served, path, change, param, words):
+    status, body = served.ask(GOOD | SOURCES[path] | change, path)
+    assert (status, body["error"]["type"], body["error"]["param"]) == (400, "invalid_request_error", param)
+    assert words in body["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [TEXT, CHAT])
+def test_neutral_values_change_nothing(served, path):
+    plain = GOOD | SOURCES[path]
+    neutral = {name: values[0] for name, values in NEUTRAL.items()}
+    neutral |= {"n": 1, "stop": None, "audio": None, "top_k": -1, "max_tokens": 3.0, "frequency_penalty": 0.0}
+    from_notepad = json.dumps(plain | neutral, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    assert served.ask(from_notepad, path)[1]["choices"] == served.ask(plain, path)[1]["choices"]
+
+
+@pytest.mark.parametrize(
+    ("body", "path", "status", "words"),
+    [
+        (b"", TEXT, 400, "not valid JSON"),
+        (b"{'prompt': 'a'}", TEXT, 400, "not valid JSON"),
+        (b'{"prompt": "\xe9"}', TEXT, 400, "not valid JSON"),
+        pytest.param(b"[" * 100_000, TEXT, 400, "not valid JSON", id="nested"),
+        (b"[]", TEXT, 400, "must be a JSON object"),
+        (b"{}", "/v1/embeddings", 404, "/v1/embeddings"),
+        (None, TEXT, 405, "Method Not Allowed"),
+    ],
+)
+def test_a_bad_body_or_route(served, body, path, status, words):
+    got, answer = served.ask(body, path)
+    assert (got, set(answer["error"])) == (status, {"message", "type", "param", "code"})
+    assert words in answer["error"]["message"]
+
+
+def test_a_large_body_is_refused_before_its_end(parrot):
+    with serving(parrot, max_body_bytes=1000) as served:
+        for header, value, start in (
+            ("Content-Length", 1001, b""),
+            ("Transfer-Encoding", "chunked", b"3e9\r\n" + b" " * 1001 + b"\r\n"),
+        ):
+            with served.connect() as connection:
+                connection.putrequest("POST", TEXT)
+                connection.putheader(header, value)
+                connection.endheaders(start)
+                status, body = status_and_json(connection)
+            assert (status, body["error"]["message"]) == (413, "the body is over the limit of 1,000 bytes")
+        assert served.ask(b" " * 10**7)[0] == 413
+        assert served.ask(b'{"prompt": "a"}'.ljust(1000))[0] == 200
+
+
+def test_a_full_queue(parrot):
+    with serving(parrot, max_queue=1) as served:
+        with served.sending(ENDLESS | {"n": 2}):
+            served.wait_for(running=2)
+            assert served.ask({"prompt": "a", "n": 2})[0] == 429
+            with served.sending(ENDLESS):
+                served.wait_for(waiting=1)
+                status, body = served.ask({"prompt": "a", "stream": True})
+                assert (status, body["error"]["code"]) == (429, "queue_full")
+        served.wait_for_idle()
+        assert served.ask({"prompt": "a", "n": 3})[0] == 200
+
+
+def test_others_are_served_while_a_long_prompt_is_tokenized(parrot):
+    encode, begun, may_end = parrot.tokenizer.encode, threading.Event(), threading.Event()
+
+    def slow_if_long(text):
+        if len(text) > 10_000:
+            begun.set()
+            may_end.wait()
+        return encode(text)
+
+    parrot.tokenizer.encode = slow_if_long
+    with serving(parrot) as served, served.sending({"prompt": "x" * 20_000}) as long, contextlib.ExitStack() as stack:
+        stack.callback(may_end.set)
+        assert begun.wait(60)
+        assert [served.ask({"prompt": "y" * length})[0] for length in (1, 5000)] == [200, 200]
+        may_end.set()
+        assert status_and_json(long)[1]["usage"]["prompt_tokens"] == 20_000
