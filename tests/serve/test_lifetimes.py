@@ -79,7 +79,7 @@ def test_warming_up_takes_a_step_of_each_size(parrot):
     launch, sizes = parrot.loop.model.launch, []
     parrot.loop.model.launch = lambda pieces: sizes.append(sum(piece.size for piece in pieces)) or launch(pieces)
     warm_up(parrot)
-    assert sizes == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 1024, 513, 514]
+    assert sizes == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 1024, 1025]
     assert parrot.loop.scheduler.pool.free_pages == parrot.loop.scheduler.pool.pages
 
 
