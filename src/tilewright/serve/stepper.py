@@ -16,7 +16,7 @@ from tilewright.engine.job import Job
 from tilewright.engine.loop import EngineError
 from tilewright.serve.errors import ApiError
 
-TURNS_A_SECOND = 2000
+TURNS_A_SECOND = 1000
 
 
 class Stepper:
