@@ -75,7 +75,7 @@ def test_bench_decode(tmp_path, fast_device):
 @pytest.mark.gpu
 def test_bench_attention():
     lines = run("bench", "attention", "--dim", 64, "--length", 256, "--no-sustained").out.splitlines()
-    assert [line.split()[:3] for line in lines[3:5]] == [["64", "full", "256"], ["64", "causal", "256"]]
+    assert [line.split("  ")[0] for line in lines[3:5]] == ["dim 64, full, 256", "dim 64, causal, 256"]
 
 
 def test_bench_attention_needs_a_gpu(monkeypatch):

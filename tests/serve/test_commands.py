@@ -1,5 +1,6 @@
 """`tilewright serve` and `tilewright bench serve`."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,8 +12,9 @@ import pytest
 
 import tiny_models
 from command_line import run
-from serve.harness import PATIENCE, Served, events_of, wait_until
+from serve.harness import PATIENCE, Served, events_of, serving, wait_until
 from tilewright.bench import decode
+from tilewright.engine.core import Engine, Settings
 from tilewright.serve.listener import listen
 
 
@@ -46,6 +48,17 @@ def test_a_real_process_runs_none_of_the_checkpoints_code_and_drains_on_sigterm(
     assert not marker.exists()
 
 
+def test_two_ranks_serve_and_health_tells_of_an_idle_ones_death(tmp_path):
+    tiny_models.save(tmp_path)
+    settings = Settings(tmp_path, device="cpu", tensor_parallel=2)
+    with contextlib.closing(Engine(settings)) as engine, serving(engine) as served:
+        assert served.ask({"prompt": "a", "ignore_eos": True})[1]["usage"]["completion_tokens"] == 16
+        served.wait_for_idle()
+        engine._leader.team.processes[1].kill()
+        wait_until(lambda: served.ask(path="/health")[0] == 503)
+        assert "rank 1 has died" in served.ask({"prompt": "a"})[1]["error"]["message"]
+
+
 def test_a_port_in_use_is_found_before_the_model_is_looked_for():
     with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
@@ -56,7 +69,7 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for():
 @pytest.mark.parametrize("command", [["serve"], ["bench", "serve"]])
 def test_without_the_extra(monkeypatch, command):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert run(*command) == (1, "", "error: the server needs more packages: pip install 'tilewright[serve]'\n")
+    assert run(*command) == (1, "", "error: this needs uvicorn; in tilewright's folder, run: pip install '.[serve]'\n")
 
 
 def test_an_empty_key_is_a_mistake(monkeypatch):

@@ -46,7 +46,7 @@ def measure(
     """`model` is a checkpoint, or one of `SHAPES` to run with random weights. `prefill` also times so long a prompt."""
     is_shape = model in SHAPES
     with (
-        _shape_folder(model) if is_shape else nullcontext(model) as source,
+        shape_folder(model) if is_shape else nullcontext(model) as source,
         LLM(source, device=device, dtype=dtype, weights="random" if is_shape else "checkpoint", max_batch=batch) as llm,
     ):
         if max(PROMPT_TOKENS + tokens, prefill + 1) > llm.max_length:
@@ -123,7 +123,7 @@ def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
 
 
 @contextmanager
-def _shape_folder(shape: str) -> Iterator[str]:
+def shape_folder(shape: str) -> Iterator[str]:
     config = {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | dict(zip(_FIELDS, SHAPES[shape], strict=True))))

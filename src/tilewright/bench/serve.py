@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy
 
-from tilewright.bench import decode, machine, serve_clients
+from tilewright.bench import decode, serve_clients
 from tilewright.bench.serve_clients import Load, Timing
 from tilewright.engine.llm import LLM
 from tilewright.engine.request import SamplingParams
@@ -40,8 +40,8 @@ def measure(model: str, *, device: str | None, dtype: str, clients: int, tokens:
             raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens")
         if llm.device.type == "cuda":
             warm_up(llm._engine)
-        about = {"device": machine.device_name(llm.device), "dtype": str(llm.dtype).removeprefix("torch.")}
-        return {"model": model, **about, **compare(llm, clients, tokens, requests)}
+        about = {"model": model, "dtype": str(llm.dtype).removeprefix("torch.")}
+        return about | compare(llm, clients, tokens, requests)
 
 
 def compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def _shape_with_tokenizer(shape: str) -> Iterator[str]:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    with decode._shape_folder(shape) as folder:
+    with decode.shape_folder(shape) as folder:
         size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
         words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
         spellings = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)

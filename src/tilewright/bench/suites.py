@@ -47,6 +47,7 @@ def everything() -> list[tuple[str, Callable[[], Run]]]:
         ("decoding 135m and 1b", partial(decode, ("135m", "1b"), peer=True)),
         ("decoding 8b", partial(decode, ("8b",), peer=True, prefill=4096)),
         ("decoding 8b at batch 64", partial(decode, ("8b",), batch=64)),
+        ("the server", serve),
     ]
 
 
@@ -119,6 +120,29 @@ def decode(
     )
     models = models or (("135m", "1b") if place.type == "cuda" else ("135m",))
     return _begin("decode", place) | {"models": [measure(model) for model in progress(models, "Timing")]}
+
+
+def serve(
+    model: str | None = None,
+    *,
+    clients: int | None = None,
+    tokens: int | None = None,
+    requests: int | None = None,
+    device: str | None = None,
+    dtype: str = "auto",
+) -> Run:
+    from tilewright.bench import serve as server  # which needs an extra
+
+    place = choose_device(device)
+    on_gpu = place.type == "cuda"
+    return _begin("serve", place) | server.measure(
+        model or ("1b" if on_gpu else "135m"),
+        device=device,
+        dtype=dtype,
+        clients=clients or (64 if on_gpu else 4),
+        tokens=tokens or (256 if on_gpu else 8),
+        requests=requests or (10 if on_gpu else 2),
+    )
 
 
 def _begin(benchmark: str, device: torch.device | None = None) -> Run:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Run = dict[str, Any]
-MICROSECONDS = "µs"  # the one unit of which less is better
+MICROSECONDS = "µs"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Table:
         return sorted(found, key=lambda name: name not in self.ours)
 
     def speed(self, value: float) -> float:
-        return 1 / value if self.unit == MICROSECONDS else value
+        return 1 / value if self.unit in (MICROSECONDS, "ms") else value
 
     def ratio(self, row: Row) -> float | None:
         """Our speed over the fastest peer's."""

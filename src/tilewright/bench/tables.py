@@ -135,6 +135,13 @@ def _decode(run: Run) -> Iterator[Table]:
         yield Table("decode", f"Decoding, {result['dtype']}", "tokens/s", [row], ("greedy", "sampled"))
 
 
+def _serve(run: Run) -> Iterator[Table]:
+    row = Row(f"{run['model']}, {run['clients']} clients", run["tokens_per_second"])
+    yield Table("serve", f"The server's throughput, {run['dtype']}", "tokens/s", [row], ("served",))
+    rows = [Row(name.replace("_", " "), _scaled(seconds, 1e3)) for name, seconds in run["seconds"].items()]
+    yield Table("serve-latency", "The server's latency", "ms", rows, ("median", "p99"))
+
+
 def _timed(run: Run, name: str, case: Mapping[str, Any]) -> Row:
     least = _least_seconds(run, case)
     return Row(name, _scaled(case["seconds"], 1e6), least and least * 1e6)
@@ -174,4 +181,5 @@ _LAYOUTS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "tma": _tma,
     "ops": _ops,
     "decode": _decode,
+    "serve": _serve,
 }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tilewright
-from tilewright.cli import bench, bench_serve, chat, generate, info, plan, serve, tune
+from tilewright.cli import bench, chat, generate, info, plan, serve, tune
 from tilewright.cli.output import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,7 +17,6 @@ app.command()(serve.serve)
 app.command()(info.info)
 app.add_typer(plan.app, name="plan")
 app.add_typer(tune.app, name="tune")
-bench.app.command("serve")(bench_serve.bench_serve)
 app.add_typer(bench.app, name="bench")
 
 

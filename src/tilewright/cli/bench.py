@@ -17,6 +17,7 @@ Sustained = Annotated[bool, typer.Option(help="Also run back to back, until the 
 Models = typer.Option(
     help="A checkpoint, or a shape with random weights: 135m, 1b or 8b. May repeat.  [default: 135m, and 1b on a GPU]"
 )
+Served = typer.Option(help="A checkpoint, or a shape with random weights: 135m, 1b or 8b.  [default: 1b; CPU: 135m]")
 
 
 @app.command(name="all")
@@ -25,7 +26,8 @@ def everything(
     as_json: AsJson = False,
 ) -> None:
     """Every benchmark, in about six minutes on an H100. One that fails does not stop the others."""
-    require_extra("plots", "matplotlib")
+    require_extra("plots")
+    require_extra("serve")
     from tilewright.bench import suites
 
     benchmarks = suites.everything()
@@ -53,7 +55,7 @@ def report(
 ) -> None:
     """Show saved results again. It needs no GPU."""
     if plots:
-        require_extra("plots", "matplotlib")
+        require_extra("plots")
     try:
         saved = json.loads(results.read_bytes())
         runs = saved if isinstance(saved, list) else [saved]
@@ -77,7 +79,7 @@ def attention(
     """Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
     from tilewright.bench import suites
 
-    show(suites.attention(dim, length, dtype, sustained, spread), as_json)
+    _show(suites.attention(dim, length, dtype, sustained, spread), as_json)
 
 
 @app.command()
@@ -91,7 +93,7 @@ def backward(
     """Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
     from tilewright.bench import suites
 
-    show(suites.backward(dim, length, dtype, sustained), as_json)
+    _show(suites.backward(dim, length, dtype, sustained), as_json)
 
 
 @app.command()
@@ -99,7 +101,7 @@ def options(as_json: AsJson = False) -> None:
     """Attention with each option against plain attention, and on small shapes against SDPA, at dim 128."""
     from tilewright.bench import suites
 
-    show(suites.options(), as_json)
+    _show(suites.options(), as_json)
 
 
 @app.command()
@@ -107,7 +109,7 @@ def cached(as_json: AsJson = False) -> None:
     """Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128."""
     from tilewright.bench import suites
 
-    show(suites.cached(), as_json)
+    _show(suites.cached(), as_json)
 
 
 @app.command()
@@ -119,7 +121,7 @@ def ablation(
     """The mma attention kernel from its plainest config to its best, one field at a time, at dim 128."""
     from tilewright.bench import suites
 
-    show(suites.ablation(length, causal), as_json)
+    _show(suites.ablation(length, causal), as_json)
 
 
 @app.command()
@@ -127,7 +129,7 @@ def deformable(as_json: AsJson = False) -> None:
     """Deformable attention in float16, against deformops if it is installed."""
     from tilewright.bench import suites
 
-    show(suites.deformable(), as_json)
+    _show(suites.deformable(), as_json)
 
 
 @app.command()
@@ -135,7 +137,7 @@ def tma(as_json: AsJson = False) -> None:
     """The TMA operations on 512 MB, against torch's copies."""
     from tilewright.bench import suites
 
-    show(suites.tma(), as_json)
+    _show(suites.tma(), as_json)
 
 
 @app.command()
@@ -143,7 +145,7 @@ def ops(as_json: AsJson = False) -> None:
     """The GEMV, the row ops, sampling, reductions and sorting against torch."""
     from tilewright.bench import suites
 
-    show(suites.ops(), as_json)
+    _show(suites.ops(), as_json)
 
 
 @app.command()
@@ -161,10 +163,27 @@ def decode(
     from tilewright.bench import suites
 
     run = suites.decode(model, tokens=tokens, batch=batch, prefill=prefill, peer=peer, device=device, dtype=dtype)
-    show(run, as_json)
+    _show(run, as_json)
 
 
-def show(run: Run, as_json: bool) -> None:
+@app.command()
+def serve(
+    model: Annotated[str | None, Served] = None,
+    clients: Annotated[int | None, typer.Option(min=1, help="Streams at once.  [default: 64; CPU: 4]")] = None,
+    tokens: Annotated[int | None, typer.Option(min=2, help="After a prompt of 32.  [default: 256; CPU: 8]")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, help="From each client.  [default: 10; CPU: 2]")] = None,
+    device: Device = None,
+    dtype: Dtype = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """The server's throughput and latency, beside LLM.generate's rate."""
+    require_extra("serve")
+    from tilewright.bench import suites
+
+    _show(suites.serve(model, clients=clients, tokens=tokens, requests=requests, device=device, dtype=dtype), as_json)
+
+
+def _show(run: Run, as_json: bool) -> None:
     print_json(run) if as_json else _print([run])
 
 

@@ -13,15 +13,16 @@ from tilewright.runtime import terminal
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 PIPE_WIDTH = 180
+EXTRAS = {"plots": ["matplotlib"], "serve": ["fastapi", "uvicorn", "prometheus_client"]}  # and their modules
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise ValueError(f"this needs {' and '.join(missing)}; install tilewright with its extra, as '.[{extra}]'")
+def require_extra(extra: str) -> None:
+    if missing := [module for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
+        raise ValueError(f"this needs {' and '.join(missing)}; in tilewright's folder, run: pip install '.[{extra}]'")
 
 
 def print_json(content: object) -> None:

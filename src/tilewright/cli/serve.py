@@ -1,12 +1,11 @@
 import contextlib
-import importlib.util
 import os
 from typing import Annotated
 
 import typer
 
 from tilewright.cli import options
-from tilewright.cli.output import note
+from tilewright.cli.output import note, require_extra
 from tilewright.serve.listener import is_loopback, listen, url_of
 from tilewright.serve.options import Options
 
@@ -25,6 +24,7 @@ def serve(
     cache_tokens: options.CacheTokens = None,
     max_batch: Annotated[int, typer.Option(min=1, help="The most completions in a step.")] = 256,
     prefill_chunk: Annotated[int, typer.Option(min=1, help="The most tokens of prompts in a step.")] = 4096,
+    tensor_parallel: options.TensorParallel = 1,
     max_queue: Annotated[int, typer.Option(min=0, help="The most completions behind those.")] = Options.max_queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Options.max_body_bytes,
     drain_seconds: Annotated[
@@ -32,9 +32,13 @@ def serve(
     ] = Options.drain_seconds,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
-    require_extra()
+    require_extra("serve")
     key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key  # typer would take an empty one for none
     chosen = Options(model if served_name is None else served_name, key, max_queue, max_body_bytes, drain_seconds)
+    if tensor_parallel > 1:  # under torchrun, the port is for rank 0 alone
+        from tilewright.engine.parallel.follower import follow_unless_first
+
+        follow_unless_first(tensor_parallel, model)
     with listen(host, port) as listener:
         if key is None and not is_loopback(listener):
             note(f"Anyone who can reach {url_of(listener)} may use the model; to require a key, set {KEY_VARIABLE}.")
@@ -43,7 +47,10 @@ def serve(
         from tilewright.serve.warm_up import warm_up
 
         settings = Settings(
-            model, dtype, device, max_length, cache_tokens, max_batch=max_batch, prefill_chunk=prefill_chunk
+            *(model, dtype, device, max_length, cache_tokens),
+            max_batch=max_batch,
+            prefill_chunk=prefill_chunk,
+            tensor_parallel=tensor_parallel,
         )
         with contextlib.closing(Engine(settings)) as engine:
             if engine.device.type == "cuda":
@@ -53,8 +60,3 @@ def serve(
             with server.capture_signals():  # from the moment that it says it is ready
                 print(f"Serving {chosen.name} at {url_of(listener)}/v1", flush=True)
                 server.run_on(listener)
-
-
-def require_extra() -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise RuntimeError("the server needs more packages: pip install 'tilewright[serve]'")

@@ -16,7 +16,7 @@ from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.job import Job
 from tilewright.engine.loop import Loop, Model
 from tilewright.engine.parallel import torchrun
-from tilewright.engine.parallel.follower import follow_under_torchrun
+from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
 from tilewright.engine.plan import Plan
 from tilewright.engine.request import SamplingParams, require_range
@@ -61,7 +61,11 @@ class Settings:
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        leader = _lead(settings) if settings.tensor_parallel > 1 else None
+        leader, ranks = None, int(settings.tensor_parallel)
+        if ranks > 1:
+            follow_unless_first(ranks, settings.model)
+            leader = Leader(ranks, torchrun.world(ranks))
+        self._leader = leader
         try:
             self._load(settings, leader)
         except BaseException:
@@ -70,6 +74,11 @@ class Engine:
             raise
         self._release = weakref.finalize(self, _release, self.loop, self.device, leader)
         self._release.atexit = leader is not None
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why it can take no more steps, if so. The loop would hear of another rank's death only in its next."""
+        return self.loop.failure or (self._leader.team.failure if self._leader else None)
 
     def job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         """Checked, and not yet submitted."""
@@ -120,15 +129,6 @@ class Engine:
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"the prompt has token id {token}; the model's are from 0 to {self.vocabulary - 1}")
         return ids
-
-
-def _lead(settings: Settings) -> Leader:
-    """Of the ranks that torchrun started, only the first comes back."""
-    ranks = int(settings.tensor_parallel)
-    world = torchrun.world(ranks)
-    if world is not None and world.rank > 0:
-        follow_under_torchrun(world, settings.model)
-    return Leader(ranks, world)
 
 
 def _as_integers(prompt: Any) -> list[int]:

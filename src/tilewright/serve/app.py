@@ -24,7 +24,7 @@ SMALL_BODY = 2048  # bytes; a larger one is read in another thread, which holds 
 
 def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    metrics = Metrics(engine.loop)
+    metrics = Metrics(engine)
     token_bytes = functools.cache(engine.tokenizer.token_bytes)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
     card["max_model_len"] = engine.max_length

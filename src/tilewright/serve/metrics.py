@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tilewright.engine.loop import Loop
+from tilewright.engine.core import Engine
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
 
 class Metrics:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -31,12 +31,12 @@ class Metrics:
         requests = counter("requests", "Requests taken, by how they ended.", "outcome")
         self._requests = {outcome: requests.labels(outcome) for outcome in ("completed", "cancelled", "failed")}
 
-        scheduler = loop.scheduler
+        scheduler = engine.loop.scheduler
         gauge("running", "Completions that hold pages.", lambda: sum(bool(job.pages) for job in scheduler.jobs[:]))
         gauge("waiting", "Completions that hold none yet.", lambda: sum(not job.pages for job in scheduler.jobs[:]))
         gauge("cache_pages", "Pages in the KV cache.", lambda: scheduler.pool.pages)
         gauge("cache_pages_free", "Pages that no completion holds.", lambda: scheduler.pool.free_pages)
-        gauge("engine_up", "0 once the engine has stopped for good.", lambda: loop.failure is None)
+        gauge("engine_up", "0 once the engine has stopped for good.", lambda: engine.failure is None)
 
     def count_request(self, outcome: str, seconds: float) -> None:
         self._requests[outcome].inc()

@@ -26,7 +26,7 @@ class Stepper:
         self.capacity = engine.max_batch + max_queue
         self.draining = False
         self.open: dict[Job, asyncio.Event] = {}  # each with the event that tells its reader of news
-        self._loop, self._max_batch = engine.loop, engine.max_batch
+        self._engine, self._loop, self._max_batch = engine, engine.loop, engine.max_batch
         self._reserved = 0
         self._has_work, self._stopping = threading.Event(), False
         self._next_turn, self._last_turn_at = 0, 0.0
@@ -34,8 +34,8 @@ class Stepper:
     @property
     def outage(self) -> ApiError | None:
         """Why no request is taken, if none is."""
-        if self._loop.failure is not None:
-            return ApiError(f"the engine has stopped: {self._loop.failure}", status=503, code="engine_failed")
+        if self._engine.failure is not None:
+            return ApiError(f"the engine has stopped: {self._engine.failure}", status=503, code="engine_failed")
         return ApiError("the server is shutting down", status=503, code="shutting_down") if self.draining else None
 
     def require_room(self, jobs: int) -> None:

@@ -4,9 +4,9 @@ import itertools
 
 from tilewright.engine.core import Engine
 from tilewright.engine.request import SamplingParams
+from tilewright.engine.runner import GRAPHED_TOKENS
 
-GRAPHED_TOKENS = 256  # a step of so many replays a graph, however small the batch
-LONG_PROMPT = 1024  # one that does not
+LONG_PROMPT = 1024  # too long for a graph
 
 
 def warm_up(engine: Engine) -> None:

@@ -26,7 +26,11 @@ Model = str | os.PathLike[str] | None  # None is rank 0's folder
 FAULT_POLL = 0.5  # seconds
 
 
-def follow_under_torchrun(world: torchrun.World, model: Model) -> NoReturn:
+def follow_unless_first(ranks: int, model: Model) -> None:
+    """Of the ranks that torchrun started, only the first comes back."""
+    world = torchrun.world(ranks)
+    if world is None or world.rank == 0:
+        return
     store = torchrun.store()
     closed = _serve(torchrun.join_rank_0(world, store), store, model)
     if not closed:
