@@ -33,16 +33,11 @@ class Guards:
             yield
 
     def assert_intact(self):
-        changed = []
         for buffer, before, written in self._watched:
             if written is not None:
                 before.as_strided(written.shape, written.stride(), written.storage_offset()).copy_(written.detach())
-            changed.append((buffer.view(torch.uint8) != before.view(torch.uint8)).any())
-        for (buffer, _, written), spoiled in zip(
-            self._watched, torch.stack(changed).tolist() if changed else [], strict=True
-        ):
             what = f"a {buffer.dtype} input" if written is None else f"the memory around {_described(written)}"
-            assert not spoiled, f"{what} was written"
+            assert torch.equal(buffer.view(torch.uint8), before.view(torch.uint8)), f"{what} was written"
 
     def _guarded(self, allocate):
         def guarded(*arguments, **options):

@@ -125,6 +125,7 @@ def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
 @contextmanager
 def shape_folder(shape: str) -> Iterator[str]:
     config = {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
+    config["transformers_version"] = "5.0.0"  # without it, a large tokenizer is taken for Mistral's, with a warning
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | dict(zip(_FIELDS, SHAPES[shape], strict=True))))
         yield folder
