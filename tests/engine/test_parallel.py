@@ -239,6 +239,7 @@ def test_two_engines_of_processes_one_dropped_and_one_killed_mid_step(folder, mo
     environment, alone = dict(os.environ), tw.LLM(folder, device="cpu")
     pair, trio = (tw.LLM(folder, device="cpu", tensor_parallel=ranks, prefill_chunk=100) for ranks in (2, 3))
     (of_pair,), of_trio = processes_of(pair).values(), processes_of(trio)
+    of_pair.terminate()  # as when a whole service is told to stop
     assert_same_completions(pair, alone)
     assert os.environ == environment
     assert os.getsid(of_pair.pid) != os.getsid(0)
@@ -268,11 +269,11 @@ def test_a_rank_that_dies_while_loading_is_named(folder, monkeypatch):
     def start_and_kill(team, ranks):
         store = start(team, ranks)
         teams.append(team)
-        team.processes[1].terminate()
+        team.processes[1].kill()
         return store
 
     monkeypatch.setattr(Team, "start", start_and_kill)
-    with pytest.raises(EngineError, match="rank 1 has died: signal 15"):
+    with pytest.raises(EngineError, match="rank 1 has died: signal 9"):
         tw.LLM(folder, device="cpu", tensor_parallel=3)
     assert all(process.poll() is not None for process in teams[0].processes.values())
 

@@ -15,6 +15,7 @@ from command_line import run
 from serve.harness import PATIENCE, Served, events_of, serving, wait_until
 from tilewright.bench import decode
 from tilewright.engine.core import Engine, Settings
+from tilewright.serve import stepper
 from tilewright.serve.listener import listen
 
 
@@ -57,6 +58,16 @@ def test_two_ranks_serve_and_health_tells_of_an_idle_ones_death(tmp_path):
         engine._leader.team.processes[1].kill()
         wait_until(lambda: served.ask(path="/health")[0] == 503)
         assert "rank 1 has died" in served.ask({"prompt": "a"})[1]["error"]["message"]
+
+
+def test_a_stuck_rank_does_not_hold_up_a_shutdown(tmp_path, monkeypatch):
+    tiny_models.save(tmp_path)
+    monkeypatch.setattr(stepper, "LAST_STEP_SECONDS", 0.1)
+    with contextlib.closing(Engine(Settings(tmp_path, device="cpu", tensor_parallel=2))) as engine:
+        engine._leader.team.processes[1].send_signal(signal.SIGSTOP)
+        with serving(engine) as served, served.sending({"prompt": "a"}):
+            served.wait_for(running=1)
+        assert "may be stuck" in str(engine.failure)
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for():

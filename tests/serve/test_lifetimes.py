@@ -64,6 +64,13 @@ def test_a_drain_fails_what_outlasts_it(parrot):
         assert status_and_json(whole)[0] == 503
 
 
+def test_a_drain_answers_a_body_that_never_ends(parrot):
+    with serving(parrot) as served, served.sending(b"{", **{"Content-Length": "9"}) as unfinished:
+        served.ask(path="/health")  # by when the server has the other's headers
+        served.server.drain(0)
+        assert status_and_json(unfinished)[1]["error"]["code"] == "shutting_down"
+
+
 def test_the_metrics_count(parrot):
     with serving(parrot) as served:
         served.ask({"prompt": "abc", "n": 2, "max_tokens": 5})

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -57,6 +58,11 @@ def serve(
                 note("Compiling kernels and capturing graphs.")
                 warm_up(engine)
             server = Server(engine, chosen)
-            with server.capture_signals():  # from the moment that it says it is ready
-                print(f"Serving {chosen.name} at {url_of(listener)}/v1", flush=True)
-                server.run_on(listener)
+            for number in (signal.SIGINT, signal.SIGTERM):  # from the moment that it says it is ready
+                signal.signal(number, server.handle_exit)
+            print(f"Serving {chosen.name} at {url_of(listener)}/v1", flush=True)
+            server.run_on(listener)
+            for number in (signal.SIGINT, signal.SIGTERM):  # or Python's exit would bring the defaults back
+                signal.signal(number, signal.SIG_IGN)
+            if engine.failure is not None:
+                raise typer.Exit(1)  # the stepper has said why

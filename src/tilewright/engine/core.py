@@ -14,7 +14,7 @@ import torch
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.job import Job
-from tilewright.engine.loop import Loop, Model
+from tilewright.engine.loop import EngineError, Loop, Model
 from tilewright.engine.parallel import torchrun
 from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
@@ -89,6 +89,11 @@ class Engine:
         seed = int(torch.randint(2**62, ())) if draws else as_int64(int(params.seed or 0))
         limit = min(len(tokens) + int(params.max_tokens), self.max_length)
         return Job(tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens)
+
+    def give_up_on_other_ranks(self) -> None:
+        """From another thread, ends a step that is waiting for them."""
+        if self._leader is not None:
+            self._leader.team.fail(EngineError("a step did not end: another rank may be stuck"))
 
     def close(self) -> None:
         """Frees the weights and the cache and ends the other ranks, as dropping the last reference does."""

@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tilewright.serve.choice import Choice
-from tilewright.serve.errors import ApiError, json_response
+from tilewright.serve.errors import ApiError
 from tilewright.serve.formats import Json, Part, TextFormat
 from tilewright.serve.metrics import Metrics
 from tilewright.serve.order import Order
@@ -72,8 +72,12 @@ class Answer(Response):
             return self._failure.response()
         if self._unfinished:
             return Response(status_code=499)  # for nobody
-        parts = (choice.take()._replace(finish_reason=choice.finish_reason) for choice in self._choices)
-        return json_response({**self._head, "choices": list(map(self._form.whole, parts)), "usage": self._usage()})
+        choices = []
+        for choice in self._choices:
+            choices.append(json.dumps(self._form.whole(choice.take()._replace(finish_reason=choice.finish_reason))))
+            await asyncio.sleep(0)  # with log-probabilities, all at once could hold other requests up for seconds
+        rest = json.dumps({**self._head, "usage": self._usage()}).removesuffix("}")
+        return Response(f'{rest}, "choices": [{", ".join(choices)}]}}', media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

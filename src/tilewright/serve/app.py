@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from tilewright.engine.core import Engine
 from tilewright.serve.answer import Answer
-from tilewright.serve.errors import ApiError, json_response, quoted
+from tilewright.serve.errors import ApiError, json_response, quoted, shutting_down
 from tilewright.serve.formats import ChatFormat, TextFormat
 from tilewright.serve.metrics import Metrics
 from tilewright.serve.options import Options
@@ -59,7 +59,7 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
         require_model(name, options.name)
         return json_response(card)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return stepper.outage.response() if stepper.outage else json_response({"status": "ok"})
 
@@ -107,4 +107,6 @@ async def _body(request: Request, most_bytes: int) -> bytes:
             require_at_most(len(body))
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
+    except asyncio.CancelledError:  # by uvicorn, once the drain is over
+        raise shutting_down() from None
     return bytes(body)

@@ -26,6 +26,10 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self._headers)
 
 
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down", status=503, code="shutting_down")
+
+
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """In ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot carry."""
     return Response(json.dumps(content), status, headers, "application/json")

@@ -60,7 +60,8 @@ def read_order(body: bytes, engine: Engine, name: str, most_jobs: int, is_chat: 
     stream_options = Fields(fields.take("stream_options", dict, default={}), "stream_options")
     include_usage = stream_options.take("include_usage", bool, default=False)
     stream_options.refuse_the_rest({"include_obfuscation": [False]})
-    fields.take("user", str)  # a label, which asks for nothing
+    for label in ("user", "safety_identifier"):  # which asks for nothing
+        fields.take(label, str)
     fields.refuse_the_rest(NEUTRAL)
     if len(prompts) * n > most_jobs:
         complaint = f"the request is for {len(prompts) * n:,} completions; the server holds at most {most_jobs:,}"

@@ -14,9 +14,11 @@ from collections.abc import Iterable, Iterator
 from tilewright.engine.core import Engine
 from tilewright.engine.job import Job
 from tilewright.engine.loop import EngineError
-from tilewright.serve.errors import ApiError
+from tilewright.serve.errors import ApiError, shutting_down
 
 TURNS_A_SECOND = 1000
+LAST_STEP_SECONDS = 5  # at shutdown
+IDLE_SECONDS = 1  # between looks at the other ranks
 
 
 class Stepper:
@@ -36,7 +38,7 @@ class Stepper:
         """Why no request is taken, if none is."""
         if self._engine.failure is not None:
             return ApiError(f"the engine has stopped: {self._engine.failure}", status=503, code="engine_failed")
-        return ApiError("the server is shutting down", status=503, code="shutting_down") if self.draining else None
+        return shutting_down() if self.draining else None
 
     def require_room(self, jobs: int) -> None:
         if self.outage is not None:
@@ -83,7 +85,10 @@ class Stepper:
         finally:
             self._stopping = True
             self._has_work.set()
-            thread.join()
+            thread.join(LAST_STEP_SECONDS)
+            if thread.is_alive():
+                self._engine.give_up_on_other_ranks()
+                thread.join()
 
     def _announce(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -91,18 +96,18 @@ class Stepper:
                 self.open[job].set()
 
     def _run(self, events: asyncio.AbstractEventLoop) -> None:
-        loop = self._loop
+        engine, loop = self._engine, self._loop
         try:
-            while not self._stopping and loop.failure is None:
+            while not self._stopping and engine.failure is None:
                 if loop.scheduler.jobs:
                     self._step(events)
                 else:
-                    self._has_work.wait()
+                    self._has_work.wait(IDLE_SECONDS)
                     self._has_work.clear()
         except BaseException as error:  # with this thread gone, the engine is dead whatever the cause
             loop.failure = EngineError(f"{type(error).__name__}: {error}")
-        if loop.failure is not None:
-            logging.getLogger(__name__).error("the engine has stopped: %s", loop.failure)
+        if engine.failure is not None:
+            logging.getLogger(__name__).error("the engine has stopped: %s", engine.failure)
             events.call_soon_threadsafe(self.fail_all)
 
     def _step(self, events: asyncio.AbstractEventLoop) -> None:

@@ -3,6 +3,7 @@
 import os
 import queue
 import shutil
+import signal
 import socket
 import sys
 import threading
@@ -32,16 +33,25 @@ def follow_unless_first(ranks: int, model: Model) -> None:
     if world is None or world.rank == 0:
         return
     store = torchrun.store()
-    closed = _serve(torchrun.join_rank_0(world, store), store, model)
+    link = torchrun.join_rank_0(world, store)
+    _leave_signals_to_rank_0()
+    closed = _serve(link, store, model)
     if not closed:
         print(f"error: rank 0 has died, or can no longer be reached from rank {world.rank}", file=sys.stderr)
     _exit(0 if closed else 1)
 
 
 def _main(descriptor: str, store: str) -> NoReturn:
+    _leave_signals_to_rank_0()
     _serve(Link(socket.socket(fileno=int(descriptor))), file_store(store), None)
     shutil.rmtree(Path(store).parent, ignore_errors=True)  # rank 0 was killed before it could
     _exit(0)
+
+
+def _leave_signals_to_rank_0() -> None:
+    """torchrun and systemd signal every rank, and rank 0 may have requests to finish. We end when it does."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _serve(link: Link, store: Store, model: Model) -> bool:

@@ -1,6 +1,8 @@
 """The ranks' collectives, on a backend of their own: the program's default process group is left alone."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -63,13 +65,27 @@ class Group:
 
     def _new_backend(self) -> Any:
         if self.is_nccl:
-            return distributed.ProcessGroupNCCL(self._store, *self.shard, TIMEOUT)  # type: ignore[arg-type]
+            with _watchdog_spares_the_process():
+                return distributed.ProcessGroupNCCL(self._store, *self.shard, TIMEOUT)  # type: ignore[arg-type]
         gloo: Any = distributed.ProcessGroupGloo
         if not self._one_machine:
             return gloo(self._store, *self.shard, TIMEOUT)
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], TIMEOUT
         return gloo(self._store, *self.shard, options)
+
+
+@contextmanager
+def _watchdog_spares_the_process() -> Iterator[None]:
+    """By default torch's would end it at a peer's death, before we could tell the caller. A group reads this once."""
+    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+    before, os.environ[name] = os.environ.get(name), clean_up_only
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
 
 
 def _run(collective: Callable[..., Any], tensor: torch.Tensor, options: Any) -> None:
