@@ -256,3 +256,4 @@ def test_the_cuda_kernels_compile_without_spills(dtype):
         binary = staged.kernel_for(call, tw.DeformableTmaConfig(*shape))._build(GPUS["h100"])
         assert (binary.resources.spill_bytes, binary.resources.shared_bytes) == (0, 0)
         assert "cp.async.bulk.tensor.5d" in binary.ptx
+        assert "fence.proxy.async" in binary.ptx  # between a lane's reads of a stage and TMA's next load into it

@@ -8,6 +8,13 @@
 
 namespace tw::attention {
 
+// Not `__ldg`: the previous kernel may still be writing these when this one starts, and the compiler is free to move a
+// read-only load ahead of the wait for it. Every later load's address depends on a tile, and so on these or a barrier.
+TW_DEVICE int load_index(const int* address) {
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
 // Which of a head's causal tiles take longest: the first ones where the tiles are of keys, as in the backward pass.
 enum class Longest { LAST_ROWS, FIRST_ROWS };
 
@@ -63,7 +70,7 @@ struct Scheduler {
   TW_DEVICE int query_bound(int sequence) const {
     if (sequence == 0) return 0;  // whatever is there, so that no row is left out
     if (sequence > problem.sequences) return problem.queries;
-    return clamp(__ldg(problem.query_bounds + sequence), 0, problem.queries);
+    return clamp(load_index(problem.query_bounds + sequence), 0, problem.queries);
   }
 
   // Each sequence has a slot for each of its tiles and at most one more, which spares a sum over all those before it.
@@ -93,14 +100,14 @@ struct Scheduler {
       tile.query_batch = tile.key_batch = 0;
       tile.query_start = query_bound(sequence);
       tile.queries = max(query_bound(sequence + 1) - tile.query_start, 0);
-      const int start = __ldg(problem.key_bounds + sequence);
-      const int end = __ldg(problem.key_bounds + min(sequence + 1, problem.sequences));
+      const int start = load_index(problem.key_bounds + sequence);
+      const int end = load_index(problem.key_bounds + min(sequence + 1, problem.sequences));
       tile.key_start = PAGE_SIZE || sequence == 0 ? 0 : start;
       key_end = PAGE_SIZE ? int(u32(end) - u32(start)) : end;
       tile.sequence = min(sequence, problem.sequences - 1);
     } else if (RAGGED) {
-      if (problem.starts) tile.key_start = __ldg(problem.starts + sequence);
-      key_end = __ldg(problem.lengths + sequence);
+      if (problem.starts) tile.key_start = load_index(problem.starts + sequence);
+      key_end = load_index(problem.lengths + sequence);
     }
     if constexpr (RAGGED) tile.key_start = clamp(tile.key_start, 0, problem.keys);
     tile.keys = RAGGED ? clamp(key_end, tile.key_start, problem.keys) - tile.key_start : key_end;

@@ -50,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* WARP_SIZE)
   const int batch = (first + lane) / heads / queries;
   const int head = (first + lane) % heads;
   const auto load = [&](int step) {
-    __syncwarp();  // the barriers are ready, and every lane has read what the stage held
+    store_fence();  // or TMA could overwrite the stage ahead of this lane's reads
+    __syncwarp();   // the barriers are ready, and every lane has read what the stage held
     if (lane >= present || step >= STEPS) return;
     const Cell cell = Cell::around(locations[lane * STEPS + step], shapes.of[step / POINTS]);
     Barrier& done = loaded[step % STAGES];

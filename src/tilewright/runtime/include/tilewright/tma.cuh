@@ -136,7 +136,8 @@ TW_DEVICE void tma_reduce_add(const TensorMap& map, Coord<RANK> origin, const vo
 
 TW_DEVICE void prefetch_descriptor(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Each thread that wrote a box calls this, before the synchronization that precedes the box's store.
+// Each thread that wrote a box calls this, before the synchronization that precedes the box's store. So does each that
+// read a box, before the synchronization that precedes the next load into it.
 TW_DEVICE void store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Closes the group of stores that this thread has issued since its last commit.
