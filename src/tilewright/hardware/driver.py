@@ -3,9 +3,19 @@
 import functools
 from typing import Any
 
-from cuda.bindings import driver
-
 from tilewright.hardware.gpus import GPUS, Gpu
+from tilewright.hardware.packages import gpu_packages
+
+with gpu_packages():
+    from cuda.bindings import driver
+
+_NEWER_DRIVER = "update the NVIDIA driver, or install the PyTorch and cuda-bindings for the CUDA that nvidia-smi shows"
+_REMEDIES = {
+    "CUDA_ERROR_NO_DEVICE": "check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it",
+    "CUDA_ERROR_INVALID_IMAGE": _NEWER_DRIVER,
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": _NEWER_DRIVER,
+    "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER": _NEWER_DRIVER,
+}
 
 
 class CudaError(RuntimeError):
@@ -16,13 +26,21 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     """The value in a driver call's (status, value), if it has one."""
     if result[0]:
         _, explanation = driver.cuGetErrorString(result[0])
-        raise CudaError(f"CUDA failed while {doing}: {result[0].name} ({(explanation or b'unknown').decode()})")
+        message = f"CUDA failed while {doing}: {result[0].name} ({(explanation or b'unknown').decode()})"
+        raise CudaError("; ".join(filter(None, (message, _REMEDIES.get(result[0].name)))))
     return result[-1]
 
 
 @functools.cache
 def _device(index: int) -> Any:
-    check(driver.cuInit(0), "starting")
+    try:
+        started = driver.cuInit(0)
+    except RuntimeError as error:  # the library itself did not load
+        raise CudaError(
+            "the NVIDIA driver (libcuda.so.1) was not found; install it, start the container with --gpus, "
+            "or use the CPU"
+        ) from error
+    check(started, "starting")
     return check(driver.cuDeviceGet(index), f"opening GPU {index}")
 
 

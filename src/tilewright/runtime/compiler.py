@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import nvrtc
-
+from tilewright.hardware.packages import gpu_packages
 from tilewright.planner.ptxas import Resources, parse_report
 from tilewright.runtime import cache
+
+with gpu_packages():
+    from cuda.bindings import nvrtc
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
 
 class CompileError(RuntimeError):
-    """NVRTC refused the source, or is not installed."""
+    """NVRTC refused the source, or is missing or too old."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,15 @@ def nvrtc_version() -> tuple[int, int]:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
         raise CompileError(
-            "NVRTC was not found. It comes with PyTorch's CUDA build, or with `pip install nvidia-cuda-nvrtc`."
+            "NVRTC was not found. It comes with PyTorch's CUDA build, or with `pip install nvidia-cuda-nvrtc` "
+            "(nvidia-cuda-nvrtc-cu12 beside cuda-bindings 12)."
         ) from error
     return major, minor
 
 
 def compile_kernel(source: Source, target: str, defines: Mapping[str, object]) -> Binary:
     """The kernel's machine code for `target` (such as "sm_90a"), from the disk cache if it is there."""
+    _require_target(target)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v"]
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
     if nvrtc_version() >= (12, 9):
@@ -73,6 +77,17 @@ def compile_kernel(source: Source, target: str, defines: Mapping[str, object]) -
                 (folder / name).write_bytes(content)
         ptx, log = ((folder / name).read_text(encoding="utf-8") for name in ("ptx", "log"))
         return Binary(source.kernel, (folder / "cubin").read_bytes(), ptx, log)
+
+
+def _require_target(target: str) -> None:
+    """NVRTC itself only calls the option invalid."""
+    version = "{}.{}".format(*nvrtc_version())
+    known, wanted = _check(nvrtc.nvrtcGetSupportedArchs()), int(target.removeprefix("sm_").removesuffix("a"))
+    if wanted not in known:
+        age = "an older" if wanted < min(known) else "a newer"
+        raise CompileError(
+            f"NVRTC {version} cannot compile for {target}; install PyTorch's build for {age} CUDA, which brings its own"
+        )
 
 
 def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 
 import torch
 
@@ -20,6 +21,8 @@ def gpu_of(device: torch.device) -> Gpu:
     """The card that a tensor's kernels are fitted to. The interpreter stands in for the oldest one supported."""
     if device.type != "cuda":
         return GPUS["a100"]
+    if torch.version.hip:  # which also calls its devices "cuda"
+        raise ValueError("this PyTorch is for ROCm and tilewright's kernels need an NVIDIA GPU; use the CPU")
     from tilewright.hardware.driver import installed_gpu
 
     gpu = installed_gpu(device.index)
@@ -29,3 +32,23 @@ def gpu_of(device: torch.device) -> Gpu:
             "need 8.0 (Ampere) or later; use the CPU on this machine"
         )
     return gpu
+
+
+@functools.cache
+def start_triton(device: torch.device) -> None:
+    """On a GPU, Triton begins by compiling a C module against Python's headers and the driver."""
+    if device.type != "cuda":
+        return
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_device()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise RuntimeError(
+            "Triton could not build its launcher, which takes a C compiler and Python's headers; install them "
+            f"(`apt install gcc python3-dev`), or name the compiler in CC. Triton said: {error}"
+        ) from error
+    except AssertionError as error:  # how it reports a driver that the linker does not know
+        raise RuntimeError(
+            "Triton did not find libcuda.so.1; run ldconfig, or name its folder in TRITON_LIBCUDA_PATH"
+        ) from error
