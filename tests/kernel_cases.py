@@ -1,0 +1,141 @@
+"""Calls that between them reach every kernel, in groups. compile_kernels.py runs them with launches turned off."""
+
+from dataclasses import replace
+
+import torch
+
+import tilewright as tw
+from op_calls import WITH_GRADIENTS, calls
+from tilewright.models.architecture import Architecture
+from tilewright.models.decoder import Decoder, Step, cache_shape
+from tilewright.models.rotary import Rotary
+from tilewright.models.weights import Weights
+from tilewright.ops.attention.call import Call
+from tilewright.ops.attention.hopper import launcher as hopper
+from tilewright.ops.attention.hopper.layout import DIMS, Layout
+from tilewright.ops.attention.hopper_backward import launcher as hopper_backward
+from tilewright.ops.attention.hopper_backward import plan as backward_plan
+from tilewright.ops.attention.mma import launcher as mma
+from tilewright.ops.attention.mma.config import D_HEADS
+from tilewright.ops.attention.variant import Variant
+from tilewright.ops.deformable import staged
+from tilewright.ops.deformable.budget import COMMON_SHAPES
+from tilewright.ops.deformable.call import Call as DeformableCall
+from tilewright.ops.deformable.dispatch import forward as deformable
+from tilewright.ops.sort import launcher as sort
+
+HALF, FLOAT = torch.bfloat16, torch.float32
+
+
+def every_op(dtype=HALF, length=20):
+    for name, (function, tensors) in calls("cpu", dtype, length).items():
+        function(*tensors)
+        if name in WITH_GRADIENTS and name != "attention":  # the packed call has the same backward kernels
+            for tensor in tensors[: 1 if name == "rope" else 3]:
+                tensor.requires_grad_()
+            function(*tensors).sum().backward()
+
+
+def each_kernel(gpu, record):
+    """Once, in half precision."""
+    every_op()
+    sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles
+    tw.sample(torch.zeros(1, 9000), temperature=torch.ones(1), top_k=torch.ones(1, dtype=torch.int32))
+    for head_norms in (False, True):
+        _decode(head_norms)
+    _cuda_attention(gpu, record, 64, HALF)
+    if gpu.capability >= (9, 0):
+        _tma(HALF, 2)
+        _staged(HALF, COMMON_SHAPES[:1])
+
+
+def largest_tiles(gpu, record):
+    """Those that come nearest to filling a card with 100 KB of shared memory."""
+    for dim in (128, 256):
+        _general(dim, HALF, mask=True, backward=True)
+
+
+def other_tiles(gpu, record):
+    """Of the Triton kernels: the other dims of attention, float32, and the longest rows."""
+    for dim in (16, 64, 128, 256):
+        _general(dim, HALF if dim == 256 else torch.float16, backward=True)
+    for dim in (64, 128, 256):
+        _general(dim, HALF, mask=True, backward=dim == 64)  # the larger ones' are in `largest_tiles`
+        _general(dim, FLOAT, mask=True, backward=dim != 128)  # which has the tiles of 256
+        tw.attention_cached(*_paged(dim), block_table=torch.zeros(1, 64, dtype=torch.int32))
+    every_op(FLOAT)
+    rows = torch.zeros(2, 8192, dtype=HALF, requires_grad=True)
+    tw.rms_norm(rows, rows[0]).sum().backward()
+    tw.sort(torch.zeros(2, 9000))
+    tw.topk(torch.zeros(2, 128256, dtype=HALF), 50)
+    tw.sample(torch.zeros(2, 128256, dtype=HALF), top_k=50, top_p=0.9)
+
+
+def other_cuda(gpu, record):
+    """The defaults at every dim of attention, and the other ranks, dtypes and stagings of TMA."""
+    for dim in D_HEADS:
+        _cuda_attention(gpu, record, dim, torch.float16 if dim % 64 else HALF)
+    if gpu.capability >= (9, 0):
+        for dtype, rank in ((torch.uint8, 2), (torch.float16, 3), (FLOAT, 4), (torch.int64, 5)):
+            _tma(dtype, rank)
+        for dtype in (HALF, FLOAT):
+            _staged(dtype, COMMON_SHAPES)
+
+
+GROUPS = {group.__name__: group for group in (each_kernel, largest_tiles, other_tiles, other_cuda)}
+
+
+def _general(dim, dtype, mask=False, backward=False):
+    """A float32 mask is the option that takes the most shared memory."""
+    qkv = torch.zeros(3, 1, 64, 1, dim, dtype=dtype, requires_grad=backward)
+    options = {"mask": torch.zeros(64, 64, requires_grad=backward), "dropout": 0.1, "softcap": 1.0} if mask else {}
+    out = tw.attention(*qkv, **options)
+    if backward:
+        out.sum().backward()
+
+
+def _paged(dim):
+    cache = torch.zeros(1, 16, 1, dim, dtype=HALF)
+    return torch.zeros(1, 1, 4, dim, dtype=HALF), cache, cache, torch.ones(1, dtype=torch.int32)
+
+
+def _decode(head_norms):
+    """With and without the norms, this has every prologue and epilogue of the GEMV."""
+    rotary = Rotary(64, {"rope_theta": 1e4, "rope_type": "default"})
+    shape = Architecture(
+        64, 256, 512, 1, 4, 2, 64, 32, 1e-5, True, None, True, False, False, head_norms, (None,), rotary
+    )
+    decoder, one = Decoder(shape, Weights(shape, HALF, "cpu"), 32), torch.zeros(1, dtype=torch.int32)
+    decoder(Step(one, one, one, one[None], one, one, one, None), torch.zeros(cache_shape(shape, 1, 16), dtype=HALF))
+
+
+def _cuda_attention(gpu, record, dim, dtype):
+    q = torch.zeros(1, 1, 1, dim, dtype=dtype).expand(2, 4096, 32, dim)  # enough to take the tallest tiles
+    call = Call(q, q, q, right=0)
+    config, variant = mma.default_config(call), Variant.of(call)
+    record(mma.build(config, gpu, variant), mma.footprint.threads(config), mma.footprint.shared_bytes(config))
+    if gpu.is_hopper and dim in DIMS:
+        layout = Layout(hopper.default_config(call), variant)
+        record(hopper.build(layout), layout.threads, layout.shared_bytes)
+    if gpu.is_hopper and dim in backward_plan.QUERIES:
+        transposed = replace(variant, causal=False, windowed=True)
+        record(backward_plan.build(transposed), backward_plan.THREADS, backward_plan.SHARED_BYTES[dim])
+        q = torch.zeros(1, 64, 2, dim, dtype=dtype)
+        hopper_backward.run(Call(q, q, q), q, torch.zeros(1, 2, 64), q, None)
+
+
+def _tma(dtype, rank):
+    x = torch.zeros(*[2] * (rank - 2), 256, 256, dtype=dtype)
+    tw.tma.copy(tw.tma.transpose(x))
+    tw.tma.broadcast(x[0], 4)
+    tw.tma.gather_tiles(x, torch.zeros(1, rank, dtype=torch.int32), [*[1] * (rank - 2), 16, 16])
+    if dtype != torch.uint8:
+        tw.tma.reduce(x, x.clone())
+
+
+def _staged(dtype, shapes):
+    call = DeformableCall(*calls("cpu", dtype)["deformable_attention"][1], None, [3, 20, 2, 2])
+    for config in (tw.DeformableTmaConfig(*shape) for shape in shapes):
+        if not deformable.pruned(call, config):
+            threads, _, shared_bytes = staged.staging(call, config).footprint
+            staged.kernel_for(call, config).launch(1, threads, shared_bytes=shared_bytes)
