@@ -3,7 +3,7 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 CUDA_SOURCES := $(shell find src -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run check lint test sanitize format
+.PHONY: run check lint test targets sanitize format
 
 # The prompt travels in the environment, so neither make nor the shell interprets it.
 run: export TILEWRIGHT_PROMPT := $(value PROMPT)
@@ -21,6 +21,9 @@ lint: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+
+targets: .venv/installed
+	$(BIN)/python tests/compile_kernels.py
 
 sanitize: .venv/installed
 	$(BIN)/python tests/sanitize.py $(TOOLS)

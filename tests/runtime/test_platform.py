@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,6 +112,24 @@ def test_missing_cuda_bindings(module, monkeypatch):
         __import__(module)
 
 
+def test_missing_triton_is_named_by_every_op():
+    program = """
+import sys
+sys.modules["triton"] = None
+from op_calls import calls
+from tilewright.runtime.registration import Operator
+Operator.takes_kernel = lambda *_: True
+for function, tensors in calls("cpu").values():
+    try:
+        function(*tensors)
+    except RuntimeError as error:
+        print(error)
+"""
+    tests = Path(__file__).parents[1]
+    said = subprocess.run([sys.executable, "-c", program], cwd=tests, stdout=subprocess.PIPE, text=True, check=True)
+    assert said.stdout.count("pip install triton") == len(NAMES)
+
+
 def test_other_missing_modules_keep_their_error():
     with pytest.raises(ModuleNotFoundError, match="No module named"), gpu_packages():
         __import__("tilewright.absent")
@@ -134,3 +153,7 @@ def test_triton_cannot_build_its_launcher(failure, advice, monkeypatch):
     monkeypatch.setattr(type(triton.runtime.driver), "active", property(fail))
     with pytest.raises(RuntimeError, match=advice):
         device.start_triton(GPU)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("tilewright.runtime.triton_kernel.start_triton", lambda _: device.start_triton(GPU))
+    with pytest.raises(RuntimeError, match=advice):
+        tw.swiglu(torch.ones(4), torch.ones(4))

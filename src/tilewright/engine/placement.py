@@ -30,7 +30,10 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
     if kind != "cuda" or (colon and not index.isdecimal()):
         raise ValueError(f"device is {str(requested)!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
     if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {str(requested)!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+        raise ValueError(
+            f"device is {str(requested)!r}, but PyTorch sees {torch.cuda.device_count()} GPUs; "
+            "check that nvidia-smi lists yours and that PyTorch is a CUDA build"
+        )
     device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
     gpu_of(device)  # refuses a card that is too old before anything is loaded
     return device

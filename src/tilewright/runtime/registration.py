@@ -10,6 +10,7 @@ from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tilewright.hardware.packages import gpu_packages
 from tilewright.runtime.device import uses_kernels
 
 Function = Callable[..., Any]
@@ -82,7 +83,8 @@ class Operator:
 
     @functools.cached_property
     def _kernel(self) -> Function:
-        return pkgutil.resolve_name(self._kernel_name)
+        with gpu_packages():
+            return pkgutil.resolve_name(self._kernel_name)
 
     def _run(self, *arguments: Any) -> Any:
         if self.takes_kernel(arguments[0]):

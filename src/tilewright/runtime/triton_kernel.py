@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.cache import FileCacheManager
 
 from tilewright.runtime import cache
-from tilewright.runtime.device import gpu_of
+from tilewright.runtime.device import gpu_of, start_triton
 from tilewright.runtime.tuning import spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -71,6 +72,8 @@ class TritonKernel:
         if 0 in grid:
             return
         overlap = gpu_of(device).capability >= (9, 0)
+        start_triton(device)
+        constants["enable_fp_fusion"] = True  # the default, which Triton 3.9 warns is about to change
         with torch.cuda.device(device if device.type == "cuda" else -1):
             compiled = self.function.run(
                 *arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False
@@ -99,3 +102,13 @@ def _interpreted_range(start: Any, stop: Any, step: int) -> range:
 
 # For loops with a run-time bound: under NumPy 2.4, the interpreter of Triton 3.6 cannot pass one to `range`.
 steps = _interpreted_range if INTERPRETED else tl.range
+
+
+def _keep_booleans(builder: Any, splat: Callable[..., Any], block_type: Any, scalar: Any) -> Any:
+    return splat(builder, block_type, replace(scalar, dtype=tl.int1) if scalar.data.dtype == bool else scalar)
+
+
+if INTERPRETED:  # which spreads a comparison of scalars as integers, and in Triton 3.9 then refuses them as a mask
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    InterpreterBuilder.create_splat = functools.partialmethod(_keep_booleans, InterpreterBuilder.create_splat)
