@@ -61,4 +61,6 @@ def require_correct(name: str, gradients: Sequence[torch.Tensor], expected: Sequ
 
 
 def _gradients(out: Any, inputs: Sequence[torch.Tensor], d_out: torch.Tensor) -> Sequence[torch.Tensor]:
-    return torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+    """On this thread: a model's backward pass is handed to autograd's own once, not for each layer."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(out, inputs, d_out, retain_graph=True)

@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
 def _default(call: Call) -> Blocking:
     block = min(max(triton.next_power_of_2(call.x.shape[-1]), 256), LARGEST_BLOCK)
-    return Blocking(block, min(block // 256, 16))
+    return Blocking(block, block // (256 if block < 4096 else 512))  # with more warps, too few rows share an SM
 
 
 def _run(call: Call, blocking: Blocking) -> list[torch.Tensor]:
