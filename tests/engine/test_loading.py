@@ -206,3 +206,12 @@ def test_bad_options_are_named(tmp_path, options, message):
     tiny_models.save(tmp_path, tokenizer=False)
     with pytest.raises(ValueError, match=message):
         tw.LLM(tmp_path, **options)
+
+
+def test_tokenizer_files_as_an_editor_saves_them_give_the_same_prompt(tmp_path):
+    tiny_models.save(tmp_path)
+    messages = [{"role": "user", "content": "Hello"}]
+    clean = tw.LLM(tmp_path, device="cpu").encode_chat(messages)
+    (tmp_path / "chat_template.jinja").write_text(tiny_models.TEMPLATE, encoding="utf-8-sig")
+    tiny_models.edit_json(tmp_path / "tokenizer_config.json", model_max_length="2048")
+    assert tw.LLM(tmp_path, device="cpu").encode_chat(messages) == clean

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tilewright.bench.table import OURS
 from tilewright.ops.attention.api import attention
 from tilewright.runtime import timing
 from tilewright.runtime.timing import Work
 
 TOKENS, HIDDEN = 16384, 2048
-OURS = "tilewright"
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 CHECKED_ROWS = 256
 LARGEST_ERROR = 0.02  # of a row, relative; a few roundings of bfloat16
@@ -52,12 +52,16 @@ def throughput(case: Case, dtype: torch.dtype, sustained: bool, spread: float = 
     result = asdict(case) | {"flops": case.flops, "bytes_moved": 4 * q.nbytes}
     for name, work in contenders.items():
         require_correct(name, work(), q, k, v, case.causal)
-    paces = {"burst": timing.BURST, **({"sustained": timing.SUSTAINED} if sustained else {})}
-    for label, pace in paces.items():
-        seconds = timing.gpu_seconds(contenders, pace)
-        result[f"{label}_tflops"] = {name: case.flops / taken / 1e12 for name, taken in seconds.items()}
-    result["extra_bytes"] = _peak_bytes(contenders[OURS]) - q.nbytes
-    return result
+    result |= rates(contenders, case.flops, sustained)
+    return result | {"extra_bytes": _peak_bytes(contenders[OURS]) - q.nbytes}
+
+
+def rates(contenders: Mapping[str, Work], flops: float, sustained: bool) -> dict[str, dict[str, float]]:
+    paces = {"burst_tflops": timing.BURST, **({"sustained_tflops": timing.SUSTAINED} if sustained else {})}
+    return {
+        label: {name: flops / taken / 1e12 for name, taken in timing.gpu_seconds(contenders, pace).items()}
+        for label, pace in paces.items()
+    }
 
 
 def host_microseconds(dtype: torch.dtype) -> dict[str, float]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tilewright.bench.attention import CHECKED_ROWS, LARGEST_ERROR, OURS, Case, peers
+from tilewright.bench.attention import CHECKED_ROWS, LARGEST_ERROR, Case, peers, rates
+from tilewright.bench.table import OURS
 from tilewright.ops.attention.api import attention
-from tilewright.runtime import timing
 
 DETERMINISTIC = "deterministic"
 FLOPS_OVER_FORWARD = 2.5  # five products to its two, however many a kernel spends
@@ -29,12 +29,7 @@ def throughput(case: Case, dtype: torch.dtype, sustained: bool) -> dict[str, Any
     for name, work in contenders.items():
         require_correct(name, work(), expected)
     flops = FLOPS_OVER_FORWARD * case.flops
-    result = asdict(case) | {"flops": flops, "bytes_moved": 8 * q.nbytes}
-    paces = {"burst": timing.BURST, **({"sustained": timing.SUSTAINED} if sustained else {})}
-    for label, pace in paces.items():
-        seconds = timing.gpu_seconds(contenders, pace)
-        result[f"{label}_tflops"] = {name: flops / taken / 1e12 for name, taken in seconds.items()}
-    return result
+    return asdict(case) | {"flops": flops, "bytes_moved": 8 * q.nbytes} | rates(contenders, flops, sustained)
 
 
 def expected_gradients(inputs: Sequence[torch.Tensor], d_out: torch.Tensor, causal: bool) -> list[torch.Tensor]:

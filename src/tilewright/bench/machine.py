@@ -15,7 +15,7 @@ _PACKAGES = ("torch", "triton", "cuda-bindings", "transformers")
 
 def versions() -> dict[str, str | None]:
     found = {"tilewright": tilewright.__version__, "python": platform.python_version()}
-    return {**found, **{name: _version_of(name) for name in _PACKAGES}, "nvrtc": _nvrtc(), "cudnn": _cudnn()}
+    return {**found, **{name: version_of(name) for name in _PACKAGES}, "nvrtc": _nvrtc(), "cudnn": _cudnn()}
 
 
 def device_name(device: torch.device) -> str:
@@ -51,7 +51,7 @@ def _describe_gpu(index: int) -> dict[str, Any]:
     }
 
 
-def _version_of(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -12,7 +12,8 @@ from tilewright.bench.table import MICROSECONDS, Table, number
 OUR_COLOURS, PEER_COLOURS = ("#0b66c3", "#8dbbea"), ("#7a7a7a", "#c4c4c4")
 INCHES_PER_BAR, INCHES_AROUND, WIDTH, DPI = 0.13, 1.3, 8, 110
 HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1"}  # tables, and which of their rows
-WIDE_RANGE = 8  # of rooflines, beyond which a table is drawn as shares of them
+WIDE_RANGE = 8  # of lengths that one axis can show
+FASTEST = "fastest"
 
 
 def draw(tables: Sequence[Table], device: str, folder: Path) -> None:
@@ -38,14 +39,22 @@ def _height(table: Table) -> float:
     return INCHES_AROUND + INCHES_PER_BAR * len(table.rows) * (len(table.contenders) + 1)
 
 
-def _bars(axes: Any, table: Table, title: str) -> None:
-    """Longer is faster wherever there is a roofline; a bar's label is always its figure, in the table's unit."""
-    limits = [row.limit for row in table.rows if row.limit]
-    has_limits = len(limits) == len(table.rows)
-    as_shares = has_limits and (table.unit == MICROSECONDS or max(limits) > WIDE_RANGE * min(limits))
+def _scale(table: Table) -> tuple[str | None, list[float]]:
+    """What each row's bars are shares of, unless all rows can be drawn in the table's unit with longer as faster."""
+    limits = [table.speed(row.limit) for row in table.rows if row.limit]
+    if len(limits) < len(table.rows) or (table.unit != MICROSECONDS and max(limits) <= WIDE_RANGE * min(limits)):
+        return None, []
+    fastest = [max(map(table.speed, row.values.values())) for row in table.rows]
+    is_visible = all(WIDE_RANGE * speed >= limit for speed, limit in zip(fastest, limits, strict=True))
+    return ("roofline", limits) if is_visible else (FASTEST, fastest)
 
-    def length(value: float, limit: float | None) -> float:
-        return 100 * table.speed(value) / table.speed(limit) if as_shares and limit else value
+
+def _bars(axes: Any, table: Table, title: str) -> None:
+    """A bar's label is always its figure, in the table's unit."""
+    scale, full_lengths = _scale(table)
+
+    def length(value: float, at: int) -> float:
+        return 100 * table.speed(value) / full_lengths[at] if full_lengths else value
 
     thickness = 1 / (len(table.contenders) + 1)
     colours = iter(OUR_COLOURS), iter(PEER_COLOURS)
@@ -53,18 +62,19 @@ def _bars(axes: Any, table: Table, title: str) -> None:
         rows = {at: row for at, row in enumerate(table.rows) if name in row.values}
         bars = axes.barh(
             [at - 0.5 + (place + 1) * thickness for at in rows],
-            [length(row.values[name], row.limit) for row in rows.values()],
+            [length(row.values[name], at) for at, row in rows.items()],
             thickness,
             color=next(colours[name not in table.ours]),
             label=name,
         )
         axes.bar_label(bars, [number(row.values[name]) for row in rows.values()], padding=2, fontsize=7)
-    if has_limits:
-        marks, places = [length(limit, limit) for limit in limits], range(len(limits))
-        axes.vlines(marks, [at - 0.45 for at in places], [at + 0.45 for at in places], "#c23b22", label="roofline")
+    marks = {at: length(row.limit, at) for at, row in enumerate(table.rows) if row.limit and scale != FASTEST}
+    if marks:
+        ends = ([at + side for at in marks] for side in (-0.45, 0.45))
+        axes.vlines(list(marks.values()), *ends, "#c23b22", label="roofline")
     axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows], fontsize=8, parse_math=False)
     axes.set_ylim(len(table.rows) - 0.5, -0.5)
-    axes.set_xlabel(f"% of the roofline's speed; labels in {table.unit}" if as_shares else table.unit)
+    axes.set_xlabel(f"% of the speed of the {scale}; labels in {table.unit}" if scale else table.unit)
     axes.set_title(title, fontsize=10, pad=22, parse_math=False)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=8, frameon=False, borderaxespad=0)
     axes.margins(x=0.06)

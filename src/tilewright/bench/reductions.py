@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.bench.replay import BEYOND_L2, replayed_seconds
+from tilewright.bench.small_ops import VOCABULARY
 from tilewright.ops.argmax.api import argmax
 from tilewright.ops.reduce.api import reduce, scan
 from tilewright.ops.sort.api import sort
@@ -14,7 +15,6 @@ from tilewright.ops.topk.api import topk
 
 Function = Callable[[torch.Tensor], Any]
 
-VOCABULARY = 128_256
 LONG_AND_SHORT = [(1, 2**25), (2**19, 64)]
 SORTED = [(4096, 256), (4096, 1024), (1024, 4096), (256, 16384), (1, 2**16), (16, 2**18), (16, 2**19)]
 CASES: dict[str, tuple[Function, Function, list[tuple[int, int]]]] = {  # ours, torch's, shapes

@@ -91,6 +91,7 @@ def ablation(length: int = 4096, causal: bool = False) -> Run:
 
 def deformable() -> Run:
     run, shapes = _begin("deformable"), deformable_shapes.SHAPES
+    run["versions"]["deformops"] = machine.version_of("deformops")
     seconds = {name: deformable_shapes.measure(shapes[name]) for name in progress(shapes, "Timing")}
     return run | {"seconds": seconds, "bytes_moved": {name: shape.bytes_moved() for name, shape in shapes.items()}}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Run = dict[str, Any]
+OURS = "tilewright"
 MICROSECONDS = "µs"
 
 
@@ -22,7 +23,7 @@ class Table:
     title: str
     unit: str
     rows: list[Row]
-    ours: tuple[str, ...] = ("tilewright",)  # the first is the one compared; contenders not named here are peers
+    ours: tuple[str, ...] = (OURS,)  # the first is the one compared; contenders not named here are peers
 
     @property
     def contenders(self) -> list[str]:

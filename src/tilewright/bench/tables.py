@@ -1,23 +1,26 @@
 """Lays each benchmark's run out as tables, beside the roofline of the card that it ran on."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright import planner
-from tilewright.bench.table import MICROSECONDS, Row, Run, Table
+from tilewright.bench.table import MICROSECONDS, OURS, Row, Run, Table
 
-OURS = "tilewright"
-_SPELLINGS = {"cudnn": "cuDNN"}
+_SPELLINGS = {"cudnn": "cuDNN", "transformers": "transformers, eager"}
 
 
-def tables(runs: Iterable[Run]) -> list[Table]:
+def tables(runs: Sequence[Run]) -> list[Table]:
     """Those of one name are joined."""
+    if len(devices := {run["device"] for run in runs}) > 1:
+        raise ValueError(f"the runs are from several devices: {', '.join(sorted(devices))}")
     joined: dict[str, Table] = {}
-    for run in runs:
-        for table in _LAYOUTS[run["benchmark"]](run):
-            if joined.setdefault(table.name, table) is not table:
-                joined[table.name].rows += table.rows
+    for table in (table for run in runs for table in _LAYOUTS[run["benchmark"]](run)):
+        first = joined.setdefault(table.name, table)
+        if first.title != table.title:
+            raise ValueError(f"one table cannot hold both {first.title!r} and {table.title!r}")
+        if first is not table:
+            first.rows += table.rows
     return list(joined.values())
 
 
@@ -131,8 +134,12 @@ def _decode(run: Run) -> Iterator[Table]:
             row = Row(f"{result['model']}, {result['prefill']:,} tokens", {OURS: prefill}, limit)
             yield Table("prefill", "Reading a prompt", "tokens/s", [row])
         step = {"flops": result["batch"] * result["flops_per_token"], "bytes_moved": result["bytes_per_step"]}
-        row = Row(f"{result['model']}, batch {result['batch']}", rates, _most(run, result["batch"], step))
-        yield Table("decode", f"Decoding, {result['dtype']}", "tokens/s", [row], ("greedy", "sampled"))
+        row = Row(
+            f"{result['model']}, {result['dtype']}, batch {result['batch']}",
+            _scaled(rates, 1),
+            _most(run, result["batch"], step),
+        )
+        yield Table("decode", "Decoding", "tokens/s", [row], ("greedy", "sampled"))
 
 
 def _serve(run: Run) -> Iterator[Table]:

@@ -25,9 +25,8 @@ def everything(
     out: Annotated[Path, typer.Option(help="The folder for results.json and the plots.")] = Path("bench-results"),
     as_json: AsJson = False,
 ) -> None:
-    """Every benchmark, in about six minutes on an H100. One that fails does not stop the others."""
-    require_extra("plots")
-    require_extra("serve")
+    """Every benchmark, in some minutes. One that fails does not stop the others."""
+    require_extra("plots", "serve")
     from tilewright.bench import suites
 
     benchmarks = suites.everything()
@@ -37,14 +36,16 @@ def everything(
         note(f"Measuring {name}")
         try:
             runs.append(measure())
-        except (AssertionError, MemoryError, RuntimeError, ValueError) as error:  # say, a card too small for it
-            failures.append(f"{name} failed: {error}")
+        except Exception as error:  # a card too small for it, say, or any fault of a peer's
+            note(f"It failed: {error!r}")
+            failures.append(name)
         else:
             (out / "results.json").write_text(json.dumps(runs, indent=1) + "\n")
     print_json(runs) if as_json else _print(runs)
-    _draw(runs, out)
+    if runs:
+        _draw(runs, out)
     if failures:
-        raise RuntimeError("; ".join(failures))
+        raise RuntimeError(f"these could not be measured: {', '.join(failures)}")
 
 
 @app.command()
@@ -58,9 +59,9 @@ def report(
         require_extra("plots")
     try:
         saved = json.loads(results.read_bytes())
-        runs = saved if isinstance(saved, list) else [saved]
+        runs = saved if isinstance(saved, list) and saved else [saved]
         pages = [f"{table.title}\n\n{table.markdown()}" for table in tables(runs)]
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{results} does not hold a benchmark's results: {error!r}") from None
     print("\n\n".join(pages)) if markdown else _print(runs)
     if plots:
@@ -190,7 +191,7 @@ def _show(run: Run, as_json: bool) -> None:
 def _print(runs: list[Run]) -> None:
     for table in tables(runs):
         heading, *rows = table.cells()
-        print_table(heading, rows, f"{table.title}, {_devices(runs)}")
+        print_table(heading, rows, f"{table.title}, {runs[0]['device']}")
         print()
 
 
@@ -198,9 +199,5 @@ def _draw(runs: list[Run], folder: Path) -> None:
     from tilewright.bench import plots
 
     folder.mkdir(parents=True, exist_ok=True)
-    plots.draw(tables(runs), _devices(runs), folder)
+    plots.draw(tables(runs), runs[0]["device"], folder)
     note(f"The plots are in {folder}")
-
-
-def _devices(runs: list[Run]) -> str:
-    return " and ".join(dict.fromkeys(run["device"] for run in runs))

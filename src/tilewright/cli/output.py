@@ -20,9 +20,10 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def require_extra(extra: str) -> None:
-    if missing := [module for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
-        raise ValueError(f"this needs {' and '.join(missing)}; in tilewright's folder, run: pip install '.[{extra}]'")
+def require_extra(*extras: str) -> None:
+    if missing := [module for extra in extras for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
+        install = f"pip install '.[{','.join(extras)}]'"
+        raise ValueError(f"this needs {', '.join(missing)}; in tilewright's folder, run: {install}")
 
 
 def print_json(content: object) -> None:

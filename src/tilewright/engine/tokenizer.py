@@ -83,7 +83,10 @@ def _load(checkpoint: Checkpoint, config: Any) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+        # The engine has its own limit on length.
+        loaded = AutoTokenizer.from_pretrained(
+            checkpoint.folder, config=config, trust_remote_code=False, model_max_length=None
+        )
     except Exception as error:  # the tokenizers library raises plain Exception
         for name in filter(checkpoint.has, ("tokenizer_config.json", "tokenizer.json")):
             try:
@@ -93,3 +96,6 @@ def _load(checkpoint: Checkpoint, config: Any) -> Any:
         if not checkpoint.has("tokenizer.json"):
             raise FileNotFoundError(f"tokenizer.json is missing from {checkpoint.name}") from error
         raise ValueError(f"the tokenizer files of {checkpoint.name} could not be read: {error}") from error
+    if isinstance(loaded.chat_template, str):  # transformers would put a byte-order mark into every prompt
+        loaded.chat_template = loaded.chat_template.removeprefix("\ufeff")
+    return loaded
