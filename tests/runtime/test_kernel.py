@@ -1,4 +1,3 @@
-import math
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,7 +94,7 @@ def test_the_planner_agrees_with_the_driver_on_the_kernels_that_we_ship(monkeypa
     agreed, launch = {}, Launch.__call__
 
     def checked(self):
-        kernel, threads, dynamic = self.kernel, math.prod(self.threads), self._config.sharedMemBytes
+        kernel, threads, dynamic = self.kernel, np.prod(self.threads).item(), self._config.sharedMemBytes
         static = driver.cuFuncGetAttribute(
             driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel.function
         )
@@ -113,7 +112,8 @@ def test_the_planner_agrees_with_the_driver_on_the_kernels_that_we_ship(monkeypa
     points = torch.rand(2, 3, 16, 1, 1, 2, device="cuda")
     config = tw.DeformableTmaConfig(2, 16, 8)
     tw.deformable_attention(x.requires_grad_(), [(1, 1)], points, points[..., 0], config=config).sum().backward()
-    assert len(agreed) == 7
+    tw.attention(*torch.ones(3, 1, 256, 1, 128, device="cuda").half().requires_grad_()).sum().backward()
+    assert len(agreed) == 9
     assert {name: pair for name, pair in agreed.items() if pair[0] != pair[1]} == {}
 
 
