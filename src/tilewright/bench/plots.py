@@ -14,6 +14,7 @@ INCHES_PER_BAR, INCHES_AROUND, WIDTH, DPI = 0.13, 1.3, 8, 110
 HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1"}  # tables, and which of their rows
 WIDE_RANGE = 8  # of lengths that one axis can show
 FASTEST = "fastest"
+SNUG = {"borderaxespad": 0, "columnspacing": 0.8, "handlelength": 1, "handletextpad": 0.4}  # a legend in one line
 
 
 def draw(tables: Sequence[Table], device: str, folder: Path) -> None:
@@ -76,6 +77,6 @@ def _bars(axes: Any, table: Table, title: str) -> None:
     axes.set_ylim(len(table.rows) - 0.5, -0.5)
     axes.set_xlabel(f"% of the speed of the {scale}; labels in {table.unit}" if scale else table.unit)
     axes.set_title(title, fontsize=10, pad=22, parse_math=False)
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=8, frameon=False, borderaxespad=0)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=8, frameon=False, **SNUG)
     axes.margins(x=0.06)
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,7 +4,7 @@ import torch
 
 from tilewright import tma
 from tilewright.bench.replay import replayed_seconds
-from tilewright.runtime.timing import Work
+from tilewright.runtime import timing
 
 SIDE = 16384  # 512 MB of bfloat16
 COPIES, TILE = 8, 64
@@ -20,7 +20,7 @@ def measure() -> dict[str, float]:
     corners = torch.arange(0, SIDE, TILE, device="cuda", dtype=torch.int32)
     origins, tiled = torch.cartesian_prod(corners, corners), src.view(-1, TILE, SIDE // TILE, TILE).transpose(1, 2)
     # The work, its right result, and its bytes.
-    contenders: dict[str, tuple[Work, torch.Tensor | None, int]] = {
+    contenders: dict[str, tuple[timing.Work, torch.Tensor | None, int]] = {
         "torch copy": (lambda: dst.copy_(src), src, copied),
         "tma.copy": (lambda: tma.copy(src), src, copied),
         "torch transposing copy": (lambda: dst.copy_(src.T), src.T, copied),
@@ -41,5 +41,7 @@ def measure() -> dict[str, float]:
         dst.zero_()
         if expected is not None and not torch.equal(work(), expected):  # type: ignore[arg-type]
             raise AssertionError(f"{name} is wrong, so its time would mean nothing")
-    seconds = replayed_seconds({name: [work] * 2 for name, (work, _, _) in contenders.items()})
-    return {name: moved / seconds[name] for name, (_, _, moved) in contenders.items()}
+    # Launched one by one, ours can wait for the host; in a graph, torch's copy is a fifth slower.
+    launched = timing.gpu_seconds({name: work for name, (work, _, _) in contenders.items()})
+    replayed = replayed_seconds({name: [work] * 2 for name, (work, _, _) in contenders.items()})
+    return {name: moved / min(launched[name], replayed[name]) for name, (_, _, moved) in contenders.items()}

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ class Inputs:
         decoding: list[Piece] = []
         reading: list[Piece] = []
         for piece in pieces:
-            (decoding if piece.samples and piece.size == 1 else reading).append(piece)
+            (decoding if piece.samples and piece.stop - piece.start == 1 else reading).append(piece)
         lone = [piece for piece in reading if piece.size == 1 or shape.rows]
         chunks = [piece for piece in reading if piece.size > 1 and not shape.rows]
         if decoding:
@@ -68,8 +68,9 @@ class Inputs:
             self._add(piece, sequences=1)
         self._fields["query_bounds"].extend(itertools.accumulate((piece.size for piece in chunks), initial=0))
         self._fields["key_bounds"].extend(itertools.accumulate((piece.stop for piece in chunks), initial=0))
+        self.tokens = len(self._fields["tokens"])
         if shape.rows:
-            self._add_spare_rows(shape.rows - len(self._fields["tokens"]))
+            self._add_spare_rows(shape.rows - self.tokens)
 
     def words(self) -> torch.Tensor:
         parts = (field.tobytes().ljust(_padded_bytes(field), b"\0") for field in self._fields.values())
@@ -89,20 +90,21 @@ class Inputs:
         """What `_add` would do, a field at a time: most pieces are these, and the GPU may be waiting."""
         fields = self._fields
         jobs, positions, lengths, _ = zip(*decoding, strict=True)
-        tokens, sources, slots = fields["tokens"], fields["sources"], fields["slots"]
-        for row, (job, position) in enumerate(zip(jobs, positions, strict=True)):
-            is_known = position < len(job.tokens)
-            tokens.append(job.tokens[position] if is_known else 0)
-            sources.append(self._origin + row if is_known else self._previous[job])
-            slots.append(job.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-            self.rows[job] = row
-        fields["positions"].extend(positions)
-        fields["lengths"].extend(lengths)
-        fields["block_table"].frombytes(b"".join(map(self._table_row, jobs)))
+        places = list(zip(jobs, positions, strict=True))
+        self.rows = dict(zip(jobs, itertools.count()))
+        fields["tokens"].fromlist([job.tokens[at] if at < len(job.tokens) else 0 for job, at in places])
+        origin, previous = self._origin, self._previous
+        fields["sources"].fromlist(
+            [origin + row if at < len(job.tokens) else previous[job] for row, (job, at) in enumerate(places)]
+        )
+        fields["slots"].fromlist([job.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for job, at in places])
+        fields["positions"].fromlist(list(positions))  # `extend` would grow it an item at a time
+        fields["lengths"].fromlist(list(lengths))
+        fields["block_table"].frombytes(b"".join(self._table_rows(jobs)))
         if not self.shape.rows:
             fields["wanted"].extend(range(len(jobs)))
         for name, column in zip(_SETTINGS, zip(*map(_settings, jobs, lengths), strict=True), strict=True):
-            fields[name].extend(column)
+            fields[name].fromlist(list(column))
 
     def _add(self, piece: Piece, sequences: int) -> None:
         fields, job, first = self._fields, piece.job, len(self._fields["tokens"])
@@ -114,7 +116,7 @@ class Inputs:
         positions = range(piece.start, piece.stop)
         fields["positions"].extend(positions)
         fields["slots"].extend([job.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions])
-        fields["block_table"].frombytes(self._table_row(job) * sequences)
+        fields["block_table"].frombytes(self._table_rows([job])[0] * sequences)
 
         if self.shape.rows:
             self._add_settings(_GREEDY, piece.size - piece.samples)
@@ -124,17 +126,18 @@ class Inputs:
             self.rows[job] = len(fields["seeds"])
             self._add_settings(_settings(job, piece.stop), 1)
 
-    def _table_row(self, job: Job) -> bytes:
-        return job.pages[: self.shape.pages].tobytes().ljust(self.shape.pages * WORD, b"\0")
+    def _table_rows(self, jobs: Sequence[Job]) -> list[bytes]:
+        width = self.shape.pages * WORD
+        return [job.pages.tobytes()[:width].ljust(width, b"\0") for job in jobs]
 
     def _add_settings(self, values: tuple[float, ...], rows: int) -> None:
         for name, value in zip(_SETTINGS, values, strict=True):
-            self._fields[name].extend([value] * rows)  # type: ignore[list-item]
+            self._fields[name].fromlist([value] * rows)  # type: ignore[list-item]
 
     def _add_spare_rows(self, count: int) -> None:
         """They see no key and write none."""
         for name, value in {"tokens": 0, "sources": self._origin, "positions": 0, "slots": -1, "lengths": 0}.items():
-            self._fields[name].extend([value] * count)
+            self._fields[name].fromlist([value] * count)
         self._fields["block_table"].frombytes(bytes(count * self.shape.pages * WORD))
         self._add_settings(_GREEDY, count)
 
@@ -142,7 +145,8 @@ class Inputs:
 def _settings(job: Job, length: int) -> tuple[float, ...]:
     """Those of `_SETTINGS`, for the token that follows so many."""
     params = job.params
-    temperature, top_k = min(params.temperature, HOTTEST), min(params.top_k, 2**31 - 1)
+    temperature = params.temperature if params.temperature < HOTTEST else HOTTEST  # `min` takes twice as long
+    top_k = params.top_k if params.top_k < 2**31 else 2**31 - 1
     return job.seed, length - job.prompt_length, temperature, top_k, params.top_p, params.min_p
 
 

@@ -38,17 +38,15 @@ class Job:
 
     @property
     def is_over(self) -> bool:
-        stopped = len(self.tokens) > self.prompt_length and self.tokens[-1] in self.stop_tokens
-        return stopped or len(self.tokens) >= self.limit or self.cancelled or self.error is not None
+        length = len(self.tokens)
+        if length >= self.limit or self.cancelled or self.error is not None:
+            return True
+        return self.tokens[-1] in self.stop_tokens and length > self.prompt_length
 
 
-class Draw(NamedTuple):
-    """A token that a step sampled."""
-
-    job: Job
-    token: int
-    score: float  # its log-probability if that is wanted, and else its logit: either shows an overflow
-    likeliest: dict[int, float] | None = None
+# A token that a step sampled, its score, and the likeliest tokens if they are wanted. The score is its log-probability
+# if that is wanted, and else its logit: either shows an overflow.
+Draw = tuple[Job, int, float, dict[int, float] | None]
 
 
 class Piece(NamedTuple):

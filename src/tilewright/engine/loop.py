@@ -119,7 +119,7 @@ def _accept(job: Job, token: int, score: float, likeliest: dict[int, float] | No
             "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
         )
         return
-    if job.params.wants_logprobs:
+    if job.params.logprobs or likeliest is not None:
         job.logprobs[len(job.tokens)] = score
     if likeliest is not None:
         job.top_logprobs[len(job.tokens)] = likeliest

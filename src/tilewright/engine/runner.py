@@ -47,8 +47,10 @@ class Sampled(NamedTuple):
             with _faults():
                 self.done.synchronize()
         tokens, scores = (part.tolist() for part in _split(self.tokens_and_scores))
+        if self.likeliest is None:
+            return [(job, tokens[row], scores[row], None) for job, row in rows.items()]
         return [
-            Draw(job, tokens[row], scores[row], _first(self.likeliest, row, job.params.top_logprobs))
+            (job, tokens[row], scores[row], _first(self.likeliest, row, job.params.top_logprobs))
             for job, row in rows.items()
         ]
 
@@ -77,7 +79,7 @@ class Runner:
 
     def launch(self, pieces: list[Piece]) -> Results:
         inputs = self.pack(pieces)
-        return functools.partial(self.run(inputs, sum(piece.size for piece in pieces)).draws, inputs.rows)
+        return functools.partial(self.run(inputs, inputs.tokens).draws, inputs.rows)
 
     def pack(self, pieces: list[Piece]) -> Inputs:
         """For the step after the one last packed."""
@@ -114,13 +116,21 @@ class Runner:
         return torch.cuda.stream(torch.cuda.default_stream(self.cache.device)) if self.runs_ahead else nullcontext()
 
     def _shape(self, pieces: list[Piece]) -> Shape:
-        tokens, pages = sum(piece.size for piece in pieces), NARROWEST_TABLE
-        while pages * PAGE_SIZE < max(piece.stop for piece in pieces):
+        tokens = prompt_keys = longest = 0
+        logprobs = top_logprobs = False
+        for job, start, stop, _ in pieces:  # in one pass, since the GPU may be waiting
+            tokens += stop - start
+            prompt_keys += (stop - start - 1) * stop
+            if stop > longest:
+                longest = stop
+            if job.params.top_logprobs:
+                logprobs = top_logprobs = True
+            elif job.params.logprobs:
+                logprobs = True
+        pages = NARROWEST_TABLE
+        while pages * PAGE_SIZE < longest:
             pages *= 4
-        prompt_keys = sum((piece.size - 1) * piece.stop for piece in pieces)
         graphed = self.runs_ahead and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS
-        logprobs = any(piece.job.params.wants_logprobs for piece in pieces)
-        top_logprobs = logprobs and any(piece.job.params.top_logprobs for piece in pieces)
         return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs, top_logprobs)
 
     def _send(self, inputs: Packed) -> None:
@@ -173,7 +183,7 @@ def _faults() -> Iterator[None]:
         raise
 
 
-def _first(likeliest: torch.Tensor | None, row: int, count: int) -> dict[int, float] | None:
-    if likeliest is None or count == 0:
+def _first(likeliest: torch.Tensor, row: int, count: int) -> dict[int, float] | None:
+    if count == 0:
         return None
     return dict(zip(*(part[row, :count].tolist() for part in _split(likeliest)), strict=True))

@@ -44,7 +44,8 @@ class Scheduler:
             pieces.append(Piece(job, job.computed, job.computed + size, samples))
             job.computed += size
             job.awaited += samples
-            self._publish(job)
+            if job.computed // PAGE_SIZE > job.published:
+                self._publish(job)
         return pieces
 
     def sweep(self) -> None:

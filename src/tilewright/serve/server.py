@@ -21,7 +21,7 @@ from tilewright.serve.stepper import Stepper
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or they would send into a closing connection
 LAST_WRITES_SECONDS = 2  # after the drain, for clients that are slow to read
 POLL_SECONDS = 0.05
-SWITCH_SECONDS = 0.0005  # the longest that the stepper waits for the GIL; Python's default is longer than a step
+SWITCH_SECONDS = 0.0001  # the longest that the stepper waits for the GIL; Python's default is longer than a step
 
 
 class Server(uvicorn.Server):

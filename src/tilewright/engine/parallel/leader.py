@@ -73,7 +73,7 @@ class Leader:
 
     def launch(self, pieces: list[Piece]) -> Results:
         inputs = self.runner.pack(pieces)  # here, since after Ctrl-C the jobs change under the other thread
-        step = messages.from_step(inputs, sum(piece.size for piece in pieces))
+        step = messages.from_step(inputs)
         sampled = self._call(functools.partial(self._step, step))
         return functools.partial(self._call, functools.partial(sampled.draws, inputs.rows))
 

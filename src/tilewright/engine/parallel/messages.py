@@ -46,9 +46,9 @@ class Relayed(NamedTuple):
         return self.layout.read_from(buffer)
 
 
-def from_step(inputs: Inputs, tokens: int) -> Message:
+def from_step(inputs: Inputs) -> Message:
     data = bytearray(inputs.words().numpy().data)
-    return {"shape": inputs.shape, "layout": inputs.layout(), "tokens": tokens, "data": data}
+    return {"shape": inputs.shape, "layout": inputs.layout(), "tokens": inputs.tokens, "data": data}
 
 
 def to_step(message: Message) -> tuple[Relayed, int]:
