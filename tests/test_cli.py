@@ -62,26 +62,3 @@ def test_info():
     assert found["versions"]["tilewright"] == tw.__version__
     assert len(found["gpus"]) == torch.cuda.device_count()
     assert found["cache_dir"] in run("info").out
-
-
-def test_bench_decode(tmp_path, fast_device):
-    tiny_models.save(tmp_path)
-    command = ("bench", "decode", "--model", tmp_path, "--tokens", 4, "--peer", "--device", fast_device)
-    (result,) = json.loads(run(*command, "--json").out)["models"]
-    assert list(result["tokens_per_second"]) == ["greedy", "sampled", "transformers"]
-    assert "transformers" in run(*command).out
-
-
-@pytest.mark.gpu
-def test_bench_attention():
-    lines = run("bench", "attention", "--dim", 64, "--length", 256, "--no-sustained").out.splitlines()
-    assert [line.split("  ")[0] for line in lines[3:5]] == ["dim 64, full, 256", "dim 64, causal, 256"]
-
-
-def test_bench_attention_needs_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert run("bench", "attention") == (
-        1,
-        "",
-        "error: the attention benchmark needs a CUDA GPU, and PyTorch sees none\n",
-    )

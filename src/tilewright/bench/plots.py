@@ -1,5 +1,6 @@
 """Draws tables as bars, with the roofline as a mark on each row."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tilewright.bench.table import MICROSECONDS, Table, number
+from tilewright.bench.table import Table, number
 
 OUR_COLOURS, PEER_COLOURS = ("#0b66c3", "#8dbbea"), ("#7a7a7a", "#c4c4c4")
 INCHES_PER_BAR, INCHES_AROUND, WIDTH, DPI = 0.13, 1.3, 8, 110
-HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1"}  # tables, and which of their rows
+HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1$"}  # tables, and which of their rows
 WIDE_RANGE = 8  # of lengths that one axis can show
 FASTEST = "fastest"
 SNUG = {"borderaxespad": 0, "columnspacing": 0.8, "handlelength": 1, "handletextpad": 0.4}  # a legend in one line
@@ -26,7 +27,7 @@ def draw(tables: Sequence[Table], device: str, folder: Path) -> None:
     panels = [
         replace(table, rows=rows)
         for table in tables
-        if table.name in HEADLINE and (rows := [row for row in table.rows if HEADLINE[table.name] in row.case])
+        if table.name in HEADLINE and (rows := [row for row in table.rows if re.search(HEADLINE[table.name], row.case)])
     ]
     if panels:
         figure = Figure((WIDTH * 0.6 * len(panels), max(map(_height, panels)) + 0.3), layout="constrained")
@@ -43,7 +44,7 @@ def _height(table: Table) -> float:
 def _scale(table: Table) -> tuple[str | None, list[float]]:
     """What each row's bars are shares of, unless all rows can be drawn in the table's unit with longer as faster."""
     limits = [table.speed(row.limit) for row in table.rows if row.limit]
-    if len(limits) < len(table.rows) or (table.unit != MICROSECONDS and max(limits) <= WIDE_RANGE * min(limits)):
+    if len(limits) < len(table.rows) or (not table.is_time and max(limits) <= WIDE_RANGE * min(limits)):
         return None, []
     fastest = [max(map(table.speed, row.values.values())) for row in table.rows]
     is_visible = all(WIDE_RANGE * speed >= limit for speed, limit in zip(fastest, limits, strict=True))
@@ -75,7 +76,8 @@ def _bars(axes: Any, table: Table, title: str) -> None:
         axes.vlines(list(marks.values()), *ends, "#c23b22", label="roofline")
     axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows], fontsize=8, parse_math=False)
     axes.set_ylim(len(table.rows) - 0.5, -0.5)
-    axes.set_xlabel(f"% of the speed of the {scale}; labels in {table.unit}" if scale else table.unit)
+    unit = f"{table.unit}; shorter is better" if table.is_time else table.unit
+    axes.set_xlabel(f"% of the {scale}'s speed; labels in {table.unit}" if scale else unit)
     axes.set_title(title, fontsize=10, pad=22, parse_math=False)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=8, frameon=False, **SNUG)
     axes.margins(x=0.06)

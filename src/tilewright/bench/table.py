@@ -30,8 +30,12 @@ class Table:
         found = dict.fromkeys(name for row in self.rows for name in row.values)
         return sorted(found, key=lambda name: name not in self.ours)
 
+    @property
+    def is_time(self) -> bool:
+        return self.unit in (MICROSECONDS, "ms")
+
     def speed(self, value: float) -> float:
-        return 1 / value if self.unit in (MICROSECONDS, "ms") else value
+        return 1 / value if self.is_time else value
 
     def ratio(self, row: Row) -> float | None:
         """Our speed over the fastest peer's."""
