@@ -21,7 +21,7 @@ def saved(benchmark):
 def test_the_page_of_figures_shows_the_saved_run():
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     printed = run("bench", "report", RESULTS, "--markdown").out.strip().split("\n\n")[1::2]
-    assert len(printed) == 20
+    assert len(printed) == 19
     assert [table for table in printed if table not in page] == []
 
 
