@@ -17,7 +17,7 @@ EXTRAS = {"plots": ["matplotlib"], "serve": ["fastapi", "uvicorn", "prometheus_c
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(terminal.visible(text), file=sys.stderr, flush=True)
 
 
 def require_extra(*extras: str) -> None:
@@ -32,5 +32,5 @@ def print_json(content: object) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     if title:
-        print(title)
+        print(terminal.visible(title))
     print(terminal.table(columns, rows, shutil.get_terminal_size().columns if sys.stdout.isatty() else PIPE_WIDTH))

@@ -1,4 +1,4 @@
-"""Tables and progress bars. rich is imported on use, to keep `--help` instant."""
+"""Text, tables and progress bars for a terminal. rich is imported on use, to keep `--help` instant."""
 
 import io
 import sys
@@ -7,6 +7,15 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 BAR_WIDTH = 20
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def visible(text: str) -> str:
+    r"""Spells out control characters (ESC as `\x1b`), which a terminal would obey. Newlines and tabs stay.
+
+    It works character by character, so a stream can pass through it in pieces.
+    """
+    return text.translate(_ESCAPES)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], width: int = 1000) -> str:
@@ -14,11 +23,11 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], width: int =
     from rich.console import Console
     from rich.table import Table
 
-    layout = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(columns))
+    layout = Table(*map(visible, columns), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(columns))
     for column in layout.columns:
         column.overflow = "fold"
     for row in rows:
-        layout.add_row(*map(str, row))
+        layout.add_row(*(visible(str(cell)) for cell in row))
     text = io.StringIO()
     # Cells may hold users' text, which is not markup.
     Console(file=text, markup=False, highlight=False, emoji=False, color_system=None, width=width).print(layout)
@@ -33,8 +42,9 @@ def bar(used: float, limit: float) -> str:
 def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
     """A bar on standard error, if that is a terminal."""
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import track
 
     # No refresh thread: it would take turns with the launches being timed.
-    hidden = not sys.stderr.isatty()
-    return track(items, doing, total, console=Console(stderr=True), transient=True, auto_refresh=False, disable=hidden)
+    label, hidden = escape(visible(doing)), not sys.stderr.isatty()
+    return track(items, label, total, console=Console(stderr=True), transient=True, auto_refresh=False, disable=hidden)
