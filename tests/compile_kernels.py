@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import kernel_cases
 import tilewright
+from kernel_names import kernels_in
 from tilewright.hardware.gpus import GPUS, REGISTERS_PER_SM
 from tilewright.ops.attention.dispatch import attention
 from tilewright.ops.attention.hopper_backward import launcher as hopper_backward
@@ -25,10 +26,6 @@ from tilewright.runtime.registration import Operator
 from tilewright.runtime.triton_kernel import _CachedJitFunction
 
 CARDS = {name: GPUS[name] for name in ("a100", "rtx3090", "rtx4090", "h100", "b200", "rtx5090")}
-ENTRY_POINTS = {
-    "*.py": r"(?ms)^@triton_kernel\b.*?^def (\w+)",
-    "*.cu": r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(",
-}
 HOPPER_ONLY = {"hopper_attention", "hopper_attention_backward", "prepare", "unshuffle"}
 NEED_TMA = {"tma_move", "tma_broadcast", "tma_transpose", "tma_gather", "deformable_staged"}
 READ_AHEAD = {"gemv", "rotate_and_cache"}  # of the wait: weights, tables and positions, which no running kernel writes
@@ -125,15 +122,6 @@ class Card:
         largest = max(self.builds, key=lambda build: build.shared_bytes)
         room = f"{largest.shared_bytes:,} of {self.gpu.sm.shared_bytes_per_block:,} bytes ({largest.name})"
         return f"{self.gpu.target}: {count('Triton')}, {count('CUDA')}; most shared memory {room}"
-
-
-def kernels_in(folder):
-    return {
-        name
-        for files, pattern in ENTRY_POINTS.items()
-        for path in folder.rglob(files)
-        for name in re.findall(pattern, path.read_text(encoding="utf-8"))
-    }
 
 
 def main():

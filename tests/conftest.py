@@ -1,6 +1,7 @@
 import os
 from collections import Counter
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,17 @@ from hypothesis import HealthCheck, settings
 import tilewright
 
 HAS_GPU = torch.cuda.is_available()
+SERVER_NEEDS = ("fastapi", "httptools", "openai", "prometheus_client", "pydantic", "uvicorn")
+SERVER_LACKS = [module for module in SERVER_NEEDS if find_spec(module) is None]
+collect_ignore = ["serve"] if SERVER_LACKS else []
 
 if not HAS_GPU:
     # Triton reads this as kernels are defined. Each test then sets it as it needs, to pick kernel or reference.
     os.environ["TRITON_INTERPRET"] = "1"
     package = Path(tilewright.__file__).parent
-    for path in package.glob("ops/**/*kernel.py"):
-        import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
-
+    for path in sorted(package.glob("ops/**/*.py")):
+        if "\n@triton" in path.read_text(encoding="utf-8"):
+            import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
     del os.environ["TRITON_INTERPRET"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -36,7 +40,9 @@ def pytest_addoption(parser):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """How many random cases ran. The counts travel in the reports, since the tests may run in other processes."""
+    if SERVER_LACKS:
+        terminalreporter.line(f"SKIPPED tests/serve: needs {', '.join(SERVER_LACKS)}")
+    # The counts of random cases travel in the reports, since the tests may run in other processes.
     ran = {"passed": Counter(), "failed": Counter()}
     for outcome, counts in ran.items():
         for report in terminalreporter.stats.get(outcome, ()):

@@ -131,7 +131,7 @@ def main(arguments=None):
         compile_everything(options.timeout)
     except multiprocessing.TimeoutError:
         sys.exit(f"the kernels had not compiled after {options.timeout} s")
-    if problems := sanitize(options, launches.kernels_in_source()):
+    if problems := sanitize(options, launches.KERNELS):
         sys.exit("\n".join(problems))
 
 

@@ -8,7 +8,7 @@ import pytest
 import sanitize
 from sanitizer import launches
 
-KERNELS = launches.kernels_in_source()
+KERNELS = launches.KERNELS
 ALL_RAN = f"echo '{launches.REPORT}{json.dumps(dict.fromkeys(KERNELS, 1))}'"
 CLEAN = "echo '========= ERROR SUMMARY: 0 errors'"
 FAULTY = "echo '========= ERROR SUMMARY: 1 error'"

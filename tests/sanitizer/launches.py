@@ -1,7 +1,6 @@
-"""Which kernels there are, and which a workload launches. As a program, it runs the workloads that it is given."""
+"""Which kernels a workload launches. As a program, it runs the workloads that it is given."""
 
 import json
-import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,26 +9,14 @@ from unittest import mock
 import torch
 
 import tilewright
+from kernel_names import kernels_in
 from sanitizer.workloads import WORKLOADS, past_the_end
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.triton_kernel import TritonKernel
 
 CONTROL = past_the_end.__name__
 REPORT = "launched "
-_DEFINITIONS = {
-    "*.py": r"^@triton_kernel\(.*?^def (\w+)",
-    "*.cu": r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)",
-}
-
-
-def kernels_in_source():
-    package = Path(tilewright.__file__).parent
-    return {
-        name
-        for files, definition in _DEFINITIONS.items()
-        for path in package.rglob(files)
-        for name in re.findall(definition, path.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    }
+KERNELS = kernels_in(Path(tilewright.__file__).parent)
 
 
 def launched_by(workload):
