@@ -1,21 +1,26 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub. None of its code is ever run."""
 
+import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", "generation_config.json", WEIGHTS_INDEX, "tokenizer*", "chat_template.*"]
-_SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = [CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
+_SMALL_FILES += ["vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*.jinja"]
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 class Checkpoint:
@@ -28,7 +33,8 @@ class Checkpoint:
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.exists() and isinstance(model, str) and _is_hub_name(model)
         if self._on_hub:
-            self.folder = self._fetch(snapshot_download, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar)
+            with _hub_errors(self.name, f"{self.name} is not a folder, and"):
+                self.folder = _fetch_small_files(self.name)
         elif not self.folder.exists():
             raise FileNotFoundError(f"the model folder {self.name} does not exist")
         elif not self.folder.is_dir():
@@ -52,42 +58,69 @@ class Checkpoint:
             raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
         return content
 
-    def weight_files(self) -> list[Path]:
-        names = [WEIGHTS]
-        if self.has(WEIGHTS_INDEX) and not self.has(WEIGHTS):
-            weight_map = self.read_json(WEIGHTS_INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise ValueError(f"{self.path(WEIGHTS_INDEX)} has no weight_map")
-            names = sorted(set(map(str, weight_map.values())))
-        if self._on_hub:
-            for name in names:
-                self._fetch(hf_hub_download, filename=name, revision=self.folder.name)  # the folder is named by commit
-        if not self.has(names[0]) and any(self.folder.glob("pytorch_model*.bin")):
-            raise FileNotFoundError(f"{names[0]} is missing from {self.name}; its pickled .bin weights are not read")
-        return [self.path(name) for name in names]
+    @functools.cached_property
+    def config(self) -> Any:
+        """transformers' view of config.json, which is the same whether version 4 or 5 saved it. It takes seconds."""
+        saved = self.read_json(CONFIG)
+        from transformers import AutoConfig
 
-    def _fetch(self, download: Callable[..., Any], **options: Any) -> Path:
         try:
-            return Path(download(self.name, **options))
-        except Exception as error:  # the hub's errors and its HTTP library's share no other base
-            reason = str(error).strip().partition("\n")[0]
-            what = (
-                f"{options['filename']} of {self.name}"
-                if "filename" in options
-                else f"{self.name} is not a folder, and"
-            )
-            raise FileNotFoundError(f"{what} could not be fetched from the Hugging Face Hub: {reason}") from error
+            config = AutoConfig.for_model(**saved)
+            config.standardize_rope_params()  # again, as a model does: it moves more in once all the keys are set
+        except Exception as error:  # transformers' validation raises many types, some of them its own
+            raise ValueError(f"{self.path(CONFIG)} is not a valid config: {error}") from error
+        config.name_or_path = self.name  # by which transformers mends some models' tokenizers
+        return config
 
+    def stop_tokens(self) -> set[int]:
+        """As the files have them. A config class has a default, which in another vocabulary is an ordinary token."""
+        tokens: set[int] = set()
+        for name in filter(self.has, (GENERATION_CONFIG, CONFIG)):
+            saved = self.read_json(name).get("eos_token_id")
+            ids = saved if isinstance(saved, list) else [saved]
+            if any(token is not None and type(token) is not int for token in ids):
+                raise ValueError(
+                    f"{name} of {self.name} has eos_token_id {saved!r}; it must be an integer or a list of them"
+                )
+            tokens.update(token for token in ids if token is not None)
+        return tokens
 
-class _NoProgressBar(tqdm):
-    """For the small files, whose bar would show on every run, download or not."""
+    def weight_files(self) -> list[Path]:
+        return [self._fetched(name) for name in self._weight_names()]
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+    def weights_dtype(self) -> torch.dtype | None:
+        """That of the first floats in the first file, which transformers takes when the config names none."""
+        with open_weights(self._fetched(self._weight_names()[0])) as file:
+            dtypes = (_DTYPES.get(file.get_slice(name).get_dtype()) for name in sorted(file.keys()))
+            return next(filter(None, dtypes), None)
 
+    def _weight_names(self) -> list[str]:
+        """As transformers chooses: the file that the config names, or else the single file, or else the index's."""
+        named = self.read_json(CONFIG).get("transformers_weights")
+        errors = []
+        for name in [str(named)] if named else [WEIGHTS, WEIGHTS_INDEX]:
+            try:
+                self._fetched(name)
+            except FileNotFoundError as error:
+                if not isinstance(error.__cause__, EntryNotFoundError | None):  # it may exist, but cannot be had
+                    raise
+                errors.append(error)
+                continue
+            if not name.endswith(".index.json"):
+                return [name]
+            weight_map = self.read_json(name).get("weight_map")
+            if not weight_map or not isinstance(weight_map, dict):
+                raise ValueError(f"{self.path(name)} has no weight_map")
+            return sorted(set(map(str, weight_map.values())))
+        if any(self.folder.glob("pytorch_model*.bin")):
+            raise FileNotFoundError(f"{errors[0]}; its pickled .bin weights are not read")
+        raise errors[0]
 
-def _is_hub_name(model: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) is not None
+    def _fetched(self, name: str) -> Path:
+        if self._on_hub:
+            with _hub_errors(self.name, f"{name} of {self.name}"):
+                hf_hub_download(self.name, name, revision=self.folder.name)  # the folder is named by its commit
+        return self.path(name)
 
 
 @contextmanager
@@ -97,3 +130,40 @@ def open_weights(path: Path) -> Iterator[Any]:
             yield file
     except SafetensorError as error:
         raise ValueError(f"the weights file {path} is damaged or incomplete ({error}); fetch it again") from None
+
+
+def _is_hub_name(model: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) is not None
+
+
+def _fetch_small_files(name: str) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar))
+    except EntryNotFoundError as error:
+        # Offline, the cache may hold only the files that transformers needed. Those are enough.
+        cached = getattr(error, "snapshot_path", None)
+        if cached is None or not Path(cached, CONFIG).is_file():
+            raise
+        return Path(cached)
+
+
+@contextmanager
+def _hub_errors(name: str, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's errors and its HTTP library's share no other base
+        causes = error, error.__cause__  # a refusal may come wrapped in "not in the cache"
+        if any(isinstance(cause, GatedRepoError) for cause in causes):
+            reason = f"the model is gated; ask for access at https://huggingface.co/{name}, then {_LOG_IN}"
+        elif any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+            reason = f"there is no such model, or it is private; check the spelling, or {_LOG_IN}"
+        else:
+            reason = " ".join(str(error).split())
+        raise FileNotFoundError(f"{subject} could not be fetched from the Hugging Face Hub: {reason}") from error
+
+
+class _NoProgressBar(tqdm):
+    """For the small files, whose bar would show on every run, download or not."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
