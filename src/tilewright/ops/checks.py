@@ -1,13 +1,18 @@
-"""Checks that the ops share. Each error names the argument, what it is and what is allowed."""
+"""Checks and casts of arguments. Each error names the argument, what it is and what is allowed."""
 
-import math
 import numbers
+import sys
+from typing import Any
 
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+NUMBERS = (*FLOATS, torch.float64, torch.uint8, torch.int8, torch.int16, *INDICES)
 INTEGERS = (int, numbers.Integral)  # NumPy's too
+_LARGEST_FLOAT = sys.float_info.max
+
+any_autocast = torch._C._is_any_autocast_enabled  # far cheaper than asking about a tensor's device, so ask it first
 
 
 def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
@@ -49,16 +54,55 @@ def require_same_shape(name: str, value: torch.Tensor, leader_name: str, leader:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it must be {tuple(leader.shape)}, as {leader_name}'s")
 
 
-def require_number(name: str, value: float, minimum: float = -math.inf) -> None:
-    if not isinstance(value, numbers.Real):
+def require_number(name: str, value: Any, lowest: float | None = None, highest: float | None = None) -> float:
+    """A finite number within the bounds, which are inclusive. Returns it as a plain float."""
+    if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not -math.inf < value < math.inf or value < minimum:
-        bound = "" if minimum == -math.inf else f" and at least {minimum}"
-        raise ValueError(f"{name} is {value}; it must be finite{bound}")
+    _require_range(name, value, lowest, highest)
+    if not -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT:
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
+
+
+def require_integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:
+    """An integer within the bounds, which are inclusive. Returns it as a plain int, unless it is symbolic."""
+    if not isinstance(value, (*INTEGERS, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    _require_range(name, value, lowest, highest)
+    plain: Any = value if type(value) is int or isinstance(value, torch.SymInt) else int(value)
+    return plain
+
+
+def _require_range(name: str, value: Any, lowest: float | None, highest: float | None) -> None:
+    if (lowest is None or lowest <= value) and (highest is None or value <= highest):
+        return
+    if lowest is None or highest is None:
+        allowed = f"at most {highest}" if lowest is None else f"at least {lowest}"
+    else:
+        allowed = f"from {lowest} to {highest}"
+    raise ValueError(f"{name} is {value}; it must be {allowed}")
 
 
 def require_within(name: str, indices: list[int], highest: int, meaning: str) -> None:
-    """For the references. Kernels cannot report a bad index without stalling the host, so they contain it instead."""
+    """For the references. A kernel reports a bad index through a `Fault`, so that the host need not wait."""
     for index in indices:
         if not 0 <= index <= highest:
             raise ValueError(f"{name} holds {index}; it must be from 0 to {highest} ({meaning})")
+
+
+def with_axis(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, int]:
+    """`x`, and `dim` counted from the front. As in torch, a scalar counts as a row of one."""
+    x = x if x.dim() else x.unsqueeze(0)
+    return x, require_integer("dim", dim, -x.dim(), x.dim() - 1) % x.dim()
+
+
+def autocasts(operand: object) -> bool:
+    """Whether an op may cast an operand whose dtype it would otherwise refuse. It never changes the op's own dtype."""
+    if not isinstance(operand, torch.Tensor) or operand.dtype not in FLOATS:
+        return False
+    return not operand.is_meta and torch.is_autocast_enabled(operand.device.type)
+
+
+def cast_like(operand: Any, leader: torch.Tensor) -> Any:
+    """Under autocast. Whatever cannot be cast is returned as it is, for the op's checks to name."""
+    return operand.to(leader.dtype) if autocasts(operand) else operand

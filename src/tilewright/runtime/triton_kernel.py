@@ -1,25 +1,40 @@
 """Triton kernels, cached with the CUDA ones and launched on their tensors' device."""
 
+import ctypes
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from cuda.bindings import driver
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.cache import FileCacheManager
 
+from tilewright.hardware.gpus import WARP_SIZE
 from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of, start_triton
+from tilewright.runtime.launch import Launch
+from tilewright.runtime.prepared import PreparedLaunch
 from tilewright.runtime.tuning import spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _cache_entry: ContextVar[Path | None] = ContextVar("cache_entry", default=None)
+_SCALARS: dict[str, Any] = {
+    "i1": ctypes.c_bool,
+    "u1": ctypes.c_bool,
+    "i32": ctypes.c_int32,
+    "u32": ctypes.c_uint32,
+    "i64": ctypes.c_int64,
+    "u64": ctypes.c_uint64,
+    "fp32": ctypes.c_float,
+    "fp64": ctypes.c_double,
+}
 
 
 class _EntryManager(FileCacheManager):
@@ -68,18 +83,98 @@ class TritonKernel:
         jit = triton.jit if INTERPRETED else _CachedJitFunction
         self.function = jit(function, do_not_specialize=lengths)
 
-    def launch(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> Any:
+        """Returns the compiled kernel, if one ran."""
         if 0 in grid:
-            return
+            return None
         overlap = gpu_of(device).capability >= (9, 0)
         start_triton(device)
-        constants["enable_fp_fusion"] = True  # the default, which Triton 3.9 warns is about to change
+        keywords["enable_fp_fusion"] = True  # the default, which Triton 3.9 warns is about to change
         with torch.cuda.device(device if device.type == "cuda" else -1):
             compiled = self.function.run(
-                *arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False
+                *arguments, **keywords, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False
             )
         if compiled is not None:  # the interpreter compiles nothing
             spills.report(4 * compiled.n_spills)
+        return compiled
+
+    def prepare(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> PreparedLaunch:
+        """Takes what `launch` does, but neither launches nor keeps the tensors.
+
+        Call the result with a tensor for each of them, of the same dtype, strides and alignment. They go in the order
+        of the kernel's parameters, also where they were inside a `View`, `Rows` or other tuple.
+        """
+        names = self.function.arg_names
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        blanks = {name: _blanked(given.pop(name)) for name in names if name in given}
+
+        def launch_in_full(*tensors: torch.Tensor) -> Launch | None:
+            remaining = iter(tensors)
+            bound = {name: _filled(value, remaining) for name, value in blanks.items()}
+            if next(remaining, None) is not None:
+                raise TypeError(f"{self.function.__name__} was prepared for fewer tensors than {len(tensors)}")
+            compiled = self.launch(device, grid, **bound, **given)
+            return None if compiled is None else _repeat(compiled, device, grid, bound)
+
+        return PreparedLaunch(launch_in_full)
+
+
+class _Blank:
+    """Where a prepared launch has a tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype = tensor.dtype
+
+
+def _blanked(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_blanked, value))
+    return _Blank(value) if isinstance(value, torch.Tensor) else value
+
+
+def _filled(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_filled(part, tensors) for part in value])
+    if not isinstance(value, _Blank):
+        return value
+    tensor = next(tensors, None)
+    if tensor is None or tensor.dtype != value.dtype:
+        raise TypeError(f"a launch was prepared for a tensor of {value.dtype} that it was not given in that place")
+    return tensor
+
+
+class _Loaded(NamedTuple):
+    """What `Launch` reads of a kernel. Triton keeps the module loaded for as long as `compiled` lives."""
+
+    name: str
+    device: int
+    shared_bytes: int
+    function: Any
+    compiled: Any
+
+
+def _repeat(compiled: Any, device: torch.device, grid: tuple[int, ...], bound: dict[str, Any]) -> Launch | None:
+    """The launch that Triton has just made, for the driver alone."""
+    needs = compiled.metadata
+    if needs.global_scratch_size or needs.profile_scratch_size or needs.instrumentation_mode:
+        return None  # Triton's launcher has more to do, as under its profiler
+    loaded: Any = _Loaded(compiled.name, device.index, needs.shared, driver.CUfunction(compiled.function), compiled)
+    threads = needs.num_warps * WARP_SIZE
+    return Launch(loaded, (*grid, 1, 1)[:3], threads, parameters(compiled, bound), overlap=needs.launch_pdl)
+
+
+def parameters(compiled: Any, bound: dict[str, Any]) -> list[Any]:
+    """As the binary takes them: tuples flattened, constants left out, then two addresses of unused scratch memory."""
+
+    def flattened(kind: Any, value: Any) -> Iterator[Any]:
+        if isinstance(kind, tuple):
+            for part in zip(kind, value, strict=True):
+                yield from flattened(*part)
+        elif kind != "constexpr":
+            yield ctypes.c_void_p(value.data_ptr()) if kind.startswith("*") else _SCALARS[kind](value)
+
+    kinds = compiled.src.signature
+    return [*flattened(tuple(kinds.values()), map(bound.get, kinds)), ctypes.c_uint64(), ctypes.c_uint64()]
 
 
 def triton_kernel(*, lengths: Sequence[str] = ()) -> Callable[[Callable[..., None]], TritonKernel]:

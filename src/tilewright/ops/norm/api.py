@@ -24,7 +24,7 @@ def rms_norm(
     checks.require_axes("x", x, "width")
     checks.require_beside("weight", weight, "x", x, checks.FLOATS)
     checks.require_shape("weight", weight, width=x.shape[-1])
-    checks.require_number("eps", eps, minimum=0)
+    checks.require_number("eps", eps, 0)
     if residual is None:
         return RMS_NORM(x, weight, float(eps), None)[0]
     if mixed_precision.any_autocast():

@@ -56,7 +56,7 @@ def _setting(
         ), 0.0
     if not isinstance(value, checks.INTEGERS if whole else numbers.Real):
         raise TypeError(f"{name} must be {'an int' if whole else 'a number'} or a tensor, not {type(value).__name__}")
-    checks.require_number(name, value, minimum=0)
+    checks.require_number(name, value, 0)
     if value > highest:
         raise ValueError(f"{name} is {value}; it must be from 0 to {highest}")
     return None, float(value)

@@ -1,0 +1,117 @@
+"""Prepares a call once, so that a repeat of it only allocates its results and hands the kernels their addresses.
+
+`Prepared` keeps a launcher for each layout of an op's arguments. The launcher holds a `PreparedLaunch` for each kernel.
+"""
+
+import ctypes
+import functools
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tilewright.runtime.reservation import reserved_sms
+from tilewright.runtime.tuning.tunable import Blocking, Config, RowTunable, Tunable
+
+if TYPE_CHECKING:
+    from tilewright.runtime.launch import Launch
+
+Launcher = Callable[..., Any]  # takes the op's arguments; it must keep none of their tensors alive
+MOST_LAUNCHERS = 1024  # of one op
+ALIGNMENT = 16  # bytes; kernels are compiled for whether an address is a multiple of it
+
+
+def checked_when_prepared(x: object) -> bool:
+    """Whether a call that starts with `x` goes to a `Prepared`, so that the public function can leave it the checks."""
+    return not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and x.is_cuda
+
+
+class Prepared:
+    """Calls `prepare(*arguments)` for a launcher, unless an earlier call differed only in its tensors' addresses."""
+
+    def __init__(self, prepare: Callable[..., Launcher]) -> None:
+        self._prepare = prepare
+        self._launchers: dict[tuple[object, ...], Launcher] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        layout: list[object] = [reserved_sms()]
+        for value in arguments:
+            if isinstance(value, Tensor):
+                layout.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT))
+            else:
+                layout.append(tuple(value) if type(value) is list else value)
+        key, launchers = tuple(layout), self._launchers
+        try:
+            launcher = launchers.get(key)
+        except TypeError:  # an argument of a wrong type, which `prepare` will name
+            launcher = None
+        if launcher is None:
+            launcher = self._prepare(*arguments)
+            if len(launchers) >= MOST_LAUNCHERS:
+                launchers.clear()
+            launchers[key] = launcher
+        return launcher(*arguments)
+
+    def forget(self) -> None:
+        self._launchers = {}  # a launcher that another thread is preparing goes into the old one
+
+
+class PreparedTunable(Tunable):
+    """Describes a call, which may check it, and chooses its config only when it prepares it."""
+
+    @abstractmethod
+    def prepare(self, call: Any, config: Config) -> Launcher: ...
+
+    def __call__(self, *arguments: Any) -> Any:  # type: ignore[override]
+        return self._prepared(*arguments)
+
+    def run(self, call: Any, config: Config) -> Any:
+        return self.prepare(call, config)(*call)
+
+    def forget(self) -> None:
+        super().forget()
+        self._prepared.forget()
+
+    @functools.cached_property
+    def _prepared(self) -> Prepared:
+        def prepare(*arguments: Any) -> Launcher:
+            call = self.describe(*arguments)
+            return self.prepare(call, self.choose(call))
+
+        return Prepared(prepare)
+
+
+class PreparedRowTunable(PreparedTunable, RowTunable):
+    """The function that it is given returns a launcher, where a `RowTunable`'s launches."""
+
+    def prepare(self, call: Any, config: Blocking) -> Launcher:
+        return RowTunable.run(self, call, config)
+
+
+class PreparedLaunch:
+    """One kernel's launch, of which only the addresses change. It takes the tensors, and skips any that are None.
+
+    The first call goes to `launch_in_full`, which returns a `Launch` that would repeat it, with a `c_void_p` for each
+    tensor. If it returns None, as under Triton's interpreter, the next call goes there too.
+    """
+
+    def __init__(self, launch_in_full: Callable[..., "Launch | None"]) -> None:
+        self._launch_in_full = launch_in_full
+        self._launch: Launch | None = None
+        self._addresses: list[ctypes.c_void_p] = []
+        self._lock = threading.Lock()  # the driver reads the addresses with the GIL released
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        with self._lock:
+            if self._launch is not None:
+                addresses = iter(self._addresses)
+                for tensor in tensors:
+                    if tensor is not None:
+                        next(addresses).value = tensor.data_ptr()
+                self._launch()
+            elif launch := self._launch_in_full(*(tensor for tensor in tensors if tensor is not None)):
+                self._addresses = [value for value in launch._arguments if isinstance(value, ctypes.c_void_p)]
+                self._launch = launch
