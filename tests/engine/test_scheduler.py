@@ -57,11 +57,14 @@ class Bookkeeper:
             sampled.append(next_token(self.cache[slot] for slot in slots))
         self.buffer[: len(sampled)] = torch.tensor(sampled, dtype=torch.int32)
         self.rows, self.computed = inputs.rows, self.computed + tokens
-        return lambda: [(job, sampled[row], 0.0) for job, row in inputs.rows.items()]
+        return lambda: [(job, sampled[row], 0.0, None) for job, row in inputs.rows.items()]
 
 
 def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True):
-    return Loop(Bookkeeper(pages, runs_ahead), Scheduler(pages, max_batch, chunk, prefix_caching))
+    return Loop(
+        Bookkeeper(pages, runs_ahead),
+        Scheduler(pages=pages, max_batch=max_batch, prefill_chunk=chunk, prefix_caching=prefix_caching),
+    )
 
 
 def make_jobs(count, longest, draw):
@@ -96,7 +99,7 @@ def test_any_arrivals_and_cancellations(pages, max_batch, chunk, prefix_caching,
         jobs.append(job)
         loop.submit(job)
         for _ in range(draw.randrange(4)):
-            loop._step()
+            loop._step(loop.model)
         if draw.random() < 0.2:
             loop.cancel([draw.choice(jobs)])
     finish(loop, jobs)
@@ -120,9 +123,9 @@ def test_a_shared_prefix_is_computed_once(prefix_caching, computed):
 
 
 def test_a_long_prompt_does_not_stall_those_decoding():
-    scheduler = Scheduler(20, max_batch=4, prefill_chunk=30, prefix_caching=True)
+    scheduler = Scheduler(pages=20, max_batch=4, prefill_chunk=30, prefix_caching=True)
     scheduler.jobs += [Job([1], tw.SamplingParams(), 0, 50), Job([2] * 70, tw.SamplingParams(), 0, 80)]
-    assert [[piece.size for piece in scheduler.plan()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
+    assert [[piece.size for piece in scheduler.schedule()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
 
 
 def refusing(loop, error, is_bad):

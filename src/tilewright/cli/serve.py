@@ -48,7 +48,11 @@ def serve(
         from tilewright.serve.warm_up import warm_up
 
         settings = Settings(
-            *(model, dtype, device, max_length, cache_tokens),
+            model,
+            dtype=dtype,
+            device=device,
+            max_length=max_length,
+            cache_tokens=cache_tokens,
             max_batch=max_batch,
             prefill_chunk=prefill_chunk,
             tensor_parallel=tensor_parallel,

@@ -1,27 +1,24 @@
 """A loaded model with its tokenizer and its loop: what `LLM` and the server both stand on."""
 
 import contextlib
-import numbers
 import operator
-import os
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
-from tilewright.engine.job import Job
 from tilewright.engine.loop import EngineError, Loop, Model
 from tilewright.engine.parallel import torchrun
 from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
 from tilewright.engine.plan import Plan
-from tilewright.engine.request import SamplingParams, require_range
+from tilewright.engine.request import Caller, Job, SamplingParams
 from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
+from tilewright.engine.settings import Settings as Settings  # TRANSITIONAL
 from tilewright.engine.tokenizer import Tokenizer
 from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
@@ -30,33 +27,6 @@ from tilewright.ops.sample.api import as_int64
 from tilewright.runtime import graph
 
 Prompt = str | Sequence[int]
-LARGEST_BATCH = 4096
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`LLM`'s arguments."""
-
-    model: str | os.PathLike[str]
-    dtype: str | torch.dtype = "auto"
-    device: str | torch.device | None = None
-    max_length: int | None = None
-    cache_tokens: int | None = None
-    weights: Literal["checkpoint", "random"] = "checkpoint"
-    max_batch: int = 256
-    prefill_chunk: int = 4096
-    prefix_caching: bool = True
-    tensor_parallel: int = 1
-
-    def __post_init__(self) -> None:
-        if self.weights not in ("checkpoint", "random"):
-            raise ValueError(f"weights is {self.weights!r}; it must be 'checkpoint' or 'random'")
-        for name, tokens in (("max_length", self.max_length), ("cache_tokens", self.cache_tokens)):
-            if tokens is not None:
-                require_range(name, tokens, numbers.Integral, 2)
-        require_range("max_batch", self.max_batch, numbers.Integral, 1, LARGEST_BATCH)
-        require_range("prefill_chunk", self.prefill_chunk, numbers.Integral, 1)
-        require_range("tensor_parallel", self.tensor_parallel, numbers.Integral, 1)
 
 
 class Engine:
@@ -80,7 +50,7 @@ class Engine:
         """Why it can take no more steps, if so. The loop would hear of another rank's death only in its next."""
         return self.loop.failure or (self._leader.team.failure if self._leader else None)
 
-    def job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+    def job(self, prompt: Prompt, params: SamplingParams | None, caller: Caller | None = None) -> Job:
         """Checked, and not yet submitted."""
         if params is not None and not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
@@ -88,7 +58,9 @@ class Engine:
         draws = params.seed is None and params.temperature > 0
         seed = int(torch.randint(2**62, ())) if draws else as_int64(int(params.seed or 0))
         limit = min(len(tokens) + int(params.max_tokens), self.max_length)
-        return Job(tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens)
+        return Job(
+            tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens, caller or Caller()
+        )
 
     def give_up_on_other_ranks(self) -> None:
         """From another thread, ends a step that is waiting for them."""
@@ -119,7 +91,15 @@ class Engine:
             else:
                 model, sizes = leader, leader.load(plan, checkpoint, self.device)
         self.max_length, self.cache_tokens = sizes.max_length, sizes.pages * PAGE_SIZE
-        self.loop = Loop(model, Scheduler(sizes.pages, self.max_batch, sizes.prefill_chunk, settings.prefix_caching))
+        self.loop = Loop(
+            model,
+            Scheduler(
+                pages=sizes.pages,
+                max_batch=self.max_batch,
+                prefill_chunk=sizes.prefill_chunk,
+                prefix_caching=settings.prefix_caching,
+            ),
+        )
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)

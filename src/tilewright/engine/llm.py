@@ -38,8 +38,20 @@ class LLM:
         prefix_caching: bool = True,
         tensor_parallel: int = 1,
     ) -> None:
-        loading = model, dtype, device, max_length, cache_tokens, weights
-        self._engine = engine = Engine(Settings(*loading, max_batch, prefill_chunk, prefix_caching, tensor_parallel))
+        self._engine = engine = Engine(
+            Settings(
+                model,
+                dtype=dtype,
+                device=device,
+                max_length=max_length,
+                cache_tokens=cache_tokens,
+                weights=weights,
+                max_batch=max_batch,
+                prefill_chunk=prefill_chunk,
+                prefix_caching=prefix_caching,
+                tensor_parallel=tensor_parallel,
+            )
+        )
         self._loop, self._tokenizer = engine.loop, engine.tokenizer
         self.device, self.dtype = engine.device, engine.dtype
         self.max_length, self.cache_tokens = engine.max_length, engine.cache_tokens

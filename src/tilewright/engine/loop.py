@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from tilewright.engine.job import Draw, Job, Piece
+from tilewright.engine.request import Draw, Job, Piece
 from tilewright.engine.scheduler import Scheduler
 
 Results = Callable[[], Iterable[Draw]]  # waits for the step
 LONGEST_WAIT = 0.02  # seconds; a thread that was interrupted wakes nobody
+_OVERFLOW = "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
 
 
 class EngineError(RuntimeError):
@@ -60,6 +61,31 @@ class Loop:
         with self._lock:
             self.model = self._in_flight = None
 
+    def _step(self, model: Model) -> None:
+        """Launches a step before it commits the one before, so that the GPU never waits for the host."""
+        pieces = self.scheduler.schedule()
+        try:
+            results = model.launch(pieces) if pieces else None
+        except Exception as error:
+            return self._recover(error, pieces)
+        if model.runs_ahead:
+            results, self._in_flight = self._in_flight, results
+        if results is not None:
+            self._commit(results())
+
+    def _commit(self, draws: Iterable[Draw]) -> None:
+        commit = self.scheduler.commit
+        for job, token, score, likeliest in draws:
+            if not math.isfinite(score) and not job.is_over:
+                job.error = ValueError(_OVERFLOW)
+            if job.params.logprobs or likeliest is not None:  # before the token, which other threads watch for
+                job.logprobs[len(job.tokens)] = score
+            if likeliest is not None:
+                job.top_logprobs[len(job.tokens)] = likeliest
+            commit(job, (token,))
+
+    # Recovery
+
     def _guarded(self, work: Callable[[], None]) -> None:
         """Ctrl-C can stop the work between any two lines, which leaves the flag set."""
         if self._interrupted:
@@ -68,14 +94,12 @@ class Loop:
         work()
         self._interrupted = False
 
-    def _start_over(self) -> None:
-        self._in_flight = None
-        self.scheduler.start_over()
-
     def _step_or_fail(self) -> None:
         if self.failure is None:
+            if self.model is None:
+                raise ValueError("this LLM is closed")
             try:
-                return self._step()
+                return self._step(self.model)
             except EngineError as error:
                 self.failure = EngineError(*error.args)  # without its frames, which hold the model
         for job in self.scheduler.jobs[:]:
@@ -83,22 +107,17 @@ class Loop:
         self._start_over()
         self.scheduler.sweep()
 
-    def _step(self) -> None:
-        """Launches a step before it reads the tokens of the one before, so that the GPU never waits for the host."""
-        if self.model is None:
-            raise ValueError("this LLM is closed")
-        pieces = self.scheduler.plan()
-        try:
-            launched = self.model.launch(pieces) if pieces else None
-        except EngineError:
-            raise
-        except Exception as error:
-            if not (isinstance(error, MemoryError) and self.scheduler.halve_prefill(pieces)):
-                max(reversed(pieces), key=lambda piece: piece.size).job.error = _without_locals(error)
-            return self._start_over()
-        finished, self._in_flight = (self._in_flight, launched) if self.model.runs_ahead else (launched, None)
-        for draw in finished() if finished else ():
-            _accept(*draw)
+    def _recover(self, error: Exception, pieces: list[Piece]) -> None:
+        """A step that could not be launched is tried again in smaller chunks, or without its largest piece."""
+        if isinstance(error, EngineError):
+            raise error
+        if not (isinstance(error, MemoryError) and self.scheduler.halve_prefill(pieces)):
+            max(reversed(pieces), key=lambda piece: piece.size).job.error = _without_locals(error)
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._in_flight = None
+        self.scheduler.start_over()
 
 
 def _without_locals(error: Exception) -> Exception:
@@ -108,19 +127,3 @@ def _without_locals(error: Exception) -> Exception:
         traceback.clear_frames(link.__traceback__)
         link = link.__context__
     return error
-
-
-def _accept(job: Job, token: int, score: float, likeliest: dict[int, float] | None = None) -> None:
-    job.awaited -= 1
-    if job.is_over:
-        return
-    if not math.isfinite(score):
-        job.error = ValueError(
-            "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
-        )
-        return
-    if job.params.logprobs or likeliest is not None:
-        job.logprobs[len(job.tokens)] = score
-    if likeliest is not None:
-        job.top_logprobs[len(job.tokens)] = likeliest
-    job.tokens.append(token)

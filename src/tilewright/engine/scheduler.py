@@ -1,58 +1,85 @@
-"""Decides what each step computes: first come, first served, as far as the cache goes. It never touches a tensor."""
+"""Decides what each step computes, and takes in the tokens that it gives. It never touches a tensor."""
+
+from collections.abc import Sequence
 
 from tilewright.engine.block_pool import PAGE_SIZE, BlockPool, page_name, pages_for
-from tilewright.engine.job import Job, Piece
+from tilewright.engine.fairness import FairQueue
+from tilewright.engine.request import Job, Piece
 
 # Taking a prefix from the cache changes the kernels' shapes, and so their roundings. A short prompt that runs alone has
-# little to gain, and is read afresh, so that it repeats bit for bit.
+# little to gain, and is computed afresh, so that it repeats bit for bit.
 SHORT_PROMPT = 256
+# When nobody has been admitted for so many steps, callers take turns. The wait grows by a step for so many tokens of
+# the job that would give way, so that computing it again stays a small part of the work.
+PATIENCE, TOKENS_A_STEP = 32, 64
 
 
 class Scheduler:
-    """`jobs` is in order of arrival, and those that hold pages come first. Any thread may append to it."""
+    """`jobs` has the open jobs in order of arrival, and any thread may append to it. Those `running` hold pages."""
 
-    def __init__(self, pages: int, max_batch: int, prefill_chunk: int, prefix_caching: bool) -> None:
+    def __init__(self, *, pages: int, max_batch: int, prefill_chunk: int, prefix_caching: bool) -> None:
         self.jobs: list[Job] = []
         self.pool = BlockPool(pages)
-        self.steps = 0  # planned so far
+        self.steps = 0  # scheduled so far
         self._max_batch, self._prefill_chunk, self._prefix_caching = max_batch, prefill_chunk, prefix_caching
         self._budget = prefill_chunk
+        self.start_over()
 
-    def plan(self) -> list[Piece]:
-        """One token of each job that is decoding, and up to `prefill_chunk` of those that are behind."""
+    def schedule(self) -> list[Piece]:
+        """One token of each job that is decoding, and up to `prefill_chunk` tokens of those that are prefilling."""
         self.steps += 1
         self.sweep()
-        jobs, budget = self.jobs[: self._max_batch], self._budget
-        pieces: list[Piece] = []
-        preempted = False
-        for job in jobs:
-            length = job.length
-            if length >= job.limit:  # its last token is on its way
-                continue
-            if not job.pages and (preempted or job.awaited or budget == 0 or not self._admit(job)):
+        preempted = self._grow()
+        if len(self.running) < self._queued and not preempted:
+            self._admit_by_right()
+        pieces = []
+        for job in self.running:
+            length = len(job.tokens) + job.awaited
+            if job.computed + 1 == length < job.limit:  # at the limit, its last token is on its way
+                pieces.append(self._advance(job, length))
+
+        budget = self._budget
+        for _ in self._prefilling[:]:  # in turns from step to step
+            if budget > 0:
+                budget -= self._prefill(self._prefilling.pop(0), budget, pieces)
+        while budget > 0 and len(self.running) < min(self._queued, self._max_batch) and not preempted:
+            if not self._admit(job := next(self._queue.waiting())):
                 break
-            while 0 < len(job.pages) * PAGE_SIZE < length and not self._grow(job):
-                self._evict(next(last for last in reversed(jobs) if last.pages))
-                preempted = True
-            size = length - job.computed
-            if size > 1:
-                size = min(size, budget)
-                budget -= size
-            if not job.pages or size == 0:
-                break
-            samples = job.computed + size == length
-            pieces.append(Piece(job, job.computed, job.computed + size, samples))
-            job.computed += size
-            job.awaited += samples
-            if job.computed // PAGE_SIZE > job.published:
-                self._publish(job)
+            budget -= self._prefill(job, budget, pieces)
         return pieces
 
+    def commit(self, job: Job, tokens: Sequence[int]) -> None:
+        """Gives a job what a step sampled for it, as far as its end.
+
+        A later step may have been scheduled already, as if this one gave a single token. If not, that is rolled back.
+        """
+        if job.rolled_back:
+            job.rolled_back -= 1
+            return
+        job.awaited -= 1
+        for token in tokens:
+            if job.is_over:
+                break
+            job.tokens.append(token)
+        if len(tokens) != 1:
+            job.rolled_back, job.awaited = job.awaited, 0
+            job.computed = min(job.computed, len(job.tokens) - 1)
+            if job.pages and job.computed + 1 < len(job.tokens) and job not in self._prefilling:
+                self._prefilling.append(job)
+
     def sweep(self) -> None:
-        """A step in flight may still write to these pages, but it does so before any step that is given them next."""
-        for job in [job for job in self.jobs if job.is_over]:
-            self._evict(job)
+        """Takes in new jobs, and lets go of those that are over.
+
+        A step in flight may still write to their pages, but it does so before any step that is given them next.
+        """
+        for job in self.jobs[self._queued :]:
+            self._queue.add(job)
+            self._queued += 1
+        for job in [job for job in self.jobs[: self._queued] if job.is_over]:
+            self._release(job)
+            self._queue.remove(job)
             self.jobs.remove(job)
+            self._queued -= 1
         if not self.jobs:
             self._budget = self._prefill_chunk
 
@@ -65,33 +92,103 @@ class Scheduler:
     def start_over(self) -> None:
         """After a step was cut short, at whatever point, only the jobs' tokens can be trusted."""
         self.pool = BlockPool(self.pool.pages)
+        self.running: list[Job] = []
+        self._prefilling: list[Job] = []  # those running that have more than one token to compute
+        self._queue, self._queued = FairQueue(), 0  # it knows so many of `jobs`
+        self._stalled = 0  # steps of decoding since anyone was admitted, while someone waited
         for job in self.jobs[:]:
             del job.pages[:]
-            job.computed = job.published = job.awaited = 0
+            job.computed = job.published = job.awaited = job.rolled_back = 0
+
+    def _grow(self) -> bool:
+        """Finds a page for each job that has filled its last. Whether that preempted any."""
+        preempted = False
+        for job in [job for job in self.running if len(job.pages) * PAGE_SIZE < len(job.tokens) + job.awaited]:
+            while 0 < len(job.pages) * PAGE_SIZE < len(job.tokens) + job.awaited < job.limit:
+                if page := self.pool.take(1):
+                    job.pages.extend(page)
+                    self._queue.resize(job, self._share(job))
+                else:
+                    self._preempt(self._queue.last_served(), last=False)
+                    preempted = True
+        return preempted
+
+    def _admit_by_right(self) -> None:
+        """Admits the job that is due even if others must give way, and even if they would use the whole budget."""
+        job = next(filter(self._may_start, self._queue.waiting()), None)
+        if job is None or job.awaited:
+            return
+        stalled = self._stalled = self._stalled + (not self._prefilling)
+        while len(self.running) == self._max_batch or not self._admit(job):
+            victim = self._queue.gives_way_to(job, self._share(job), overdue=False)
+            if victim is None and stalled >= PATIENCE:
+                victim = self._queue.gives_way_to(job, self._share(job), overdue=True)
+                if victim is not None and stalled < PATIENCE + len(victim.tokens) // TOKENS_A_STEP:
+                    return
+            if victim is None:
+                return
+            self._preempt(victim, last=True)
+        if job.computed + 1 < len(job.tokens):
+            self._prefilling.append(job)
+
+    def _may_start(self, job: Job) -> bool:
+        """A client's long prompts go one after another, so that each can reuse the prefix of the last."""
+        if 2 * len(job.tokens) <= self._budget:
+            return all(job.caller is not other.caller for other in self._prefilling)
+        return all(job.caller.client != other.caller.client for other in self._prefilling)
 
     def _admit(self, job: Job) -> bool:
-        """With room for all its tokens so far, or it would only be evicted half read."""
+        """With room for all its tokens so far, or it would only be preempted half way."""
+        if job.awaited:  # it was preempted, and its last token is still on its way
+            return False
         shared: list[int] = []
-        if self._prefix_caching and (len(self.jobs) > 1 or job.length > SHORT_PROMPT):
-            shared = self.pool.find(self._page_names(job, job.length - 1))  # the last token must run, for its logits
-        pages = self.pool.take(pages_for(job.length) - len(shared), shared)
-        if pages is not None:
-            job.pages.extend(pages)
-            job.published, job.computed = len(shared), len(shared) * PAGE_SIZE
-        return pages is not None
+        if self._prefix_caching and (len(self.jobs) > 1 or len(job.tokens) > SHORT_PROMPT):
+            shared = self.pool.find(self._page_names(job, len(job.tokens) - 1))  # the last must run, for its logits
+        pages = self.pool.take(pages_for(len(job.tokens)) - len(shared), shared)
+        if pages is None:
+            return False
+        job.pages.extend(pages)
+        job.published, job.computed = len(shared), len(shared) * PAGE_SIZE
+        self.running.append(job)
+        self._queue.start(job, self._share(job))
+        self._stalled = 0
+        return True
 
-    def _grow(self, job: Job) -> bool:
-        pages = self.pool.take(1)
-        job.pages.extend(pages or ())
-        return pages is not None
+    def _share(self, job: Job) -> int:
+        """Its share of the batch or of the cache, whichever is larger, over a common denominator."""
+        return max(self.pool.pages, (len(job.pages) or pages_for(len(job.tokens))) * self._max_batch)
 
-    def _evict(self, job: Job) -> None:
+    def _prefill(self, job: Job, budget: int, pieces: list[Piece]) -> int:
+        """Adds its next chunk to the pieces. How much of the budget that takes."""
+        piece = self._advance(job, min(len(job.tokens), job.computed + budget))
+        pieces.append(piece)
+        if job.computed + 1 < len(job.tokens):
+            self._prefilling.append(job)
+        return piece.size
+
+    def _advance(self, job: Job, stop: int) -> Piece:
+        piece = Piece(job, job.computed, stop, stop >= len(job.tokens))
+        job.computed = stop
+        job.awaited += piece.samples
+        if stop // PAGE_SIZE > job.published:
+            self._publish(job)
+        return piece
+
+    def _preempt(self, job: Job, *, last: bool) -> None:
+        self._release(job)
+        self._queue.put_back(job, last=last)
+
+    def _release(self, job: Job) -> None:
+        if job.pages:
+            self.running.remove(job)
+        if job in self._prefilling:
+            self._prefilling.remove(job)
         self.pool.release(job.pages)
         del job.pages[:]
         job.computed = job.published = 0
 
     def _publish(self, job: Job) -> None:
-        """Even for the step being planned, in which every layer writes all its keys before it reads any."""
+        """Even for the step being scheduled, in which every layer writes all its keys before it reads any."""
         known = min(job.computed, len(job.tokens))
         if self._prefix_caching and known // PAGE_SIZE > job.published:
             names = self._page_names(job, known)
@@ -104,5 +201,5 @@ class Scheduler:
         """Of the pages that so many tokens fill."""
         names = job.page_names
         for start in range(len(names) * PAGE_SIZE, tokens - PAGE_SIZE + 1, PAGE_SIZE):
-            names.append(page_name(names[-1] if names else b"", job.tokens[start : start + PAGE_SIZE]))
+            names.append(page_name(names[-1] if names else job.caller.scope, job.tokens[start : start + PAGE_SIZE]))
         return names[: tokens // PAGE_SIZE]

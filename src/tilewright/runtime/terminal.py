@@ -23,7 +23,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], width: int =
     from rich.console import Console
     from rich.table import Table
 
-    layout = Table(*map(visible, columns), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(columns))
+    layout = Table(
+        *map(visible, columns), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(columns)
+    )
     for column in layout.columns:
         column.overflow = "fold"
     for row in rows:

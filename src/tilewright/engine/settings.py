@@ -1,0 +1,77 @@
+"""The engine's options, listed once for `LLM` and the commands. The command line reads this, so it needs no torch."""
+
+import functools
+import math
+import numbers
+import os
+import sys
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
+
+if TYPE_CHECKING:
+    import torch
+
+LARGEST_BATCH = 4096
+
+
+class Option(NamedTuple):
+    """Annotates a field of a dataclass. With `help`, the field is also a flag of the commands."""
+
+    kind: Any  # what a flag parses; an int, float or bool is also checked
+    help: str = ""
+    lowest: int = 0
+    highest: float = math.inf
+
+    def checked(self, name: str, value: Any) -> Any:
+        """As a plain Python value. A bool is no number here, and nothing else is a bool."""
+        is_bool = type(value).__name__ in ("bool", "bool_")  # NumPy's too
+        if self.kind is bool:
+            if not is_bool:
+                raise TypeError(f"{name} is {value!r:.60}; it must be True or False")
+            return bool(value)
+        if self.kind not in (int, float):
+            return value
+        if is_bool or not isinstance(value, numbers.Integral if self.kind is int else numbers.Real):
+            raise TypeError(f"{name} is {value!r:.60}; it must be {'an integer' if self.kind is int else 'a number'}")
+        if not self.lowest <= value <= min(self.highest, sys.float_info.max):
+            bounded = self.highest < math.inf
+            allowed = f"from {self.lowest} to {self.highest}" if bounded else f"at least {self.lowest}, and finite"
+            raise ValueError(f"{name} is {value!s:.60}; it must be {allowed}")
+        return self.kind(value)
+
+
+@functools.cache
+def options_of(group: type[Any]) -> dict[str, tuple[Option, Any]]:
+    """Each annotated field's option and default."""
+    notes = ((field, note) for field in fields(group) for note in get_args(field.type))
+    return {field.name: (note, field.default) for field, note in notes if isinstance(note, Option)}
+
+
+def check_options(group: Any) -> None:
+    for name, (option, default) in options_of(type(group)).items():
+        if (value := getattr(group, name)) is not default:
+            object.__setattr__(group, name, option.checked(name, value))
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Annotated[str | os.PathLike[str], Option(str, "A Hugging Face name or a folder.")]
+    _: KW_ONLY
+    dtype: Annotated["str | torch.dtype", Option(str, "auto (the checkpoint's), bfloat16, float16 or float32.")] = (
+        "auto"
+    )
+    device: Annotated[
+        "str | torch.device | None", Option(str, "cpu, cuda or cuda:N.  [default: the GPU, if there is one]")
+    ] = None
+    max_length: Annotated[int | None, Option(int, "The most tokens of prompt and answer together.", 2)] = None
+    cache_tokens: Annotated[int | None, Option(int, "The size of the KV cache, which all requests share.", 2)] = None
+    weights: Literal["checkpoint", "random"] = "checkpoint"  # "random" needs only config.json, for benchmarks
+    max_batch: Annotated[int, Option(int, "The most completions in a step.", 1, LARGEST_BATCH)] = 256
+    prefill_chunk: Annotated[int, Option(int, "The most tokens of prompts in a step.", 1)] = 4096
+    prefix_caching: Annotated[bool, Option(bool, "Reuse the starts of prompts that are still in the cache.")] = True
+    tensor_parallel: Annotated[int, Option(int, "Split the model over this many GPUs, or processes on a CPU.", 1)] = 1
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.weights not in ("checkpoint", "random"):
+            raise ValueError(f"weights is {self.weights!r}; it must be 'checkpoint' or 'random'")
