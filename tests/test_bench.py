@@ -1,14 +1,18 @@
 import json
+import subprocess
+import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 import torch
 
+import tilewright as tw
 import tiny_models
 from command_line import run
-from tilewright.bench import suites
+from tilewright import bench
+from tilewright.bench import machine, tables, training
 from tilewright.bench.table import Row, Table
-from tilewright.bench.tables import tables
 
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS = DOCS / "figures" / "results.json"
@@ -42,10 +46,20 @@ def test_a_card_of_unknown_tensor_rate_keeps_its_memory_rooflines():
 
 
 def test_all_goes_on_past_a_failure_and_writes_results_and_plots(tmp_path, monkeypatch):
-    benchmarks = [("one", lambda: saved("tma")), ("two", lambda: 1 / 0), ("three", lambda: saved("decode"))]
-    monkeypatch.setattr(suites, "everything", lambda: benchmarks)
+    for module in ("matplotlib", "fastapi"):
+        pytest.importorskip(module)
+    monkeypatch.setattr(machine, "require_gpu", lambda _: None)
+    for name in bench.BENCHMARKS:
+        monkeypatch.setattr(bench.load(name), "SUITE", {})
+    for name, measure in {
+        "cached": lambda: 1 / 0,
+        "tma": lambda: saved("tma"),
+        "decode": lambda: saved("decode"),
+    }.items():
+        monkeypatch.setattr(bench.load(name), "SUITE", {name: {}})
+        monkeypatch.setattr(bench.load(name), "measure", measure)
     code, out, err = run("bench", "all", "--out", tmp_path / "new")
-    assert (code, err.splitlines()[-1]) == (1, "error: these could not be measured: two")
+    assert (code, err.splitlines()[-1]) == (1, "error: these could not be measured: cached")
     assert "tma.transpose" in out
     assert json.loads((tmp_path / "new" / "results.json").read_bytes()) == [saved("tma"), saved("decode")]
     assert {path.stem for path in (tmp_path / "new").glob("*.png")} == {"tma", "decode", "headline"}
@@ -57,7 +71,7 @@ def test_results_as_windows_saves_them(tmp_path, encoding):
     assert run("bench", "report", tmp_path / "results.json") == run("bench", "report", RESULTS)
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"benchmark": "tma"}', "[3]"])
+@pytest.mark.parametrize("content", ["", "[]", '{"benchmark": "tma"}', '{"benchmark": "plots", "device": ""}', "[3]"])
 def test_a_file_of_something_else_gets_one_line(tmp_path, content):
     (tmp_path / "results.json").write_text(content)
     code, _, err = run("bench", "report", tmp_path / "results.json")
@@ -72,10 +86,12 @@ def test_runs_from_two_devices_are_not_mixed():
 
 def test_bench_decode(tmp_path, fast_device):
     tiny_models.save(tmp_path)
-    command = ("bench", "decode", "--model", tmp_path, "--tokens", 4, "--peer", "--device", fast_device)
-    (result,) = json.loads(run(*command, "--json").out)["models"]
-    assert list(result["tokens_per_second"]) == ["greedy", "sampled", "transformers"]
-    assert "transformers" in run(*command).out
+    command = ("bench", "decode", "--model", tmp_path, "--tokens", 4, "--peer", "--prefill", 9, "--device", fast_device)
+    printed = run(*command, "--json").out
+    (result,) = json.loads(printed)["models"]
+    assert list(result["tokens_per_second"]) == ["greedy", "sampled", "transformers", "prefill"]
+    (tmp_path / "run.json").write_text(printed)
+    assert "transformers, eager" in run("bench", "report", tmp_path / "run.json").out
 
 
 @pytest.mark.gpu
@@ -84,10 +100,64 @@ def test_bench_attention():
     assert [line.split("  ")[0] for line in lines[3:5]] == ["dim 64, full, 256", "dim 64, causal, 256"]
 
 
-def test_bench_attention_needs_a_gpu(monkeypatch):
+@pytest.mark.parametrize("name", sorted(bench.BENCHMARKS.keys() - {"decode", "serve"}))
+def test_a_kernel_benchmark_needs_a_gpu(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert run("bench", "attention") == (
-        1,
-        "",
-        "error: the attention benchmark needs a CUDA GPU, and PyTorch sees none\n",
-    )
+    assert run("bench", name) == (1, "", f"error: the {name} benchmark needs a CUDA GPU, and PyTorch sees none\n")
+
+
+@pytest.mark.parametrize("name", bench.BENCHMARKS)
+def test_all_gives_a_benchmark_only_options_that_its_command_has(name):
+    listed, suite = run("bench", name, "--help").out, bench.load(name).SUITE
+    assert suite
+    assert [option for options in suite.values() for option in [*options, "json"] if f"--{option}" not in listed] == []
+
+
+def test_listing_the_benchmarks_loads_nothing_slow():
+    program = """
+import sys, tilewright.cli
+tilewright.cli.app(["bench", "--help"], standalone_mode=False)
+assert "torch" not in sys.modules
+"""
+    assert "training" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_training_takes_the_fastest_backend_of_each_model_into_the_mean():
+    def case(name, forward, both):
+        seconds = {"forward": dict.fromkeys(training.MODES, forward), "both": dict.fromkeys(training.MODES, both)}
+        return {"model": asdict(training.MODELS[name]), "seconds": seconds}
+
+    cases = [
+        case("vit", {"tilewright": 1, "cudnn": 2, "flash": 3}, {"tilewright": 3, "deterministic": 5, "efficient": 3}),
+        case("dit", {"tilewright": 1, "cudnn": 9, "flash": 8}, {"tilewright": 2, "deterministic": 9, "flash": 8}),
+    ]
+    host = {"tilewright": 100, "cudnn": 300, "flash": 200}
+    found = tables([saved("tma") | {"benchmark": "training", "cases": cases, "host_microseconds": host}])
+    forward, _, both, _, host = ({name: cells for name, *cells in zip(*table.cells(), strict=True)} for table in found)
+    assert (forward["Ratio"], forward["Backend"]) == (["2.00", "8.00", "4.00"], ["cuDNN", "flash", ""])
+    assert both["Ratio"] == ["1.00", "4.00", "2.00"]
+    assert both["Deterministic backward's speed"] == ["0.50", "0.12", "0.25"]
+    assert host["Ratio"] == ["2.00"]
+
+
+@pytest.mark.parametrize("changes", [{"kv_heads": 1, "causal": True}, {"dropout": 0.1}, {"dim": 192}], ids=str)
+def test_training_times_only_right_results(changes, monkeypatch):
+    model = replace(training.TINY, **changes)
+    inputs = model.inputs("cpu")
+    expected = training._expected(model, inputs)
+    monkeypatch.setattr(training, "FALLBACK", "math")  # a CPU has no efficient backend
+    assert training._contenders(model, inputs, "both", expected)[:2] == ["tilewright", "deterministic"]
+    attention = tw.attention
+    monkeypatch.setattr(tw, "attention", lambda q, k, v, **options: attention(q.detach() + 0 * q, k, v, **options))
+    with pytest.raises(AssertionError, match="tilewright's dq on tiny is wrong"):
+        training._contenders(model, inputs, "both", expected)
+
+
+def test_training_names_the_models_that_there_are():
+    assert "no model is called gpt3; there are vit, gpt2" in run("bench", "training", "--only", "gpt3").err
+
+
+@pytest.mark.gpu
+def test_bench_training():
+    result = run("bench", "training", "--only", "vit")
+    assert (result.code, result.out.count("ViT-B"), result.out.count("Geometric mean")) == (0, 4, 4), result.err

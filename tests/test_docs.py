@@ -53,7 +53,7 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
 def test_a_command_parses_and_a_plan_is_made(words):
     command, rest = typer.main.get_command(app), words
     while hasattr(command, "commands"):
-        command, rest = command.commands[rest[0]], rest[1:]
+        _, command, rest = command.resolve_command(typer.Context(command), rest)
     command.make_context("tilewright", list(rest))
     if words[0] == "plan":
         assert run(*words).code == 0

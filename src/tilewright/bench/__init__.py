@@ -1,1 +1,45 @@
-"""Benchmarks. Each checks its result, then returns figures as plain data."""
+"""Benchmarks. Each is a module, named as its command is, that checks its results before it times them.
+
+A module has `measure`, whose parameters are the command's options and whose result is a run: plain data, ready for
+JSON. Its `tables` lays a run out, with no GPU. Its `SUITE` has the options of each run that `bench all` makes.
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+from tilewright.bench.table import Run, Table
+
+BENCHMARKS = {  # here, so that listing them does not import torch
+    "attention": "Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048.",
+    "backward": "Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048.",
+    "training": "Attention forward and backward against PyTorch's SDPA, on the shapes of nine models.",
+    "options": "Attention with each option against plain attention, and on small shapes against SDPA, at dim 128.",
+    "cached": "Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128.",
+    "ablation": "The mma attention kernel from its plainest config to its best, one field at a time, at dim 128.",
+    "deformable": "Deformable attention in float16, against deformops if it is installed.",
+    "tma": "The TMA operations on 512 MB, against torch's copies.",
+    "ops": "The GEMV, the row ops, sampling, reductions and sorting against torch.",
+    "decode": "Tokens per second through LLM.generate.",
+    "serve": "The server's throughput and latency, beside LLM.generate's rate.",
+}
+
+
+def load(name: str) -> ModuleType:
+    if name not in BENCHMARKS:
+        raise ValueError(f"no benchmark is called {name!r}")
+    return import_module(f"{__name__}.{name}")
+
+
+def tables(runs: Sequence[Run]) -> list[Table]:
+    """Those of one name are joined."""
+    if len(devices := {run["device"] for run in runs}) > 1:
+        raise ValueError(f"the runs are from several devices: {', '.join(sorted(devices))}")
+    joined: dict[str, Table] = {}
+    for table in (table for run in runs for table in load(run["benchmark"]).tables(run)):
+        first = joined.setdefault(table.name, table)
+        if first.title != table.title:
+            raise ValueError(f"one table cannot hold both {first.title!r} and {table.title!r}")
+        if first is not table:
+            first.rows += table.rows
+    return list(joined.values())

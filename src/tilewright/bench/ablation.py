@@ -1,18 +1,22 @@
 """What each field of the `mma` kernel's config is worth."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 
+import tilewright as tw
 from tilewright.bench.attention import Case, peers, require_correct
-from tilewright.ops.attention.api import attention
-from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
+from tilewright.bench.method import new_run
+from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline
 from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
 
-PLAIN = FlashForwardKernelConfig(torch.bfloat16, 128, 64, 64, 4, False, False, False, 0, 0, 0, False, False)
+SUITE: Suite = {"the mma kernel": {}}
+PLAIN = tw.FlashForwardKernelConfig(torch.bfloat16, 128, 64, 64, 4, False, False, False, 0, 0, 0, False, False)
 CHANGES: list[tuple[str, Any]] = [
     ("async_copy", True),
     ("swizzled", True),
@@ -26,7 +30,11 @@ CHANGES: list[tuple[str, Any]] = [
 ]
 
 
-def measure(length: int, causal: bool) -> dict[str, Any]:
+def measure(
+    length: Annotated[int, typer.Option(min=1, help="Of each sequence.")] = 4096,
+    causal: Annotated[bool, typer.Option("--causal", help="With the causal mask.")] = False,
+) -> Run:
+    run = new_run("ablation")
     from tilewright.ops.attention.mma.build import build, plain_variant
 
     case = Case(PLAIN.d_head, causal, length)
@@ -37,7 +45,7 @@ def measure(length: int, causal: bool) -> dict[str, Any]:
 
     contenders: dict[str, timing.Work] = {"flash": dict(peers(q, k, v, causal))["flash"]}
     for change, config in configs.items():
-        contenders[change] = functools.partial(attention, q, k, v, causal=causal, config=config)
+        contenders[change] = functools.partial(tw.attention, q, k, v, causal=causal, config=config)
     for name, work in contenders.items():
         require_correct(name, work(), q, k, v, causal)
     seconds = timing.gpu_seconds(contenders, doing="Measuring")
@@ -49,4 +57,17 @@ def measure(length: int, causal: bool) -> dict[str, Any]:
         steps.append(
             {"change": change, "registers": used.registers, "spill_bytes": used.spill_bytes, "tflops": tflops[change]}
         )
-    return {"length": length, "causal": causal, "steps": steps, "flash_tflops": tflops["flash"]}
+    return run | {"length": length, "causal": causal, "steps": steps, "flash_tflops": tflops["flash"]}
+
+
+def tables(run: Run) -> Iterator[Table]:
+    rows = [
+        Row(
+            step["change"],
+            {OURS: step["tflops"], "flash": run["flash_tflops"]},
+            roofline(run, 1, flops=1e12),
+            {"Registers": str(step["registers"]), "Bytes spilled": str(step["spill_bytes"])},
+        )
+        for step in run["steps"]
+    ]
+    yield Table("ablation", "The mma kernel, one change at a time", "TFLOP/s", rows)

@@ -5,23 +5,32 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 
 from tilewright.bench import machine
+from tilewright.bench.method import new_run
+from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline, scaled
 from tilewright.engine.llm import LLM
+from tilewright.engine.placement import choose_device
 from tilewright.engine.request import SamplingParams
 from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.weights import Weights
 from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.terminal import progress
 
-Prompts = Callable[[], list[list[int]]]
+SUITE: Suite = {
+    "decoding 135m and 1b": {"model": ["135m", "1b"], "peer": True},
+    "decoding 8b": {"model": ["8b"], "peer": True, "prefill": 4096},
+    "decoding 8b at batch 64": {"model": ["8b"], "batch": 64},
+}
 PROMPT_TOKENS, ROUNDS = 32, 3
 PEER_TOKENS = 64  # at most; its rate hardly depends on them, and it is slow
 _FIELDS = (
@@ -39,65 +48,94 @@ SHAPES = {
     "8b": (4096, 14336, 32, 32, 8, 128256, False),  # Llama-3.1-8B
 }
 
+MODEL_HELP = "A checkpoint, or a shape with random weights: 135m, 1b or 8b."
+Models = Annotated[list[str] | None, typer.Option(help=f"{MODEL_HELP} May repeat.  [default: 135m, and 1b on a GPU]")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: the GPU, if there is one]")]
+Dtype = Annotated[str, typer.Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
+Generate = Callable[[], int]  # gives the count of tokens that it got through
+
 
 def measure(
-    model: str, *, device: str | None, dtype: str, tokens: int, peer: bool, batch: int = 1, prefill: int = 0
+    model: Models = None,
+    tokens: Annotated[int, typer.Option(min=1, help="New tokens, after a prompt of 32.")] = 256,
+    batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
+    prefill: Annotated[int, typer.Option(min=0, help="Also time the prefill of one prompt of this many tokens.")] = 0,
+    peer: Annotated[bool, typer.Option("--peer", help="Also run transformers' generate, for up to 64 tokens.")] = False,
+    device: Device = None,
+    dtype: Dtype = "auto",
+) -> Run:
+    place, results = choose_device(device), []
+    for name in progress(model or (["135m", "1b"] if place.type == "cuda" else ["135m"]), "Timing"):
+        with folder_of(name) as source, load(name, source, device=place, dtype=dtype, max_batch=batch) as llm:
+            results.append(_time(llm, name, Checkpoint(source), tokens=tokens, batch=batch, prefill=prefill, peer=peer))
+    return new_run("decode", place) | {"models": results}
+
+
+def tables(run: Run) -> Iterator[Table]:
+    for result in run["models"]:
+        rates, batch, flops = dict(result["tokens_per_second"]), result["batch"], result["flops_per_token"]
+        if prefill := rates.pop("prefill", None):
+            row = Row(
+                f"{result['model']}, {result['prefill']:,} tokens", {OURS: prefill}, roofline(run, 1, flops=flops)
+            )
+            yield Table("prefill", "Prefill", "tokens/s", [row])
+        limit = roofline(run, batch, flops=batch * flops, bytes_moved=result["bytes_per_step"])
+        row = Row(f"{result['model']}, {result['dtype']}, batch {batch}", scaled(rates), limit)
+        yield Table("decode", "Decoding", "tokens/s", [row], ("greedy", "sampled"))
+
+
+def _time(
+    llm: LLM, model: str, checkpoint: Checkpoint, *, tokens: int, batch: int, prefill: int, peer: bool
 ) -> dict[str, Any]:
-    """`model` is a checkpoint, or one of `SHAPES` to run with random weights. `prefill` also times so long a prompt."""
-    is_shape = model in SHAPES
-    with (
-        shape_folder(model) if is_shape else nullcontext(model) as source,
-        LLM(source, device=device, dtype=dtype, weights="random" if is_shape else "checkpoint", max_batch=batch) as llm,
-    ):
-        if max(PROMPT_TOKENS + tokens, prefill + 1) > llm.max_length:
-            raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens or --prefill")
-        checkpoint = Checkpoint(source)
-        vocabulary = read_config(checkpoint).vocab_size
-
-        def prompts(count: int, length: int) -> list[list[int]]:  # new each time, or they would be found in the cache
-            return [random.choices(range(vocabulary), k=length) for _ in range(count)]
-
-        short = partial(prompts, batch, PROMPT_TOKENS)
-        contenders = {"greedy": _ours(llm, short, tokens, 0), "sampled": _ours(llm, short, tokens, 1)}
-        if peer:
-            contenders["transformers"] = _transformers(checkpoint, llm, short, min(tokens, PEER_TOKENS), is_shape)
-        if prefill:
-            one_token = _ours(llm, partial(prompts, 1, prefill), 1, 0)
-            contenders["prefill"] = lambda: prefill * one_token()
-        rates = _tokens_per_second(contenders, ROUNDS)
-        share, (bytes_per_step, flops_per_token) = None, _work(checkpoint, llm.dtype)
-        if llm.device.type == "cuda":
-            share = rates["greedy"] / batch * bytes_per_step / gpu_of(llm.device).bytes_per_second
-        return {
-            "model": model,
-            "device": machine.device_name(llm.device),
-            "dtype": str(llm.dtype).removeprefix("torch."),
-            "batch": batch,
-            "new_tokens": tokens,
-            "prefill": prefill,
-            "bytes_per_step": bytes_per_step,
-            "flops_per_token": flops_per_token,
-            "tokens_per_second": rates,
-            "share_of_bandwidth": share,
-        }
+    if max(PROMPT_TOKENS + tokens, prefill + 1) > llm.max_length:
+        raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens or --prefill")
+    contenders: dict[str, Generate] = {
+        "greedy": partial(generate, llm, batch=batch, tokens=tokens, temperature=0),
+        "sampled": partial(generate, llm, batch=batch, tokens=tokens, temperature=1),
+    }
+    if peer:
+        contenders["transformers"] = _transformers(checkpoint, llm, batch, min(tokens, PEER_TOKENS), model in SHAPES)
+    if prefill:
+        contenders["prefill"] = lambda: prefill * generate(llm, batch=1, tokens=1, temperature=0, prompt=prefill)
+    rates = tokens_per_second(contenders)
+    share, (bytes_per_step, flops_per_token) = None, _work(checkpoint, llm.dtype)
+    if llm.device.type == "cuda":
+        share = rates["greedy"] / batch * bytes_per_step / gpu_of(llm.device).bytes_per_second
+    return {
+        "model": model,
+        "device": machine.device_name(llm.device),
+        "dtype": str(llm.dtype).removeprefix("torch."),
+        "batch": batch,
+        "new_tokens": tokens,
+        "prefill": prefill,
+        "bytes_per_step": bytes_per_step,
+        "flops_per_token": flops_per_token,
+        "tokens_per_second": rates,
+        "share_of_bandwidth": share,
+    }
 
 
-def _tokens_per_second(contenders: dict[str, Callable[[], int]], rounds: int) -> dict[str, float]:
+def tokens_per_second(contenders: dict[str, Generate]) -> dict[str, float]:
     def rate(name: str) -> float:
         start = time.perf_counter()
         return contenders[name]() / (time.perf_counter() - start)
 
     for warm_up in contenders.values():
         warm_up()
-    return timing.medians(list(contenders), rate, rounds)
+    return timing.medians(list(contenders), rate, ROUNDS)
 
 
-def _ours(llm: LLM, prompts: Prompts, tokens: int, temperature: float) -> Callable[[], int]:
+def generate(llm: LLM, *, batch: int, tokens: int, temperature: float, prompt: int = PROMPT_TOKENS) -> int:
     params = SamplingParams(max_tokens=tokens, temperature=temperature, ignore_eos=True)
-    return lambda: sum(len(completion.token_ids) for completion in llm.generate(prompts(), params))
+    return sum(len(completion.token_ids) for completion in llm.generate(_prompts(llm, batch, prompt), params))
 
 
-def _transformers(checkpoint: Checkpoint, llm: LLM, prompts: Prompts, tokens: int, is_shape: bool) -> Callable[[], int]:
+def _prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+    """New each time, or they would be found in the prefix cache."""
+    return [random.choices(range(llm._engine.vocabulary), k=length) for _ in range(count)]
+
+
+def _transformers(checkpoint: Checkpoint, llm: LLM, batch: int, tokens: int, is_shape: bool) -> Generate:
     """Its `generate` as it comes: greedy, not compiled."""
     from transformers import AutoModelForCausalLM
 
@@ -109,7 +147,7 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, prompts: Prompts, tokens: in
     options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
     def run() -> int:
-        ids = torch.tensor(prompts(), device=llm.device)
+        ids = torch.tensor(_prompts(llm, batch, PROMPT_TOKENS), device=llm.device)
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, PROMPT_TOKENS:].cpu().numel()
 
     return run
@@ -122,10 +160,18 @@ def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
     return read, 2 * (read - weights.head.nbytes) // dtype.itemsize
 
 
+def load(model: str, source: str, **settings: Any) -> LLM:
+    return LLM(source, weights="random" if model in SHAPES else "checkpoint", **settings)
+
+
 @contextmanager
-def shape_folder(shape: str) -> Iterator[str]:
+def folder_of(model: str) -> Iterator[str]:
+    """For a shape, a folder with only its config. A checkpoint's name is given back as it is."""
+    if model not in SHAPES:
+        yield model
+        return
     config = {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
     config["transformers_version"] = "5.0.0"  # without it, a large tokenizer is taken for Mistral's, with a warning
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | dict(zip(_FIELDS, SHAPES[shape], strict=True))))
+        Path(folder, "config.json").write_text(json.dumps(config | dict(zip(_FIELDS, SHAPES[model], strict=True))))
         yield folder

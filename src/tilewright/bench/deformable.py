@@ -1,25 +1,24 @@
 """`tw.deformable_attention`'s two kernels beside deformops, in float16 on uniformly random locations."""
 
-import functools
 import importlib
 import importlib.util
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from tilewright.ops.deformable.api import deformable_attention
-from tilewright.ops.deformable.budget import DeformableTmaConfig
-from tilewright.runtime import timing
-from tilewright.runtime.device import gpu_of
-from tilewright.runtime.graph import Recorder
+import tilewright as tw
+from tilewright.bench import machine
+from tilewright.bench.method import new_run, replayed_seconds, require_close
+from tilewright.bench.table import MICROSECONDS, OURS, Run, Suite, Table, timed_row
+from tilewright.runtime.terminal import progress
 
 Attend = Callable[..., torch.Tensor]
+SUITE: Suite = {"deformable attention": {}}
 CHANNELS = 32
 INPUT_SETS = 6  # taken in turn, so that none is found in L2
-STAGED = DeformableTmaConfig(2, 8, 8)
-LARGEST_ERROR = 0.02  # relative; deformops sums the value's gradient in float16
+STAGED, STAGED_CONFIG = "tilewright, TMA forward", tw.DeformableTmaConfig(2, 8, 8)
 
 
 @dataclass(frozen=True)
@@ -60,36 +59,47 @@ SHAPES = {
 }
 
 
-def measure(shape: Shape) -> dict[str, dict[str, float]]:
+def measure() -> Run:
+    run = new_run("deformable")
+    run["versions"]["deformops"] = machine.version_of("deformops")
+    seconds = {name: _time(SHAPES[name]) for name in progress(SHAPES, "Timing")}
+    return run | {"seconds": seconds, "bytes_moved": {name: shape.bytes_moved() for name, shape in SHAPES.items()}}
+
+
+def tables(run: Run) -> Iterator[Table]:
+    rows = [
+        timed_row(run, f"{shape}, {way}", seconds[way], bytes_moved=run["bytes_moved"][shape][way])
+        for way in ("forward", "backward")
+        for shape, seconds in run["seconds"].items()
+    ]
+    yield Table("deformable", "Deformable attention", MICROSECONDS, rows, (OURS, STAGED))
+
+
+def _time(shape: Shape) -> dict[str, dict[str, float]]:
     """Seconds by direction and contender. The backward's is what it adds to the forward's."""
     contenders, sets = _contenders(shape), [shape.inputs() for _ in range(INPUT_SETS)]
-    expected = _both_passes(contenders["tilewright"], [tensor.float() for tensor in sets[0]])
+    expected = _both_passes(contenders[OURS], [tensor.float() for tensor in sets[0]])
     for name, attend in contenders.items():
         # The location's gradient jumps at each pixel's edge, so implementations may differ there.
         for found, wanted in list(zip(_both_passes(attend, sets[0]), expected, strict=True))[:2]:
-            if not (found - wanted).norm() < LARGEST_ERROR * wanted.norm():
-                raise AssertionError(f"{name} is wrong, so its time would mean nothing")
-
-    def run(attend: Attend, backward: bool) -> None:
-        for inputs in sets:
-            _both_passes(attend, inputs) if backward else attend(*inputs[:3])
-
-    recorder, keys = Recorder(sets[0][0].device), itertools.product(contenders, (False, True))
-    graphs = {key: recorder.capture(functools.partial(run, contenders[key[0]], key[1]))[0] for key in keys}
-    seconds = timing.gpu_seconds({key: graph.replay for key, graph in graphs.items()})
+            require_close(name, found.flatten(), wanted.flatten())
+    seconds = replayed_seconds(
+        {name: [partial(attend, *inputs[:3]) for inputs in sets] for name, attend in contenders.items()}
+        | {f"{name}, both": [partial(_both_passes, attend, x) for x in sets] for name, attend in contenders.items()}
+    )
     return {
-        "forward": {name: seconds[name, False] / INPUT_SETS for name in contenders},
-        "backward": {name: (seconds[name, True] - seconds[name, False]) / INPUT_SETS for name in contenders},
+        "forward": {name: seconds[name] for name in contenders},
+        "backward": {name: seconds[f"{name}, both"] - seconds[name] for name in contenders},
     }
 
 
 def _contenders(shape: Shape) -> dict[str, Attend]:
-    def ours(config: DeformableTmaConfig | None) -> Attend:
-        return lambda value, at, weights: deformable_attention(value, shape.levels, at, weights, config=config)
+    def ours(config: tw.DeformableTmaConfig | None) -> Attend:
+        return lambda value, at, weights: tw.deformable_attention(value, shape.levels, at, weights, config=config)
 
-    contenders = {"tilewright": ours(None)}
-    if gpu_of(torch.device("cuda", torch.cuda.current_device())).capability >= (9, 0):
-        contenders["tilewright, TMA forward"] = ours(STAGED)
+    contenders = {OURS: ours(None)}
+    if torch.cuda.get_device_capability() >= (9, 0):
+        contenders[STAGED] = ours(STAGED_CONFIG)
     if importlib.util.find_spec("deformops"):
         msda, sides = importlib.import_module("deformops.registry").msda, torch.tensor(shape.levels, device="cuda")
         starts = sides.prod(1).cumsum(0) - sides.prod(1)

@@ -2,52 +2,73 @@
 
 import itertools
 import json
-import random
 import statistics
 import string
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy
+import typer
 
 from tilewright.bench import decode, serve_clients
+from tilewright.bench.method import new_run
 from tilewright.bench.serve_clients import Load, Timing
+from tilewright.bench.table import Row, Run, Suite, Table, scaled
 from tilewright.engine.llm import LLM
-from tilewright.engine.request import SamplingParams
-from tilewright.serve.listener import listen
-from tilewright.serve.options import Options
-from tilewright.serve.server import Server
-from tilewright.serve.warm_up import warm_up
+from tilewright.engine.placement import choose_device
 
+SUITE: Suite = {"the server": {}}
+EXTRAS = ["serve"]  # to measure; the tables need none
 CLIENTS_A_PROCESS, MOST_PROCESSES = 16, 8
 
 
-def measure(model: str, *, device: str | None, dtype: str, clients: int, tokens: int, requests: int) -> dict[str, Any]:
-    """`model` is a checkpoint, or one of `decode.SHAPES` to run with random weights."""
-    is_shape = model in decode.SHAPES
-    with (
-        _shape_with_tokenizer(model) if is_shape else nullcontext(model) as source,
-        LLM(
-            source, device=device, dtype=dtype, weights="random" if is_shape else "checkpoint", max_batch=clients
-        ) as llm,
-    ):
-        if decode.PROMPT_TOKENS + tokens > llm.max_length:
-            raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens")
-        if llm.device.type == "cuda":
-            warm_up(llm._engine)
-        about = {"model": model, "dtype": str(llm.dtype).removeprefix("torch.")}
-        return about | compare(llm, clients, tokens, requests)
+def measure(
+    model: Annotated[str | None, typer.Option(help=f"{decode.MODEL_HELP}  [default: 1b; CPU: 135m]")] = None,
+    clients: Annotated[int | None, typer.Option(min=1, help="Streams at once.  [default: 64; CPU: 4]")] = None,
+    tokens: Annotated[int | None, typer.Option(min=2, help="After a prompt of 32.  [default: 256; CPU: 8]")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, help="From each client.  [default: 10; CPU: 2]")] = None,
+    device: decode.Device = None,
+    dtype: decode.Dtype = "auto",
+) -> Run:
+    place = choose_device(device)
+    if place.type == "cuda":
+        model, clients, tokens, requests = model or "1b", clients or 64, tokens or 256, requests or 10
+    else:
+        model, clients, tokens, requests = model or "135m", clients or 4, tokens or 8, requests or 2
+    with decode.folder_of(model) as source:
+        if model in decode.SHAPES:
+            _write_tokenizer(source)
+        with decode.load(model, source, device=place, dtype=dtype, max_batch=clients) as llm:
+            about = {"model": model, "dtype": str(llm.dtype).removeprefix("torch.")}
+            return new_run("serve", place) | about | _compare(llm, clients, tokens, requests)
 
 
-def compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any]:
+def tables(run: Run) -> Iterator[Table]:
+    row = Row(f"{run['model']}, {run['clients']} clients", run["tokens_per_second"])
+    yield Table("serve", f"The server's throughput, {run['dtype']}", "tokens/s", [row], ("served",))
+    rows = [Row(name.replace("_", " "), scaled(seconds, 1e3)) for name, seconds in run["seconds"].items()]
+    yield Table("serve-latency", "The server's latency", "ms", rows, ("median", "p99"))
+
+
+def _compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any]:
     """Both sample at temperature 1. The served rate runs from the first request to the end of the last."""
+    from tilewright.serve.listener import listen
+    from tilewright.serve.options import Options
+    from tilewright.serve.server import Server
+    from tilewright.serve.warm_up import warm_up
+
     engine = llm._engine
-    offline = _offline_rate(llm, clients, tokens)
+    if decode.PROMPT_TOKENS + tokens > llm.max_length:
+        raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens")
+    if llm.device.type == "cuda":
+        warm_up(engine)
+    generate = partial(decode.generate, llm, batch=clients, tokens=tokens, temperature=1)
+    offline = decode.tokens_per_second({"offline": generate})["offline"]
     with (
         listen("127.0.0.1", 0) as listener,
         Server(engine, Options("bench")).in_background(listener),
@@ -70,19 +91,6 @@ def compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any
             "per_token": _percentiles([(timing.ended - timing.first_text) / (tokens - 1) for timing in timings]),
         },
     }
-
-
-def _offline_rate(llm: LLM, batch: int, tokens: int) -> float:
-    params = SamplingParams(max_tokens=tokens, ignore_eos=True)
-
-    def rate() -> float:
-        prompts = [random.choices(range(llm._engine.vocabulary), k=decode.PROMPT_TOKENS) for _ in range(batch)]
-        start = time.perf_counter()
-        made = sum(len(completion.token_ids) for completion in llm.generate(prompts, params))
-        return made / (time.perf_counter() - start)
-
-    rate()
-    return statistics.median(rate() for _ in range(decode.ROUNDS))
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
@@ -111,17 +119,14 @@ def _client_processes(clients: int) -> Iterator[Callable[[Load], list[Timing]]]:
         yield run
 
 
-@contextmanager
-def _shape_with_tokenizer(shape: str) -> Iterator[str]:
+def _write_tokenizer(folder: str) -> None:
     """Byte-level like Llama 3's, with a token for each byte and a made-up word for each of the other ids."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    with decode.shape_folder(shape) as folder:
-        size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
-        words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
-        spellings = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-        tokenizer = Tokenizer(models.BPE(dict(zip(spellings, range(size), strict=False)), merges=[]))
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-        yield folder
+    size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
+    words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
+    spellings = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = Tokenizer(models.BPE(dict(zip(spellings, range(size), strict=False)), merges=[]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

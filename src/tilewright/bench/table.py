@@ -1,12 +1,17 @@
 """Figures side by side: what a terminal, a Markdown page and a plot all show."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright import planner
+
 Run = dict[str, Any]
+Suite = dict[str, dict[str, Any]]  # the options of each run, by its name
 OURS = "tilewright"
 MICROSECONDS = "µs"
+SPELLINGS = {"cudnn": "cuDNN", "transformers": "transformers, eager"}
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class Row:
     case: str
     values: Mapping[str, float]  # by contender
     limit: float | None = None  # the roofline, in the same unit
-    notes: Mapping[str, str] = field(default_factory=dict)  # further columns
+    notes: dict[str, str] = field(default_factory=dict)  # further columns
 
 
 @dataclass
@@ -61,6 +66,30 @@ class Table:
     def markdown(self) -> str:
         heading, *rows = ("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in self.cells())
         return "\n".join([heading, "|---" + "|--:" * (len(self.cells()[0]) - 1) + "|", *rows])
+
+
+def timed_row(run: Run, case: str, seconds: Mapping[str, float], *, flops: float = 0, bytes_moved: float = 0) -> Row:
+    """In microseconds."""
+    rate = roofline(run, 1, flops=flops, bytes_moved=bytes_moved)
+    return Row(case, scaled(seconds, 1e6), rate and 1e6 / rate)
+
+
+def roofline(run: Run, amount: float, *, flops: float = 0, bytes_moved: float = 0) -> float | None:
+    """How much a second the run's card could do, if `amount` takes this work."""
+    gpu = run["gpu"]
+    if gpu is None or (flops and gpu["tensor_flops"] is None):
+        return None
+    card = gpu | {"capability": tuple(gpu["capability"]), "tensor_flops": gpu["tensor_flops"] or math.inf}
+    return amount / planner.roofline(planner.Gpu(**card), flops=flops, bytes_moved=bytes_moved).seconds
+
+
+def scaled(values: Mapping[str, float], factor: float = 1) -> dict[str, float]:
+    """With each contender's name as a table spells it."""
+    return {SPELLINGS.get(name, name): value * factor for name, value in values.items()}
+
+
+def length_label(tokens: int) -> str:
+    return f"{tokens:,}" if tokens % 1024 else f"{tokens // 1024}k"
 
 
 def number(value: float | None) -> str:

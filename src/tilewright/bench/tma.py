@@ -1,16 +1,38 @@
 """The TMA operations beside torch's copies."""
 
+from collections.abc import Iterator
+
 import torch
 
 from tilewright import tma
-from tilewright.bench.replay import replayed_seconds
+from tilewright.bench.method import new_run, replayed_seconds
+from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline
 from tilewright.runtime import timing
 
+SUITE: Suite = {"TMA": {}}
 SIDE = 16384  # 512 MB of bfloat16
 COPIES, TILE = 8, 64
+PEERS = {
+    "tma.copy": "torch copy",
+    "tma.transpose": "torch transposing copy",
+    "tma.gather_tiles": "torch tiling copy",
+    "tma.broadcast, multicast": "torch broadcast",
+    "tma.broadcast, plain loads": "torch broadcast",
+    "tma.reduce": "torch add_",
+}
 
 
-def measure() -> dict[str, float]:
+def measure() -> Run:
+    return new_run("tma") | {"bytes_per_second": _rates()}
+
+
+def tables(run: Run) -> Iterator[Table]:
+    rates, limit = run["bytes_per_second"], roofline(run, 1, bytes_moved=1e12)
+    rows = [Row(name, {OURS: rates[name] / 1e12, "torch": rates[peer] / 1e12}, limit) for name, peer in PEERS.items()]
+    yield Table("tma", "TMA operations on 512 MB", "TB/s", rows)
+
+
+def _rates() -> dict[str, float]:
     """Bytes a second, counting each byte that has to be read or written once."""
     from tilewright.ops.tma import launcher
 

@@ -1,23 +1,27 @@
+"""`tilewright bench`: a command for each benchmark, made from its module, and two that span them all."""
+
+import inspect
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from tilewright.bench import BENCHMARKS, load, tables
 from tilewright.bench.table import Run
-from tilewright.bench.tables import tables
-from tilewright.cli.options import Device, Dtype
 from tilewright.cli.output import AsJson, note, print_json, print_table, require_extra
 
-app = typer.Typer(no_args_is_help=True, help="Measure speed beside the peers and the roofline.")
 
-Lengths = Annotated[list[int] | None, typer.Option(min=1, help="May repeat.  [default: 1024, 4096, 16384]")]
-Half = Annotated[Literal["bfloat16", "float16"], typer.Option(help="Of q, k and v.")]
-Sustained = Annotated[bool, typer.Option(help="Also run back to back, until the card throttles.")]
-Models = typer.Option(
-    help="A checkpoint, or a shape with random weights: 135m, 1b or 8b. May repeat.  [default: 135m, and 1b on a GPU]"
-)
-Served = typer.Option(help="A checkpoint, or a shape with random weights: 135m, 1b or 8b.  [default: 1b; CPU: 135m]")
+class _Benchmarks(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """A benchmark gets its options only once it is named, since reading them imports torch."""
+        if args[0] in BENCHMARKS:
+            self.commands[args[0]] = _command(args[0])
+        return super().resolve_command(ctx, args)
+
+
+app = typer.Typer(cls=_Benchmarks, no_args_is_help=True, help="Measure speed beside the peers and the roofline.")
 
 
 @app.command(name="all")
@@ -27,20 +31,21 @@ def everything(
 ) -> None:
     """Every benchmark, in some minutes. One that fails does not stop the others."""
     require_extra("plots", "serve")
-    from tilewright.bench import suites
+    from tilewright.bench import machine
 
-    benchmarks = suites.everything()
+    machine.require_gpu("full")
     out.mkdir(parents=True, exist_ok=True)
     runs, failures = [], []
-    for name, measure in benchmarks:
-        note(f"Measuring {name}")
-        try:
-            runs.append(measure())
-        except Exception as error:  # a card too small for it, say, or any fault of a peer's
-            note(f"It failed: {error!r}")
-            failures.append(name)
-        else:
-            (out / "results.json").write_text(json.dumps(runs, indent=1) + "\n")
+    for benchmark in map(load, BENCHMARKS):
+        for name, options in benchmark.SUITE.items():
+            note(f"Measuring {name}")
+            try:
+                runs.append(benchmark.measure(**options))
+            except Exception as error:  # a card too small for it, say, or any fault of a peer's
+                note(f"It failed: {error!r}")
+                failures.append(name)
+            else:
+                (out / "results.json").write_text(json.dumps(runs, indent=1) + "\n")
     print_json(runs) if as_json else _print(runs)
     if runs:
         _draw(runs, out)
@@ -68,124 +73,27 @@ def report(
         _draw(runs, plots)
 
 
-@app.command()
-def attention(
-    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128, 256]")] = None,
-    length: Lengths = None,
-    dtype: Half = "bfloat16",
-    sustained: Sustained = True,
-    spread: Annotated[float, typer.Option(min=0, max=100, help="The standard deviation of the logits.")] = 1,
-    as_json: AsJson = False,
-) -> None:
-    """Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
-    from tilewright.bench import suites
-
-    _show(suites.attention(dim, length, dtype, sustained, spread), as_json)
+for _name, _summary in BENCHMARKS.items():
+    app.command(_name, help=_summary)(lambda: None)  # for the list of commands; see `resolve_command`
 
 
-@app.command()
-def backward(
-    dim: Annotated[list[int] | None, typer.Option(min=8, max=256, help="May repeat.  [default: 64, 128]")] = None,
-    length: Annotated[list[int] | None, typer.Option(min=2, help="May repeat.  [default: 1024, 4096, 16384]")] = None,
-    dtype: Half = "bfloat16",
-    sustained: Sustained = True,
-    as_json: AsJson = False,
-) -> None:
-    """Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048."""
-    from tilewright.bench import suites
+def _command(name: str) -> Any:
+    """With the options of the benchmark's `measure`, and --json."""
+    benchmark = load(name)
 
-    _show(suites.backward(dim, length, dtype, sustained), as_json)
+    def run(*, as_json: AsJson = False, **options: Any) -> None:
+        require_extra(*getattr(benchmark, "EXTRAS", ()))
+        measured = benchmark.measure(**options)
+        print_json(measured) if as_json else _print([measured])
 
-
-@app.command()
-def options(as_json: AsJson = False) -> None:
-    """Attention with each option against plain attention, and on small shapes against SDPA, at dim 128."""
-    from tilewright.bench import suites
-
-    _show(suites.options(), as_json)
-
-
-@app.command()
-def cached(as_json: AsJson = False) -> None:
-    """Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128."""
-    from tilewright.bench import suites
-
-    _show(suites.cached(), as_json)
-
-
-@app.command()
-def ablation(
-    length: Annotated[int, typer.Option(min=1, help="Of each sequence.")] = 4096,
-    causal: Annotated[bool, typer.Option("--causal", help="With the causal mask.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """The mma attention kernel from its plainest config to its best, one field at a time, at dim 128."""
-    from tilewright.bench import suites
-
-    _show(suites.ablation(length, causal), as_json)
-
-
-@app.command()
-def deformable(as_json: AsJson = False) -> None:
-    """Deformable attention in float16, against deformops if it is installed."""
-    from tilewright.bench import suites
-
-    _show(suites.deformable(), as_json)
-
-
-@app.command()
-def tma(as_json: AsJson = False) -> None:
-    """The TMA operations on 512 MB, against torch's copies."""
-    from tilewright.bench import suites
-
-    _show(suites.tma(), as_json)
-
-
-@app.command()
-def ops(as_json: AsJson = False) -> None:
-    """The GEMV, the row ops, sampling, reductions and sorting against torch."""
-    from tilewright.bench import suites
-
-    _show(suites.ops(), as_json)
-
-
-@app.command()
-def decode(
-    model: Annotated[list[str] | None, Models] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="New tokens, after a prompt of 32.")] = 256,
-    batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
-    prefill: Annotated[int, typer.Option(min=0, help="Also time reading one prompt of this many tokens.")] = 0,
-    peer: Annotated[bool, typer.Option("--peer", help="Also run transformers' generate, for up to 64 tokens.")] = False,
-    device: Device = None,
-    dtype: Dtype = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """Tokens per second through LLM.generate."""
-    from tilewright.bench import suites
-
-    run = suites.decode(model, tokens=tokens, batch=batch, prefill=prefill, peer=peer, device=device, dtype=dtype)
-    _show(run, as_json)
-
-
-@app.command()
-def serve(
-    model: Annotated[str | None, Served] = None,
-    clients: Annotated[int | None, typer.Option(min=1, help="Streams at once.  [default: 64; CPU: 4]")] = None,
-    tokens: Annotated[int | None, typer.Option(min=2, help="After a prompt of 32.  [default: 256; CPU: 8]")] = None,
-    requests: Annotated[int | None, typer.Option(min=1, help="From each client.  [default: 10; CPU: 2]")] = None,
-    device: Device = None,
-    dtype: Dtype = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """The server's throughput and latency, beside LLM.generate's rate."""
-    require_extra("serve")
-    from tilewright.bench import suites
-
-    _show(suites.serve(model, clients=clients, tokens=tokens, requests=requests, device=device, dtype=dtype), as_json)
-
-
-def _show(run: Run, as_json: bool) -> None:
-    print_json(run) if as_json else _print([run])
+    parameters = [
+        *inspect.signature(benchmark.measure).parameters.values(),
+        inspect.signature(run).parameters["as_json"],
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(name, help=BENCHMARKS[name])(run)
+    return typer.main.get_command(single)
 
 
 def _print(runs: list[Run]) -> None:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+import tilewright as tw
 from tilewright.bench.attention import HIDDEN, TOKENS, peers, require_correct
-from tilewright.bench.replay import replayed_seconds
-from tilewright.ops.attention.api import attention, attention_cached, attention_varlen
+from tilewright.bench.method import new_run, replayed_seconds
+from tilewright.bench.table import MICROSECONDS, OURS, Row, Run, Suite, Table, roofline, timed_row
 from tilewright.runtime import timing
 from tilewright.runtime.timing import Work
 
+SUITE: Suite = {"attention's options": {}}
 DIM, PAGE_SIZE, WINDOW = 128, 16, 1024
 HEADS = HIDDEN // DIM
 LAUNCHES = 10  # in a graph
@@ -30,7 +32,30 @@ class Pair(NamedTuple):
     plain_pairs: float
 
 
-def costs() -> Iterator[dict[str, Any]]:
+def measure() -> Run:
+    return new_run("options") | {"options": list(_costs()), "small_shapes": list(_small_shapes())}
+
+
+def tables(run: Run) -> Iterator[Table]:
+    rows = [
+        Row(
+            cost["case"],
+            {"with": cost["tflops"], "without": cost["plain_tflops"]},
+            roofline(run, 1, flops=1e12),
+            {"Time without / with": f"{cost['speedup']:.2f}"},
+        )
+        for cost in run["options"]
+    ]
+    yield Table("options", "Attention with each option", "TFLOP/s", rows, ("with",))
+    name = "{queries:,} x {keys:,}, heads {heads} / {kv_heads}"
+    rows = [
+        timed_row(run, name.format(**case), case["seconds"], flops=case["flops"], bytes_moved=case["bytes_moved"])
+        for case in run["small_shapes"]
+    ]
+    yield Table("small-shapes", "Attention that does not fill the card", MICROSECONDS, rows)
+
+
+def _costs() -> Iterator[dict[str, Any]]:
     """TFLOP/s of useful work, with the option and without."""
     for pair in itertools.chain(_ragged(), _paged(), _windowed(), _changed_scores()):
         seconds = timing.gpu_seconds({"ours": pair.ours, "plain": pair.plain})
@@ -42,10 +67,10 @@ def costs() -> Iterator[dict[str, Any]]:
         }
 
 
-def small_shapes() -> Iterator[dict[str, Any]]:
+def _small_shapes() -> Iterator[dict[str, Any]]:
     for batch, queries, keys, heads, kv_heads, causal in SMALL:
         q, k, v = _random(batch, queries, heads), _random(batch, keys, kv_heads), _random(batch, keys, kv_heads)
-        contenders: dict[str, Work] = {"tilewright": partial(attention, q, k, v, causal=causal)}
+        contenders: dict[str, Work] = {OURS: partial(tw.attention, q, k, v, causal=causal)}
         contenders.update(peers(q, k, v, causal))
         for name, work in contenders.items():
             require_correct(name, work(), q, k, v, causal)
@@ -72,12 +97,12 @@ def _ragged() -> Iterator[Pair]:
             lengths.append(min(draw.randint(1, 2 * length), left))
         bounds = _integers([0, *itertools.accumulate(lengths)])
         flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        ours = partial(attention_varlen, *flat, bounds, bounds, causal=causal)
+        ours = partial(tw.attention_varlen, *flat, bounds, bounds, causal=causal)
         last_out, last_q, last_k, last_v = (x[None, -lengths[-1] :] for x in (ours(), *flat))
         require_correct("varlen", last_out, last_q, last_k, last_v, causal)
         share = 0.5 if causal else 1
         name = f"ragged, {'causal' if causal else 'full'}, mean length {length:,}"
-        plain = partial(attention, q, k, v, causal=causal)
+        plain = partial(tw.attention, q, k, v, causal=causal)
         yield Pair(name, ours, share * sum(n * n for n in lengths), plain, share * len(q) * length**2)
 
 
@@ -85,22 +110,26 @@ def _paged() -> Iterator[Pair]:
     for batch, queries, keys in ((4, 4096, 4096), (8, 1024, 8192)):
         q, k, v = _random(batch, queries), _random(batch, keys), _random(batch, keys)
         k_pages, v_pages, table = paged(k, v)
-        ours = partial(attention_cached, q, k_pages, v_pages, _integers([keys] * batch), block_table=table, causal=True)
+        ours = partial(
+            tw.attention_cached, q, k_pages, v_pages, _integers([keys] * batch), block_table=table, causal=True
+        )
         require_correct("paged", ours(), q, k, v, causal=True)
         pairs = batch * queries * (keys - queries / 2)
         name = f"pages of {PAGE_SIZE}, causal, {queries:,} queries of {keys:,}"
-        yield Pair(name, ours, pairs, partial(attention, q, k, v, causal=True), pairs)
+        yield Pair(name, ours, pairs, partial(tw.attention, q, k, v, causal=True), pairs)
 
 
 def _windowed() -> Iterator[Pair]:
-    plain = partial(attention, *(_random(1, TOKENS) for _ in range(3)), causal=True)
+    q, k, v = (_random(1, TOKENS) for _ in range(3))
+    plain = partial(tw.attention, q, k, v, causal=True)
     name = f"window of {WINDOW:,} over {TOKENS:,}"
     yield Pair(name, partial(plain, window=(WINDOW - 1, 0)), WINDOW * (TOKENS - WINDOW / 2), plain, TOKENS**2 / 2)
 
 
 def _changed_scores() -> Iterator[Pair]:
     batch, length = 4, 4096
-    plain = partial(attention, *(_random(batch, length) for _ in range(3)), causal=True)
+    q, k, v = (_random(batch, length) for _ in range(3))
+    plain = partial(tw.attention, q, k, v, causal=True)
     noise = torch.randn(length, length, device="cuda")
     options: dict[str, dict[str, Any]] = {
         "softcap": {"softcap": 50.0},
