@@ -44,10 +44,11 @@ def triton_():
 
 
 def tuning():
-    if store.load(KEY) is None:
+    if not store.load("fill"):
         store.log.warning("Tuning")
+        store.require_writable(KEY)
         store.save(KEY, CONFIG, 1.0)
-    return repr(store.load(KEY)).encode()
+    return repr(store.load("fill")[0].config).encode()
 
 
 USERS = {"nvrtc": nvrtc, "triton": triton_, "tuning": tuning}

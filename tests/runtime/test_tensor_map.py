@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.runtime.descriptor import ELEMENT_BYTES, Descriptor
 from tilewright.runtime.encoded_map import encode
+from tilewright.runtime.tensor_map import ELEMENT_BYTES, Descriptor
 
 MATRIX = torch.zeros(64, 256, dtype=torch.float16)
 

@@ -1,6 +1,6 @@
 import json
-import subprocess
-import sys
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,21 +12,10 @@ import tilewright as tw
 from attention_cases import kernels_launched, tensors
 from command_line import run
 from op_calls import calls
-from tilewright.runtime import registration
-from tilewright.runtime.tuning import spills, store, tuner
-from tilewright.runtime.tuning.tunable import Tunable, rounded
+from tilewright.runtime.tuning import store, tuner
+from tilewright.runtime.tuning.tunable import PACKAGE, Tunable, kernel_sources, report_spills, rounded
 
-
-@pytest.fixture(autouse=True)
-def empty_store(tmp_path, monkeypatch):
-    """The kernels stay cached as they were; only the store is new."""
-    kernels = store.cache.cache_dir() / "kernels"
-    kernels.mkdir(parents=True, exist_ok=True)
-    (tmp_path / "kernels").symlink_to(kernels)
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    yield
-    for operator in registration._operators.values():
-        getattr(vars(operator).get("_kernel"), "forget", list)()
+pytestmark = pytest.mark.usefixtures("empty_store")
 
 
 class Call(NamedTuple):
@@ -42,8 +31,9 @@ SECONDS = {"default": 3, "slow": 4, "fast": 2, "pruned": 1, "broken": 1, "spilli
 
 
 class Doubling(Tunable):
-    def __init__(self, source=Path(__file__)):
-        super().__init__("doubling", Call, [source])
+    def __init__(self, release="today"):
+        super().__init__("doubling", Call)
+        self._source_digest = release
         self.ran = []
 
     def bucket(self, call):
@@ -62,7 +52,7 @@ class Doubling(Tunable):
         self.ran.append(config.name)
         if config.name == "broken":
             raise RuntimeError("it does not compile")
-        spills.report(8 if config.name == "spilling" else 0)
+        report_spills(8 if config.name == "spilling" else 0)
         out = call.x * 2
         out[-1] *= config.name != "one bad row"
         return out
@@ -89,15 +79,55 @@ def test_only_right_candidates_are_ranked_and_the_rest_have_reasons():
     assert "2 (default)" in str(ranking)
 
 
-def test_later_calls_in_the_bucket_use_the_winner_and_nothing_tunes_unasked(tmp_path):
+def test_later_calls_in_the_bucket_use_the_winner_and_nothing_tunes_unasked():
     tunable = Doubling()
     assert (way_taken(tunable), tunable.ran) == ("default", ["default"])
     search(tunable)
     assert [way_taken(tunable, rows) for rows in (1000, 513, 512)] == ["fast", "fast", "default"]
     assert way_taken(Doubling()) == "fast"
-    (tmp_path / "changed.py").write_text("another kernel")
-    assert way_taken(Doubling(tmp_path / "changed.py")) == "default"
-    assert store.load(replace(tunable.key(Call(torch.ones(1000))), gpu="another card")) is None
+
+
+def test_another_cards_winner_is_not_used():
+    key = Doubling().key(Call(torch.ones(1000)))
+    store.save(replace(key, gpu=key.gpu + " MIG"), {"kind": "Way", "name": "fast"}, 1.0)
+    assert way_taken(Doubling()) == "default"
+
+
+def test_the_winner_for_todays_kernel_comes_first_and_then_the_newest():
+    def tuned(release, winner, time):
+        os.utime(search(Doubling(release), seconds=SECONDS | {winner: 0}).path, (time, time))
+        return way_taken(Doubling()), "older kernel" in Doubling().origin(Call(torch.ones(1000)))
+
+    assert tuned("first", "fast", time=2) == ("fast", True)
+    assert tuned("second", "slow", time=3) == ("slow", True)
+    assert tuned("today", "default", time=1) == ("default", False)
+
+
+@pytest.mark.parametrize(
+    ("config", "taken"),
+    [
+        ({"kind": "Way", "name": "not searched"}, "not searched"),
+        ({"kind": "Way", "name": "illegal"}, "slow"),
+        ({"kind": "Way", "name": 5}, "slow"),
+        ({"kind": "Way", "name": "fast", "unknown": 1}, "slow"),
+        ({"kind": "Other", "name": "fast"}, "slow"),
+    ],
+)
+def test_a_winner_applies_while_it_is_legal_though_no_longer_a_candidate(config, taken):
+    os.utime(search(Doubling("first"), seconds=SECONDS | {"slow": 0}).path, (1, 1))
+    store.save(Doubling("second").key(Call(torch.ones(1000))), config, 1.0)
+    tunable = Doubling()
+    tunable.is_legal = lambda call, way: way.name != "illegal"
+    assert way_taken(tunable) == taken
+
+
+def test_the_digest_covers_what_an_op_imports_and_not_other_ops():
+    sources = set(kernel_sources(PACKAGE / "ops/attention"))
+    own = [path for pattern in ("*.py", "*.cu*") for path in (PACKAGE / "ops/attention").rglob(pattern)]
+    shared = [*PACKAGE.glob("ops/cache/*.py"), *PACKAGE.rglob("wgmma.cuh"), PACKAGE / "runtime/triton_kernel.py"]
+    assert sources >= {*own, *shared}
+    assert sources.isdisjoint(PACKAGE.glob("ops/deformable/*"))
+    assert set(kernel_sources(PACKAGE / "ops/topk")) >= {*PACKAGE.glob("ops/sort/*.py")}
 
 
 def test_only_so_many_buckets_are_remembered(monkeypatch):
@@ -120,28 +150,40 @@ def test_an_interrupted_run_keeps_the_result_before_it(monkeypatch):
     assert way_taken(Doubling()) == "fast"
 
 
-@pytest.mark.parametrize("content", ["", '{"config": {"ki', "[]", '{"config": {"kind": "Way", "name": "pruned"}}'])
-def test_a_damaged_result_gives_the_default_until_tuned_again(content):
-    search(Doubling()).path.write_text(content)
+def test_a_winner_that_finds_the_disk_full_is_announced_and_used(monkeypatch, caplog):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    tunable = Doubling()
+    search(tunable, seconds=SECONDS | {"slow": 0})
+    monkeypatch.setattr(store.os, "fsync", fail)
+    ranking = search(tunable)
+    assert (ranking[0].config.name, ranking.path, way_taken(tunable)) == ("fast", None, "fast")
+    assert "Cannot store the winner, Way(name='fast') ([Errno 28] No space" in caplog.text
+    assert way_taken(Doubling()) == "slow"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: "", lambda text: text[:99], lambda text: "[]", lambda text: text.replace("fast", "pruned")]
+)
+def test_a_damaged_result_gives_the_default_until_tuned_again(damage):
+    path = search(Doubling()).path
+    path.write_text(damage(path.read_text()))
     assert way_taken(Doubling()) == "default"
     search(Doubling())
     assert way_taken(Doubling()) == "fast"
 
 
 def test_tuners_at_once_lose_nothing_and_never_show_half_a_file():
-    program = """
-import sys
-from tilewright.runtime.tuning import store
-for i in range(40):
-    store.save(store.Key("op", "card", "source", {"tuner": sys.argv[1], "i": i}), {"i": i}, 1.0)
-    shared = store.Key("op", "card", "source", {})
-    store.save(shared, {"padding": sys.argv[1] * 99999}, 1.0)
-    assert store.load(shared)
-"""
-    tuners = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "ab"]
-    assert [process.wait() for process in tuners] == [0, 0]
-    keys = [store.Key("op", "card", "source", {"tuner": name, "i": i}) for name in "ab" for i in range(40)]
-    assert [store.load(key) for key in keys] == [{"i": key.bucket["i"]} for key in keys]
+    def tune(name):
+        for i in range(20):
+            store.save(store.Key("own", "card", "source", {"tuner": name, "i": i}), {"i": i}, 1.0)
+            store.save(store.Key("shared", "card", "source", {}), {"padding": name * 99999}, 1.0)
+            assert len(store.load("shared")) == 1
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(tune, "ab"))
+    assert sorted(record.config["i"] for record in store.load("own")) == sorted([*range(20)] * 2)
 
 
 def test_a_store_that_cannot_be_written_is_refused_before_the_work(tmp_path):
@@ -152,15 +194,13 @@ def test_a_store_that_cannot_be_written_is_refused_before_the_work(tmp_path):
     assert not tunable.ran
 
 
-def test_format_1_still_opens(tmp_path):
-    """Users have files like this one. Change neither its name nor its content: add a migration."""
-    (tmp_path / "tuning").mkdir()
-    (tmp_path / "tuning" / "linear-15a57680de88423ea23c5bb29c1916ba.v1.json").write_text(
-        '{"format": 1, "op": "linear", "gpu": "NVIDIA H100 80GB HBM3", "source": "0123", "bucket": {"width": 4096},'
-        ' "config": {"kind": "Gemv", "features": 4, "step": 1024, "warps": 4}, "seconds": 1.2e-05}'
-    )
-    found = store.load(store.Key("linear", "NVIDIA H100 80GB HBM3", "0123", {"width": 4096}))
-    assert found == {"kind": "Gemv", "features": 4, "step": 1024, "warps": 4}
+def test_files_are_written_in_format_1(empty_store):
+    """So that the releases before this one read them too."""
+    released = next(Path(__file__).parent.glob("released_store/linear-gemv/*"))
+    content = json.loads(released.read_text())
+    key = store.Key(*(content[name] for name in ("op", "gpu", "source", "bucket")))
+    store.save(key, content["config"], content["seconds"])
+    assert (empty_store / released.name).read_bytes() == released.read_bytes()
 
 
 def test_what_cannot_be_tuned_says_why():

@@ -85,9 +85,10 @@ def _tune(top: int, as_json: bool, op: Callable[..., Any], *arguments: Any, **op
     if as_json:
         timed = [{"config": as_data(entry.config), "seconds": entry.seconds} for entry in ranking]
         dropped = [{"config": as_data(entry.config), "reason": entry.reason} for entry in ranking.dropped]
-        print_json(
-            {"ranking": timed, "default": as_data(ranking.default), "dropped": dropped, "stored": str(ranking.path)}
-        )
+        stored = ranking.path and str(ranking.path)
+        print_json({"ranking": timed, "default": as_data(ranking.default), "dropped": dropped, "stored": stored})
     else:
         print(ranking.table(top))
+    if ranking.path is None:
+        raise OSError("the winner was not stored; free some space or set TILEWRIGHT_CACHE_DIR, and tune again")
     note(f"The winner is stored in {ranking.path}")

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from tilewright.hardware.gpus import GPUS, Gpu
+from tilewright.hardware.gpus import TENSOR_FLOPS, Gpu
 from tilewright.hardware.packages import gpu_packages
 
 with gpu_packages():
@@ -72,5 +72,5 @@ def installed_gpu(index: int) -> Gpu:
         capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
         sm_count=attribute("MULTIPROCESSOR_COUNT"),
         bytes_per_second=transfers_per_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
-        tensor_flops=next((gpu.tensor_flops for gpu in GPUS.values() if name.startswith(gpu.name)), None),
+        tensor_flops=TENSOR_FLOPS.get(name),
     )

@@ -76,9 +76,23 @@ GPUS = {
     "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2039e9, 312e12),
     "rtx3090": Gpu("NVIDIA GeForce RTX 3090", (8, 6), 82, 936e9, 71e12),
     "l4": Gpu("NVIDIA L4", (8, 9), 58, 300e9, 121e12),
+    "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 864e9, 362e12),
     "rtx4090": Gpu("NVIDIA GeForce RTX 4090", (8, 9), 128, 1008e9, 165e12),
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3350e9, 989e12),
     "h200": Gpu("NVIDIA H200", (9, 0), 132, 4800e9, 989e12),
     "b200": Gpu("NVIDIA B200", (10, 0), 148, 7700e9, 2250e12),
     "rtx5090": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 1792e9, 209e12),
+}
+
+# By the driver's whole name for a card, since a near name (L4 and L40S, or RTX 4090 and its laptop) has other rates.
+TENSOR_FLOPS = {gpu.name: gpu.tensor_flops for gpu in GPUS.values()} | {
+    "Tesla V100-SXM2-16GB": 125e12,
+    "Tesla V100-SXM2-32GB": 125e12,
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-PCIE-40GB": 312e12,
+    "NVIDIA A100 80GB PCIe": 312e12,
+    "NVIDIA L40": 181e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H100 NVL": 835e12,
+    "NVIDIA H200 NVL": 835e12,
 }

@@ -4,11 +4,16 @@ Wherever a function takes `gpu`, that is a name from `GPUS`, "current", or a `Gp
 """
 
 from tilewright.hardware.gpus import GPUS, Gpu
-from tilewright.planner.budget import SharedMemoryFit, shared_memory
+from tilewright.planner.budget import (
+    Occupancy,
+    SharedMemoryFit,
+    best_block_size,
+    occupancy,
+    register_limit,
+    shared_memory,
+)
 from tilewright.planner.cards import find_gpu
-from tilewright.planner.grids import Waves, persistent_grid, split_count, waves
-from tilewright.planner.residency import Occupancy, best_block_size, occupancy, register_limit
-from tilewright.planner.speed_limit import Roofline, roofline
+from tilewright.planner.grids import Roofline, Waves, persistent_grid, roofline, split_count, waves
 
 __all__ = [
     "GPUS",

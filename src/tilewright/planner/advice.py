@@ -2,10 +2,17 @@
 
 from tilewright.hardware import gpus
 from tilewright.hardware.gpus import WARP_SIZE, Gpu
-from tilewright.planner.budget import GO_DYNAMIC, OPT_IN, Footprint, shared_memory
+from tilewright.planner.budget import (
+    GO_DYNAMIC,
+    OPT_IN,
+    Footprint,
+    best_block_size,
+    occupancy,
+    register_limit,
+    shared_memory,
+)
 from tilewright.planner.grids import Waves, waves
 from tilewright.planner.ptxas import Overflow, Resources
-from tilewright.planner.residency import best_block_size, occupancy, register_limit
 
 WASTEFUL_WAVES = 0.9
 

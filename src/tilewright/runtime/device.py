@@ -1,14 +1,20 @@
-"""Which implementation serves a tensor, and on what card."""
+"""Which implementation serves a tensor, on what card, and how many of its SMs a launch may use."""
 
 import functools
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from tilewright.hardware.gpus import GPUS, Gpu
+from tilewright.planner.cards import require_at_least
 
 OLDEST_CAPABILITY = (8, 0)
+_reserved = ContextVar("reserved_sms", default=0)
+reserved_sms = _reserved.get
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
@@ -32,6 +38,17 @@ def gpu_of(device: torch.device) -> Gpu:
             "need 8.0 (Ampere) or later; use the CPU on this machine"
         )
     return gpu
+
+
+@contextmanager
+def reserve_sms(count: int) -> Iterator[None]:
+    """Inside, this thread's persistent grids and split counts are sized for `count` fewer SMs than the card has."""
+    require_at_least(0, count=count)
+    token = _reserved.set(int(count))
+    try:
+        yield
+    finally:
+        _reserved.reset(token)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any
 from tilewright.runtime import cache
 
 FORMAT = 1
+ROOM_BYTES = 4096  # more than any result takes
 log = logging.getLogger("tilewright")
 
 
@@ -31,29 +32,39 @@ class Key:
         return cache.cache_dir() / "tuning" / f"{self.op}-{name}.v{FORMAT}.json"
 
 
-def load(key: Key) -> Any:
-    """The stored config as plain data, or None."""
-    try:
-        return json.loads(key.path.read_bytes())["config"]
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        log.warning("Ignoring the damaged tuning result %s (%r); tuning again replaces it.", key.path, error)
-        return None
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    config: dict[str, Any]
+    path: Path | None  # None if it could not be stored
 
 
-def prepare(key: Key) -> None:
-    """Fails now, not after the tuning, if the result could not be kept."""
+def load(op: str) -> list[Record]:
+    """All that is stored for an op, whatever the card and the release, newest first."""
+    dated = []
+    for path in cache.cache_dir().glob(f"tuning/{op}-*.v{FORMAT}.json"):
+        try:
+            content = json.loads(path.read_bytes())
+            key = Key(op=content["op"], gpu=content["gpu"], source=content["source"], bucket=content["bucket"])
+            dated.append((path.stat().st_mtime_ns, Record(key, dict(content["config"]), path)))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning("Ignoring the damaged tuning result %s (%r); delete it, or tune again.", path, error)
+    return [record for _, record in sorted(dated, key=lambda pair: -pair[0])]
+
+
+def require_writable(key: Key) -> None:
+    """Fails before the tuning, not after it, if the folder is read-only or the disk is full."""
     try:
         key.path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=key.path.parent).close()
+        with tempfile.TemporaryFile(dir=key.path.parent) as probe:
+            probe.write(bytes(ROOM_BYTES))
     except OSError as error:
         raise OSError(f"cannot store tuning results ({error}); set TILEWRIGHT_CACHE_DIR to a writable folder") from None
 
 
 def save(key: Key, config: dict[str, Any], seconds: float) -> None:
-    prepare(key)
     content = {"format": FORMAT, **asdict(key), "config": config, "seconds": seconds}
+    key.path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=key.path.parent) as scratch:
         partial = Path(scratch, "partial")
         with partial.open("w", encoding="utf-8") as file:

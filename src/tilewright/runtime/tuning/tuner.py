@@ -3,25 +3,73 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.runtime import terminal, timing
+from tilewright.runtime.device import reserve_sms
 from tilewright.runtime.graph import Recorder
 from tilewright.runtime.registration import intercept
-from tilewright.runtime.reservation import reserve_sms
-from tilewright.runtime.tuning import spills, store
-from tilewright.runtime.tuning.ranking import Dropped, Ranking, Timed
-from tilewright.runtime.tuning.tunable import Config, Tunable, as_data
+from tilewright.runtime.tuning import store
+from tilewright.runtime.tuning.tunable import Config, Tunable, reported_spills
 
 PACE = timing.Pace(run_seconds=0.004, rest_seconds=0.02, rounds=3)
 MOST_LAUNCHES = 32  # in a graph
 SHORT_SECONDS = 200e-6
+SHOWN = 10
 log = logging.getLogger("tilewright")
+
+
+@dataclass(frozen=True)
+class Timed:
+    config: Any
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Dropped:
+    config: Any
+    reason: str  # "name: explanation"
+
+
+class Ranking(list[Timed]):
+    """The candidates that ran and were right, fastest first. Prints as a table."""
+
+    def __init__(self, timed: Iterable[Timed], dropped: list[Dropped], default: Any, path: Path | None) -> None:
+        super().__init__(sorted(timed, key=lambda candidate: candidate.seconds))
+        self.dropped, self.default, self.path = dropped, default, path
+
+    def __str__(self) -> str:
+        return self.table(SHOWN)
+
+    def table(self, shown: int) -> str:
+        """The first few, and the default wherever it came."""
+        rows = [
+            (
+                f"{rank}{' (default)' * (timed.config == self.default)}",
+                f"{timed.seconds * 1e6:,.1f}",
+                terminal.bar(self[0].seconds, timed.seconds),
+                _label(timed.config),
+            )
+            for rank, timed in enumerate(self, 1)
+            if rank <= shown or timed.config == self.default
+        ]
+        reasons = Counter(dropped.reason.partition(":")[0] for dropped in self.dropped)
+        counts = ", ".join(f"{count} by {name}" for name, count in reasons.most_common()) or "none"
+        return f"{terminal.table(('rank', 'µs', 'speed', 'config'), rows)}\nTimed {len(self)}; dropped {counts}."
+
+
+def _label(config: Any) -> str:
+    """As it would be typed in Python."""
+    fields = asdict(config)
+    return f"{type(config).__name__}({', '.join(map(str, fields.values()))})" if len(fields) > 4 else str(config)
 
 
 def tune(op: Callable[..., Any], /, *arguments: Any, **options: Any) -> Ranking:
@@ -42,8 +90,8 @@ def tune(op: Callable[..., Any], /, *arguments: Any, **options: Any) -> Ranking:
 
 
 def search(tunable: Tunable, call: Any, time: Callable[[Tunable, Any, list[Config]], dict[Config, float]]) -> Ranking:
-    key, default = tunable.key(call), tunable.default(call)
-    store.prepare(key)
+    store.require_writable(tunable.key(call))
+    default = tunable.default(call)
     others = [config for config in tunable.candidates(call) if config != default]
     dropped: list[Dropped] = []
 
@@ -61,22 +109,21 @@ def search(tunable: Tunable, call: Any, time: Callable[[Tunable, Any, list[Confi
     others = survivors(others, (_check(tunable.run(call, config), expected) for config in others))
 
     seconds = time(tunable, call, [default, *others])
-    ranking = Ranking(map(Timed, seconds, seconds.values()), dropped, default, key.path)
-    store.save(key, as_data(ranking[0].config), ranking[0].seconds)
-    tunable.forget()
-    return ranking
+    best = min(seconds, key=seconds.__getitem__)
+    path = tunable.keep(call, best, seconds[best])
+    return Ranking(map(Timed, seconds, seconds.values()), dropped=dropped, default=default, path=path)
 
 
 def _compile(tunable: Tunable, call: Any, config: Config) -> str | None:
     """By running it once."""
     try:
-        with spills.listen() as heard:
+        with reported_spills() as heard:
             _spoil(tunable.run(call, config))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the compilers' and the driver's errors share no other base
         return f"failure: {error}"
-    return f"spill: {max(heard):,} bytes a thread" if any(heard) else None
+    return f"spill: {max(heard):,} bytes a thread" if heard else None
 
 
 def _check(result: Any, expected: list[torch.Tensor]) -> str | None:
@@ -134,7 +181,7 @@ def _copy(call: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
 
 
 def _as_list(result: Any) -> list[torch.Tensor]:
-    return result if isinstance(result, list) else [result]
+    return [result] if isinstance(result, torch.Tensor) else list(result)
 
 
 @contextmanager
