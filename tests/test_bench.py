@@ -25,7 +25,7 @@ def saved(benchmark):
 def test_the_page_of_figures_shows_the_saved_run():
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     printed = run("bench", "report", RESULTS, "--markdown").out.strip().split("\n\n")[1::2]
-    assert len(printed) == 19
+    assert len(printed) == len(tables(json.loads(RESULTS.read_bytes()))) > 0
     assert [table for table in printed if table not in page] == []
 
 
