@@ -13,7 +13,7 @@ from tilewright.runtime import cache
 with gpu_packages():
     from cuda.bindings import nvrtc
 
-INCLUDE_DIR = Path(__file__).parent / "include"
+INCLUDE_DIR = Path(__file__).parents[1] / "include"
 
 
 class CompileError(RuntimeError):
