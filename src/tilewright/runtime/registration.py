@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.hardware.packages import gpu_packages
+from tilewright.runtime import faults
 from tilewright.runtime.device import uses_kernels
 
 Function = Callable[..., Any]
@@ -18,10 +20,11 @@ Function = Callable[..., Any]
 # The low-level interface costs about 5 µs a call, where `torch.library.custom_op` costs 10 to 50.
 _library = torch.library.Library("tilewright", "DEF")
 _operators: dict[Any, "Operator"] = {}
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key beyond these two for their thread.
 _TRACING_KEYS = ~torch._C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 _active_keys = torch._C._dispatch_tls_local_include_set
+_under_torch_func = torch._C._are_functorch_transforms_active
 
 
 class Operator:
@@ -42,43 +45,41 @@ class Operator:
         interpretable: bool = True,
         gradients: type[torch.autograd.Function] | None = None,
     ) -> None:
-        self.name = schema.partition("(")[0]
-        self._reference, self._kernel_name = reference, kernel
-        self._registered = _define(schema, self._run, outputs)
-        self.outputs, self._interpretable, self._gradients = outputs, interpretable, gradients
-        _operators[self._registered] = self
-        parameters = self._registered._schema.arguments
+        self.name = _library.define(schema)
+        self.registered = getattr(torch.ops.tilewright, self.name).default
+        self.outputs, self._reference, self._kernel_name = outputs, reference, kernel
+        self._interpretable, self._gradients = interpretable, gradients
+        parameters = self.registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
-        self._tensor_places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
+        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        _library.impl(self.name, self._run_under_autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.registered, outputs, lib=_library)
+        _operators[self.registered] = self
 
     def __call__(self, *arguments: Any) -> Any:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
-        direct = not torch.compiler.is_dynamo_compiling() and not _active_keys().raw_repr() & _TRACING_KEYS
-        for place in self._tensor_places:
-            if place >= len(arguments):  # the rest have their defaults
-                break
-            tensor = arguments[place]
-            if tensor is not None:
-                if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-                    raise NotImplementedError(f"tilewright.{self.name} has no gradient in forward mode")
-                if tensor.requires_grad and torch.is_grad_enabled():
-                    if self._gradients is not None:
-                        return self._gradients.apply(*distinct(arguments))
-                    if self._written_places:
-                        _refuse_gradient(tensor, self.name)
-                    return _WithoutGradient.apply(self._registered, self.name, *arguments)
-                direct = direct and type(tensor) in _PLAIN_TYPES and not (tensor.is_neg() or tensor.is_conj())
-        if self._written_places and direct:  # so that autograd notices, if it saved the tensor for a backward pass
-            torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
-        if direct and arguments[0].is_cuda:
-            return self._kernel(*arguments)
-        return self._registered(*arguments)
+        if torch.compiler.is_dynamo_compiling():
+            return self.registered(*arguments)
+        traced = _active_keys().raw_repr() & _TRACING_KEYS
+        if traced and not _under_torch_func():  # which takes an `autograd.Function` only from outside the dispatcher
+            return self.registered(*arguments)
+        if self._needs_gradient(arguments):
+            return self._record(arguments)
+        if traced or not arguments[0].is_cuda:
+            return self.registered(*arguments)
+        for value in arguments:
+            if isinstance(value, Tensor) and (type(value) not in _PLAIN_TYPES or value.is_neg() or value.is_conj()):
+                return self.registered(*arguments)
+        if self._written_places:
+            self._mark_written(arguments)
+        faults.raise_reported()
+        return self._kernel(*arguments)
 
-    def implementation(self, tensor: torch.Tensor) -> Function:
+    def implementation(self, tensor: Tensor) -> Function:
         """What serves tensors on this one's device."""
         return self._kernel if self.takes_kernel(tensor) else self._reference
 
-    def takes_kernel(self, tensor: torch.Tensor) -> bool:
+    def takes_kernel(self, tensor: Tensor) -> bool:
         return uses_kernels(tensor) and (self._interpretable or tensor.is_cuda)
 
     @functools.cached_property
@@ -87,17 +88,38 @@ class Operator:
             return pkgutil.resolve_name(self._kernel_name)
 
     def _run(self, *arguments: Any) -> Any:
+        faults.raise_reported()
         if self.takes_kernel(arguments[0]):
             return self._kernel(*arguments)
         with torch._C._DisableAutocast():  # the kernels keep their inputs' dtype, so the reference must too
             return self._reference(*arguments)
 
+    def _run_under_autograd(self, keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
+        """Gives the operator its gradients, so that a traced or exported program has them too."""
+        if self._needs_gradient(arguments):
+            return self._record(arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            results = self.registered.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        self._mark_written(arguments)
+        return results
 
-def distinct(arguments: Sequence[Any]) -> Sequence[Any]:
-    """For an `autograd.Function`. Given one tensor twice, dynamo refuses it or, in PyTorch 2.11, drops a gradient."""
-    if not torch.compiler.is_dynamo_compiling():
-        return arguments
-    return [value.view_as(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+    def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
+        if forward_ad._current_level >= 0:
+            duals = (forward_ad.unpack_dual(value) for value in arguments if isinstance(value, Tensor))
+            if any(dual.tangent is not None for dual in duals):
+                raise NotImplementedError(f"tilewright.{self.name} has no gradient in forward mode")
+        return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+    def _record(self, arguments: Sequence[Any]) -> Any:
+        if self._gradients is not None:
+            return self._gradients.apply(*arguments)
+        if self._written_places:
+            _refuse_gradient(arguments[0], self.name)
+        return _WithoutGradient.apply(self, *arguments)
+
+    def _mark_written(self, arguments: Sequence[Any]) -> None:
+        """So that autograd notices, if it saved one of them for a backward pass."""
+        torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:
@@ -119,36 +141,33 @@ def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operato
     return found[0]
 
 
-def _define(schema: str, run: Function, outputs: Function) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilewright::{name}", outputs, lib=_library)
-    return getattr(torch.ops.tilewright, name).default
-
-
-def _refuse_gradient(_: torch.Tensor, name: str, *__: Any) -> None:
+def _refuse_gradient(_: Tensor, name: str, *__: Any) -> None:
     raise NotImplementedError(f"tilewright.{name} has no gradient; call it under torch.no_grad() or detach its inputs")
 
 
 # An operator itself, so that a compiled graph raises when its backward runs, not when it is traced.
-missing_gradient = _define(
-    "missing_gradient(Tensor gradient, str name, Tensor like) -> Tensor",
-    _refuse_gradient,
-    lambda gradient, name, like: torch.empty_like(like),
-)
+_library.define("missing_gradient(Tensor gradient, str name, Tensor like) -> Tensor")
+_library.impl("missing_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+missing_gradient = torch.ops.tilewright.missing_gradient.default
+torch.library.register_fake(missing_gradient, lambda gradient, name, like: torch.empty_like(like), lib=_library)
 
 
 class _WithoutGradient(torch.autograd.Function):
     """Keeps the results in the autograd graph, so that a backward pass raises instead of skipping the op."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, operator: Any, name: str, *arguments: Any) -> Any:
-        ctx.name = name
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in arguments))
+    def forward(operator: Operator, *arguments: Any) -> Any:
         results = operator(*arguments)
         return tuple(results) if isinstance(results, list) else results
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
-        return None, None, *(missing_gradient(gradients[0], ctx.name, x) if needed else None for x, needed in inputs)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.name = inputs[0].name
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs[1:]))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
+        return None, *(missing_gradient(gradients[0], ctx.name, x) if needed else None for x, needed in inputs)
