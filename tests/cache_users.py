@@ -4,6 +4,7 @@ Processes fork from a server that has imported this, since a process either inte
 """
 
 import ctypes
+import errno
 import hashlib
 import logging
 import logging.handlers
@@ -19,6 +20,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
+from tilewright.runtime.cache import cache_dir
 from tilewright.runtime.compiler import Source, compile_kernel, nvrtc_version
 from tilewright.runtime.triton_kernel import triton_kernel
 from tilewright.runtime.tuning import store
@@ -71,6 +73,16 @@ def use(user, folder, hardship, start, results):
 
 
 def full_disk():
+    """Only the cache's: the temporary folder is on another."""
+
+    def refuse(event, arguments):
+        if event == "open" and arguments[2] & os.O_WRONLY and str(arguments[0]).startswith(str(cache_dir())):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sys.addaudithook(refuse)
+
+
+def every_disk_full():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
 
@@ -78,7 +90,8 @@ def killed_in_mid_write():
     """By the system, at the 101st byte of a file."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    full_disk()
+    store.ROOM_BYTES = 0  # so that it is the result that gets cut
+    every_disk_full()
 
 
 def bound_by_modes():

@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 
@@ -10,13 +11,29 @@ import tiny_models
 from command_line import run
 
 
-def test_help_loads_nothing_slow():
+def test_help_and_plans_load_nothing_slow():
     program = """
-import sys, tilewright.cli
-tilewright.cli.app(["generate", "--help"], standalone_mode=False)
+import runpy, sys
+for command in ("generate --help", "plan launch --threads 64", "plan deformable"):
+    sys.argv[1:] = command.split()
+    try:
+        runpy.run_module("tilewright", run_name="__main__")
+    except SystemExit as end:
+        assert end.code == 0
 assert not {"torch", "transformers", "triton", "numpy", "cuda"} & set(sys.modules)
 """
-    assert "--max-tokens" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    out = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert all(text in out for text in ("--max-tokens", "Occupancy", "remedy"))
+
+
+def test_escape_codes_and_markup_are_shown_as_text(tmp_path, monkeypatch, capsys):
+    name, shown = "[bold]\x1b]0;title\x07\r\x9b2J", r"[bold]\x1b]0;title\x07\x0d\x9b2J"
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / name))
+    assert shown in run("info").out
+    for command in (["plan", "ptxas", tmp_path / name], ["generate", "Hi", "--model", tmp_path / name]):
+        assert run(*command).err.replace("\n", "").isprintable()
+    logging.lastResort.handle(logging.makeLogRecord({"msg": f"Ignoring {name}"}))
+    assert capsys.readouterr().err == f"Ignoring {shown}\n"
 
 
 def test_every_public_name_resolves():
@@ -58,7 +75,7 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, message):
 
 
 def test_info():
-    found = json.loads(subprocess.check_output([sys.executable, "-m", "tilewright", "info", "--json"]))
+    found = json.loads(run("info", "--json").out)
     assert found["versions"]["tilewright"] == tw.__version__
     assert len(found["gpus"]) == torch.cuda.device_count()
     assert found["cache_dir"] in run("info").out

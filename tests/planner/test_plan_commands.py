@@ -1,11 +1,12 @@
+import io
 import json
-import subprocess
-import sys
+import random
 
 import pytest
 import torch
 
 from command_line import run
+from tilewright.planner.ptxas import parse_report
 from tilewright.runtime.compiler import CompileError, Source, compile_kernel
 
 LOG = """\
@@ -23,12 +24,14 @@ ptxas info    : Function properties for copy
     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
 ptxas info    : Used 14 registers
 """
+CI = "build (ubuntu, 13.0)\tRun make -j 8, with tests\tTue Dec 29 03:04:05 2026 #12 41.3 [ 45%] "
 SAVED_AS = {
     "plain": lambda text: text.encode(),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "MSBuild": lambda text: "".join(f"12>  {line}\n" for line in text.splitlines()).encode(),
     "timestamps": lambda text: "".join(f"2026-01-02T03:04:05.678Z {line}\n" for line in text.splitlines()).encode(),
-    "coloured": lambda text: text.replace("Used", "\x1b[1mUsed\x1b[0m").encode(),
+    "CI": lambda text: "".join(f"{CI}{line}\n" for line in text.splitlines()).encode(),
+    "coloured": lambda text: text.replace("Used", "\x1b[?25l\x1b[38:5:2mUsed\x1b(B\x1b[m\x1b[K").encode(),
     "wrapped": lambda text: text.replace(" bytes", "\nbytes").encode(),
     "among Latin-1": lambda text: f"Répertoire\n{text}".encode("latin-1"),
 }
@@ -144,12 +147,83 @@ def test_a_ptxas_log_as_people_save_it(tmp_path, form):
     assert "spills 20 bytes" in kernels[0]["advice"][0]
 
 
-def test_the_assemblers_own_overflow_through_a_pipe():
+def read_log(tmp_path, lines):
+    (tmp_path / "log").write_text("\n".join(lines))
+    result = run("plan", "ptxas", tmp_path / "log", "--json")
+    found = json.loads(result.out)
+    assert result.code == bool(found["unclear"]) == ("make --output-sync" in result.err)
+    return found
+
+
+def lines_of(number, name, target="sm_80"):
+    return [
+        f"ptxas info    : Compiling entry function '{name}' for '{target}'",
+        f"ptxas info    : Function properties for {name}",
+        f"    {8 * number} bytes stack frame, {4 * number} bytes spill stores, 4 bytes spill loads",
+        f"ptxas info    : Used {number} registers, used 1 barriers, {16 * number} bytes smem, 364 bytes cmem[0]",
+    ]
+
+
+def test_in_a_parallel_build_each_kernel_gets_its_own_figures_or_is_named_as_unclear():
+    registers = {("a", "sm_80"): 20, ("a", "sm_90"): 30, ("b", "sm_80"): 40, ("c", "sm_80"): 50}
+    draw, answered = random.Random(0), 0
+    for _ in range(2000):
+        jobs, lines = [lines_of(number, *kernel) for kernel, number in registers.items()], []
+        while jobs := [job for job in jobs if job]:
+            job, count = draw.choice(jobs), draw.randint(1, 6)
+            lines += job[:count]
+            del job[:count]
+        kernels, unclear = parse_report("\n".join(lines))
+        assert len(kernels) + len(unclear) == len(registers)
+        for kernel in kernels:
+            number = registers[kernel.name, kernel.target]
+            assert (kernel.registers, kernel.shared_bytes) == (number, 16 * number)
+            assert (kernel.stack_bytes, kernel.spill_bytes) in ((8 * number, 4 * number), (None, None))
+        answered += len(kernels)
+    assert answered > 4000
+
+
+def test_the_kernels_that_are_clear_are_explained_beside_those_that_are_not(tmp_path):
+    mixed = [line for pair in zip(lines_of(20, "a"), lines_of(30, "b"), strict=True) for line in pair]
+    found = read_log(tmp_path, [*mixed, *lines_of(40, "c")])
+    assert (found["unclear"], [kernel["spill_bytes"] for kernel in found["kernels"]]) == (["a", "b"], [160])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda lines: lines[:3],
+        lambda lines: [*lines[:3], lines[3][:-30]],
+        lambda lines: [*lines[:3], lines[3].replace(" bytes smem", "\n12:00:01 bytes smem")],
+        lambda lines: [*lines[:3], lines_of(99, "lost")[3], lines[3]],
+    ],
+    ids=["no figures", "cut", "wrapped behind a prefix", "another's end"],
+)
+def test_a_kernel_whose_lines_are_not_whole_is_named(tmp_path, change):
+    assert read_log(tmp_path, change(lines_of(20, "a"))) == {"errors": [], "kernels": [], "unclear": ["a"]}
+
+
+def test_spills_that_the_log_does_not_show_are_unknown(tmp_path):
+    lines = [line for line in lines_of(20, "a") + lines_of(30, "b") if "ptxas" in line]
+    kernels = read_log(tmp_path, lines)["kernels"]
+    assert [(kernel["registers"], kernel["spill_bytes"]) for kernel in kernels] == [(20, None), (30, None)]
+    assert "Whether it spills is unknown" in kernels[0]["advice"][0]
+
+
+def test_escape_codes_in_a_kernels_name_are_shown_as_text(tmp_path):
+    name = "[red]\x1b]0;title\x07\x9b2J"
+    overflow = f"Entry function 'big{name}' uses too much shared data (0x1d4c0 bytes, 0xc000 max)"
+    (tmp_path / "log").write_text("\n".join([*lines_of(20, name), overflow, lines_of(20, f"cut{name}")[0]]), "utf-8")
+    _, out, err = run("plan", "ptxas", tmp_path / "log")
+    assert (out + err).count(r"[red]\x1b]0;title\x07\x9b2J") == 3
+
+
+def test_the_assemblers_own_overflow_through_a_pipe(monkeypatch):
     text = 'extern "C" __global__ void big(int* p) { __shared__ int s[16448]; s[*p] = 1; *p = s[p[1]]; }'
     with pytest.raises(CompileError) as failure:
         compile_kernel(Source("big", text, "big.cu"), "sm_80", {})
-    command = [sys.executable, "-m", "tilewright", "plan", "ptxas", "--json"]
-    (error,) = json.loads(subprocess.check_output(command, input=str(failure.value), text=True))["errors"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(str(failure.value).encode())))
+    (error,) = json.loads(run("plan", "ptxas", "--json").out)["errors"]
     assert (error["name"], error["shared_bytes"], error["limit"], error["fits_dynamic"]) == ("big", 65792, 49152, True)
     assert "extern __shared__" in error["advice"][1]
 

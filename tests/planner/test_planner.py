@@ -3,7 +3,6 @@ import itertools
 import random
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright import planner
-from tilewright.hardware.driver import check
+from tilewright.hardware.driver import check, installed_gpu
 from tilewright.ops.attention.general import kernel as general_kernel
 from tilewright.runtime.compiler import Source, compile_kernel
 from tilewright.runtime.launch import LoadedKernel
@@ -145,6 +144,28 @@ def test_reserved_sms_reach_the_split_count(kernel_device, monkeypatch):
     assert grids == [(1, 6), (1, 32)]
 
 
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA L4", 121),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA L40", 181),
+        ("NVIDIA H200 NVL", 835),
+        ("NVIDIA H100 PCIe", 756),
+        ("Tesla V100-SXM2-32GB", 125),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA GeForce RTX 4090 D", None),
+        ("NVIDIA GeForce RTX 3090 Ti", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+    ],
+)
+def test_an_installed_card_gets_its_own_rate_or_none(name, tflops, monkeypatch):
+    monkeypatch.setattr("tilewright.hardware.driver._device", int)
+    monkeypatch.setattr(driver, "cuDeviceGetName", lambda *_: (0, name.encode() + b"\0 "))
+    monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda *_: (0, 8))
+    assert installed_gpu.__wrapped__(0).tensor_flops == (tflops and tflops * 1e12)
+
+
 def test_roofline():
     assert planner.roofline("h100", flops=989e9, bytes_moved=1e6).seconds == pytest.approx(1e-3)
     found = planner.roofline("h100", flops=1e9, bytes_moved=3.35e9)
@@ -164,13 +185,3 @@ def test_roofline():
 def test_bad_arguments_are_named(ask, message):
     with pytest.raises(ValueError, match=message):
         ask()
-
-
-def test_planning_does_not_load_torch():
-    program = """
-import sys, tilewright.cli
-for command in (["launch", "--threads", "64"], ["deformable"]):
-    tilewright.cli.app(["plan", *command], standalone_mode=False)
-assert "torch" not in sys.modules
-"""
-    assert "Occupancy" in subprocess.check_output([sys.executable, "-c", program], text=True)

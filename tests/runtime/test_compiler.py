@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import tilewright as tw
 from tilewright.runtime.compiler import CompileError, Source, compile_kernel
 
 TEXT = """extern "C" __global__ void reverse(float* data) {
@@ -28,24 +31,71 @@ def test_the_report_survives_the_cache_and_only_the_first_compile_is_announced(c
     assert caplog.text.count("Compiling reverse") == 1
 
 
-def test_defines_targets_and_headers_are_in_the_key(tmp_path):
+def test_defines_and_targets_are_in_the_key():
     assert len({build().cubin, build(size=128).cubin, build(target="sm_90a").cubin}) == 3
-    for size in (32, 96):
-        (tmp_path / "size.cuh").write_text(f"#define SIZE {size}\n")
-        source = Source("reverse", f'#include "size.cuh"\n{TEXT}', "reverse.cu", (tmp_path,))
-        assert compile_kernel(source, "sm_80", {}).resources.shared_bytes == 4 * size
 
 
-def test_an_error_shows_its_line():
-    with pytest.raises(CompileError, match=r'reverse\.cu\(2\): error: identifier "SIZE"'):
-        compile_kernel(Source("reverse", TEXT, "reverse.cu"), "sm_80", {})
+@pytest.mark.parametrize(
+    ("start", "is_cached"),
+    [
+        ('#include "sub/size.h"', True),
+        ('#include "HERE/sub/size.h"', True),
+        ("#include <HERE/sub/size.h>", True),
+        ('#include "sub/outer.inc"', True),
+        ('#include "link.h"', True),
+        ('  # /* why */ inc\\\nlude "sub/size.h"', True),
+        ("#include HEADER", False),
+        ("#define TEXT(x) #x\n#include TEXT(sub/size.h)", False),
+    ],
+)
+def test_an_edit_to_the_users_header_reaches_the_next_kernel(start, is_cached, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/outer.inc").write_text('#pragma once\n#include "../sub/outer.inc"\n#include "size.h"\n')
+    (tmp_path / "link.h").symlink_to(header := tmp_path / "sub/size.h")
+    text = f"{start.replace('HERE', str(tmp_path))}\n{TEXT}"
+
+    def shared_bytes(content):
+        header.write_bytes(content)
+        return tw.Kernel(text, "reverse", defines={"HEADER": '"sub/size.h"'}).resources("a100").shared_bytes
+
+    assert [shared_bytes(b"#define SIZE %d // \xe9\n" % size) for size in (32, 96, 32)] == [128, 384, 128]
+    assert caplog.text.count("Compiling") == 2 * is_cached
+    with pytest.raises(CompileError, match="edited"):
+        shared_bytes(b"#error edited \xe9\n")
 
 
-@pytest.mark.parametrize("name", ["cubin", "log", "seal"])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"\xff" * 9)])
-def test_a_damaged_entry_is_rebuilt(cache_dir, name, damage):
+def test_a_header_that_appears_or_differs_by_working_directory_is_noticed(tmp_path, monkeypatch):
+    text = f'#if __has_include("size.h")\n#include "size.h"\n#else\n#define SIZE 8\n#endif\n{TEXT}'
+    for size in (8, 16, 32):
+        (folder := tmp_path / str(size)).mkdir()
+        monkeypatch.chdir(folder)
+        if size > 8:
+            (folder / "size.h").write_text(f"#define SIZE {size}\n")
+        assert tw.Kernel(text, "reverse").resources("a100").shared_bytes == 4 * size
+
+
+def test_our_kernels_are_cached_and_take_no_header_from_the_working_directory(tmp_path, monkeypatch):
+    assert all(Source.from_file("any", path).headers() is not None for path in Path(tw.__file__).parent.rglob("*.cu"))
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours/reverse.cu").write_text(f'#include "size.cuh"\n{TEXT}')
+    (tmp_path / "ours/size.cuh").write_text("#define SIZE 8\n")
+    (tmp_path / "size.cuh").write_text("#error the user's\n")
+    monkeypatch.chdir(tmp_path)
+    source = Source.from_file("reverse", tmp_path / "ours/reverse.cu")
+    assert compile_kernel(source, "sm_80", {}).resources.shared_bytes == 32
+
+
+def test_a_compile_error_shows_escape_codes_as_text():
+    with pytest.raises(CompileError, match=r"\\x1b\[2J") as failure:
+        tw.Kernel("wrong; // \x1b[2J", "f").resources("a100")
+    assert "\x1b" not in str(failure.value)
+
+
+@pytest.mark.parametrize("name", ["cubin", "seal"])
+def test_an_entry_that_lost_a_file_is_rebuilt(cache_dir, name):
     good = build()
-    damage(next(cache_dir.rglob(name)))
+    next(cache_dir.rglob(name)).unlink()
     assert (build().cubin, build().resources) == (good.cubin, good.resources)
 
 

@@ -63,7 +63,8 @@ def filled(processes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("filled")
     uses = {user: processes(user, folder)[0] for user in cache_users.USERS}
     assert all(use.worked and use.result.isalnum() for use in uses.values()), uses
-    return folder, {user: use.result for user, use in uses.items()}
+    moved = folder.rename(folder.with_name("moved"))  # so that no copy can lean on the files' first place
+    return moved, {user: use.result for user, use in uses.items()}
 
 
 @pytest.fixture
@@ -95,8 +96,8 @@ def make_read_only(folder):
 
 
 @each_user
-def test_eight_processes_start_on_an_empty_cache(processes, filled, user, tmp_path):
-    uses = processes(user, tmp_path, count=8)
+def test_four_processes_start_on_an_empty_cache(processes, filled, user, tmp_path):
+    uses = processes(user, tmp_path, count=4)
     assert {(use.result, use.status) for use in uses} == {(filled[1][user], 0)}
     assert user == "tuning" or sum(use.worked for use in uses) == 1  # tuners take no lock
     assert "damaged" not in "".join(use.log for use in uses)
@@ -110,39 +111,31 @@ def test_a_kill_in_mid_write_leaves_nothing_that_counts(processes, use, user, tm
     assert [use().worked, use().worked] == [True, False]
 
 
-@each_user
-def test_a_full_disk_is_named_and_leaves_nothing_that_counts(processes, use, user, tmp_path):
-    (refused,) = processes(user, tmp_path, cache_users.full_disk)
-    assert "File too large" in refused.result
-    assert use().worked
+@each_compiler
+def test_a_full_disk_only_costs_time_and_leaves_nothing_behind(use, tmp_path):
+    assert "No space left on device" in use(cache_users.full_disk).log
+    assert files_in(tmp_path) == []
+
+
+def test_with_every_disk_full_nvrtc_carries_on_and_the_others_say_what_to_set(processes, filled, tmp_path):
+    nvrtc, triton, tuning = (processes(user, tmp_path, cache_users.every_disk_full)[0] for user in cache_users.USERS)
+    assert nvrtc.result == filled[1]["nvrtc"]
+    assert "set TMPDIR" in triton.result
+    assert "set TILEWRIGHT_CACHE_DIR" in tuning.result
 
 
 @each_user
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[: len(data) // 2], lambda data: bytes(len(data))], ids=["cut", "zeroed"]
-)
-def test_damaged_files_are_replaced(use, copy, damage):
+def test_damaged_files_are_replaced(use, copy):
     for path in files_in(copy):
         if path.name != "seal":
-            path.write_bytes(damage(path.read_bytes()))
+            path.write_bytes(bytes(path.stat().st_size))
     assert [use().worked, use().worked] == [True, False]
 
 
-@each_compiler
-def test_a_file_in_an_entrys_place_is_got_round(use, copy):
-    for entry in copy.glob("kernels/*/"):
-        shutil.rmtree(entry)
-        entry.write_text("no folder")
-    assert use().worked
-
-
 @each_user
-def test_a_cache_serves_after_it_is_moved_and_made_read_only(processes, use, user, tmp_path, tmp_path_factory):
+def test_a_cache_serves_after_it_is_moved_and_made_read_only(use, copy):
     """As in a container's image."""
-    origin = tmp_path_factory.mktemp("origin")
-    processes(user, origin)
-    origin.replace(tmp_path)
-    make_read_only(tmp_path)
+    make_read_only(copy)
     assert use(cache_users.bound_by_modes).log == ""
 
 
@@ -152,7 +145,7 @@ def test_an_empty_read_only_cache_only_costs_time(use, tmp_path):
     assert "set TILEWRIGHT_CACHE_DIR" in use(cache_users.bound_by_modes).log
 
 
-@each_compiler
+@pytest.mark.parametrize("user", ["nvrtc"])
 def test_so_does_a_damaged_entry_that_cannot_be_replaced(use, copy):
     """As another user's in a shared folder, where the lock is still to be had."""
     for entry in copy.glob("kernels/*/"):

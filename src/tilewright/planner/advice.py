@@ -84,7 +84,11 @@ def on_grid(gpu: Gpu, grid: Waves, blocks: int, blocks_per_sm: int, reserved_sms
 
 def on_report(kernel: Resources) -> list[str]:
     advice = []
-    if kernel.spill_bytes:
+    if kernel.spill_bytes is None:
+        advice.append(
+            "Whether it spills is unknown: its `bytes spill stores` line is missing, or mixed with another's."
+        )
+    elif kernel.spill_bytes:
         at_most = kernel.registers == gpus.MAX_REGISTERS_PER_THREAD
         remedy = "keep fewer values live" if at_most else "loosen __launch_bounds__ or -maxrregcount"
         advice.append(

@@ -1,7 +1,10 @@
 """Compiles CUDA C++ with NVRTC. Needs neither a GPU nor a driver."""
 
 import functools
+import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +12,17 @@ from typing import Any
 from tilewright.hardware.packages import gpu_packages
 from tilewright.planner.ptxas import Resources, parse_report
 from tilewright.runtime import cache
+from tilewright.runtime.terminal import visible
 
 with gpu_packages():
     from cuda.bindings import nvrtc
 
 INCLUDE_DIR = Path(__file__).parents[1] / "include"
+# Anything that makes the preprocessor look for a file, with the file's name unless a macro gives it.
+_INCLUDE = re.compile(
+    rb"(?:(?:#|%:)(?:\s|/\*(?:[^*]|\*(?!/))*\*/)*include|__has_include)\w*"
+    rb'[ \t(]*(?:"([^"\n]+)"|<([^>\n]+)>)?'
+)
 
 
 class CompileError(RuntimeError):
@@ -26,18 +35,32 @@ class Source:
 
     kernel: str
     text: str
-    file_name: str
+    file_name: str  # NVRTC looks for headers beside it, so a bare name means in the working directory
     include_dirs: tuple[Path, ...] = (INCLUDE_DIR,)
 
     @classmethod
     def from_file(cls, kernel: str, path: Path, *, include_dir: Path | None = None) -> "Source":
-        return cls(kernel, path.read_text(encoding="utf-8"), path.name, (INCLUDE_DIR, include_dir or path.parent))
+        return cls(kernel, path.read_text(encoding="utf-8"), str(path), (INCLUDE_DIR, include_dir or path.parent))
 
-    @functools.cached_property
-    def digest(self) -> str:
-        """Changes with the text and with any header that it could include."""
-        headers = [path for folder in self.include_dirs for path in sorted(folder.rglob("*.cuh"))]
-        return cache.digest(self.kernel, self.text, [path.read_bytes() for path in headers])
+    def headers(self, macros: str = "") -> list[tuple[bytes, int, bytes]] | None:
+        """Each file that it could include, however deeply: the name used, which folder has it, and its content.
+
+        None if that cannot be known, because a macro names a header. `macros` is the text of those defined outside it.
+        """
+        home = Path(self.file_name).parent
+        pending, seen, found = [(home, f"{self.text}\n{macros}".encode())], set(), []
+        for folder, text in pending:  # which grows
+            for quoted, bracketed in _INCLUDE.findall(re.sub(rb"\\\s*\n", b"", text)):
+                if not (name := quoted or bracketed):
+                    return None
+                for index, root in enumerate((folder, home, *self.include_dirs)):
+                    path = root / os.fsdecode(name)
+                    with suppress(OSError, ValueError):  # there is no such file
+                        found.append((name, index, content := path.read_bytes()))
+                        if (place := (path.parent.resolve(), path.name)) not in seen:
+                            seen.add(place)
+                            pending.append((path.parent, content))
+        return found
 
 
 @dataclass(frozen=True)
@@ -49,7 +72,7 @@ class Binary:
 
     @functools.cached_property
     def resources(self) -> Resources:
-        return next(found for found in parse_report(self.log) if found.name == self.kernel)
+        return next(found for found in parse_report(self.log).kernels if found.name == self.kernel)
 
 
 @functools.cache
@@ -71,12 +94,19 @@ def compile_kernel(source: Source, target: str, defines: Mapping[str, object]) -
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the resource report
-    with cache.entry(source.kernel, source.digest, options, nvrtc_version()) as folder:
+    compile_once = functools.cache(lambda: _run_nvrtc(source, options))
+
+    def compile_in(folder: Path) -> dict[str, bytes]:
         if not any(folder.iterdir()):
-            for name, content in _run_nvrtc(source, options).items():
+            for name, content in compile_once().items():
                 (folder / name).write_bytes(content)
-        ptx, log = ((folder / name).read_text(encoding="utf-8") for name in ("ptx", "log"))
-        return Binary(source.kernel, (folder / "cubin").read_bytes(), ptx, log)
+        return {name: (folder / name).read_bytes() for name in ("cubin", "ptx", "log")}
+
+    headers = source.headers(macros="\n".join(options))
+    key = (source.text, headers, options, nvrtc_version())
+    files = compile_once() if headers is None else cache.build(source.kernel, key, compile_in, in_memory=compile_once)
+    ptx, log = (files[name].decode(errors="replace") for name in ("ptx", "log"))
+    return Binary(kernel=source.kernel, cubin=files["cubin"], ptx=ptx, log=log)
 
 
 def _require_target(target: str) -> None:
@@ -91,7 +121,7 @@ def _require_target(target: str) -> None:
 
 
 def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
-    program = _check(nvrtc.nvrtcCreateProgram(source.text.encode(), source.file_name.encode(), 0, [], []))
+    program = _check(nvrtc.nvrtcCreateProgram(source.text.encode(), os.fsencode(source.file_name), 0, [], []))
 
     def output(kind: str) -> bytes:
         content = bytearray(_check(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
@@ -99,11 +129,12 @@ def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
         return bytes(content)
 
     try:
-        arguments = [option.encode() for option in options] + [f"-I{path}".encode() for path in source.include_dirs]
+        arguments = [option.encode() for option in options] + [os.fsencode(f"-I{path}") for path in source.include_dirs]
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
         log = output("ProgramLog").rstrip(b"\0")
         if failure:
-            raise CompileError(f"{source.kernel} did not compile ({failure.name}):\n{log.decode()}")
+            said = visible(log.decode(errors="replace").replace("\r\n", "\n"))  # it quotes the source's lines
+            raise CompileError(f"{source.kernel} did not compile ({failure.name}):\n{said}")
         return {"cubin": output("CUBIN"), "ptx": output("PTX").rstrip(b"\0"), "log": log}
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -52,8 +52,11 @@ class Kernel:
 
     def launch(
         self, grid: Extent, block: Extent, *arguments: Any, shared_bytes: int = 0, cluster: Extent | None = None
-    ) -> None:
-        """On the tensors' device and its current stream. `shared_bytes` is dynamic, and opted in to as needed."""
+    ) -> Launch | None:
+        """On the tensors' device and its current stream. `shared_bytes` is dynamic, and opted in to as needed.
+
+        Returns the launch, for an op to repeat without these checks; None if the grid was empty.
+        """
         blocks, threads = _extent("grid", grid, lowest=0), _extent("block", block)
         clusters = None if cluster is None else _extent("cluster", cluster)
         require_at_least(0, shared_bytes=shared_bytes)
@@ -75,8 +78,11 @@ class Kernel:
         if len(arguments) != len(parameters):
             raise TypeError(f"{self.name} takes {len(parameters)} arguments, and got {len(arguments)}")
         values = [_as_argument(i, value, *parameters[i]) for i, value in enumerate(arguments)]
-        if 0 not in blocks:
-            Launch(kernel, blocks, threads, values, shared_bytes=shared_bytes, cluster=clusters)()
+        if 0 in blocks:
+            return None
+        launch = Launch(kernel, blocks, threads, values, shared_bytes=shared_bytes, cluster=clusters)
+        launch()
+        return launch
 
     def _binary(self, gpu: Gpu) -> Binary:
         if gpu not in self._binaries:
@@ -88,14 +94,13 @@ class Kernel:
             binary = compile_kernel(self._source, gpu.target, self._defines)
         except CompileError as error:
             raise _with_remedies(str(error), parse_overflows(str(error)), gpu) from None
-        names = [kernel.name for kernel in parse_report(binary.log)]
+        names = [kernel.name for kernel in parse_report(binary.log).kernels]
         if self.name not in names:
             found = ", ".join(names) or "none"
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}; its kernels: {found}')
         static = binary.resources.shared_bytes
-        if (
-            static > STATIC_SHARED_BYTES
-        ):  # only Hopper's own target lets this pass, and the kernel would run nowhere else
+        # Only Hopper's own target lets this pass, and the kernel would run nowhere else.
+        if static > STATIC_SHARED_BYTES:
             overflow = Overflow(self.name, static, STATIC_SHARED_BYTES)
             raise _with_remedies(f"{self.name} uses too much shared data ({static:#x} bytes)", [overflow], gpu)
         return binary
