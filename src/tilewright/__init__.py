@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from tilewright.ops.sort.api import sort as sort
     from tilewright.ops.swiglu.api import swiglu as swiglu
     from tilewright.ops.topk.api import topk as topk
-    from tilewright.runtime.explanation import explain as explain
+    from tilewright.runtime.device import reserve_sms as reserve_sms
     from tilewright.runtime.kernel import Kernel as Kernel
-    from tilewright.runtime.reservation import reserve_sms as reserve_sms
+    from tilewright.runtime.tuning.tunable import explain as explain
     from tilewright.runtime.tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
@@ -63,9 +63,9 @@ _HOMES = {
     "sort": "ops.sort.api",
     "swiglu": "ops.swiglu.api",
     "topk": "ops.topk.api",
-    "explain": "runtime.explanation",
+    "explain": "runtime.tuning.tunable",
     "Kernel": "runtime.kernel",
-    "reserve_sms": "runtime.reservation",
+    "reserve_sms": "runtime.device",
     "tune": "runtime.tuning.tuner",
 }
 __all__ = list(_HOMES)

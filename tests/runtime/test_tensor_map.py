@@ -1,9 +1,13 @@
+import ctypes
 import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tilewright as tw
+from tilewright.runtime import encoded_map
 from tilewright.runtime.encoded_map import encode
 from tilewright.runtime.tensor_map import ELEMENT_BYTES, Descriptor
 
@@ -39,6 +43,36 @@ def test_a_broken_rule_is_named_with_its_fix(tensor, box, options, message):
 def test_permuted_and_broadcast_axes_are_accepted():
     view = MATRIX.view(4, 16, 256).transpose(0, 1).expand(3, -1, -1, -1)
     assert tw.tma.TensorMap(view, (2, 5, 4, 64), swizzle=128, element_strides=(1, 2, 1, 1)).box_bytes == 2 * 3 * 4 * 128
+
+
+@pytest.mark.parametrize(
+    ("card", "tensor", "is_cleared"),
+    [
+        ("b200", MATRIX[:, :8], True),
+        ("rtx5090", torch.zeros(256, 256).half()[:, :248], True),
+        ("b200", torch.zeros(256, 256).half(), False),  # 128 KiB
+        ("b200", torch.zeros(300, 256).half()[:, :8], False),  # few elements, far apart
+        ("b200", MATRIX[0].expand(1000, -1), True),  # many, in little memory
+        ("h100", MATRIX[:, :8], False),
+    ],
+)
+def test_bit_85_is_cleared_for_a_small_tensor_on_blackwell(card, tensor, is_cleared, monkeypatch):
+    ones = ctypes.create_string_buffer(b"\xff" * 128)
+
+    def replace_address(encoded, address):
+        ctypes.memmove(encoded.getPtr(), ones, 128)
+        return (0,)
+
+    for module in ("encoded_map", "tensor_map"):
+        monkeypatch.setattr(f"tilewright.runtime.{module}.gpu_of", lambda _: tw.planner.GPUS[card])
+    monkeypatch.setattr(encoded_map, "DeviceContext", nullcontext)
+    monkeypatch.setattr(encoded_map, "encode", lambda _: (0, SimpleNamespace(getPtr=lambda: ctypes.addressof(ones))))
+    monkeypatch.setattr(encoded_map.driver, "cuTensorMapReplaceAddress", replace_address)
+    expected = (2**1024 - 1 - is_cleared * 2**85).to_bytes(128, "little")
+    made = encoded_map.EncodedMap.of(tw.tma.TensorMap(tensor, (8, 8)))
+    assert made.argument.raw == expected
+    made.point_at(tensor.data_ptr() + 256)
+    assert made.argument.raw == expected
 
 
 def random_descriptor(draw, address):

@@ -7,11 +7,15 @@ import torch
 from cuda.bindings import driver
 
 from tilewright.hardware.driver import check
-from tilewright.runtime.descriptor import Descriptor
+from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import DeviceContext
-from tilewright.runtime.tensor_map import TensorMap, require_tma
+from tilewright.runtime.tensor_map import Descriptor, TensorMap, require_tma
 
 _DESCRIPTOR_BYTES, _ALIGNMENT = 128, 64
+# On Blackwell, drivers can set bit 85 in the map of a small tensor, and its loads then fault now and then. NVIDIA's
+# release notes (595.71.05) say to clear it. The driver's version does not tell whether it has the fault.
+_BLACKWELL, _SMALL_BYTES = (10, 11, 12), 128 * 1024
+_FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
 def encode(fields: Descriptor) -> tuple[Any, Any]:
@@ -54,6 +58,9 @@ class EncodedMap:
         self.argument = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % _ALIGNMENT)
         self.argument.raw = ctypes.string_at(encoded.getPtr(), _DESCRIPTOR_BYTES) + followed_by
         self._encoded = driver.CUtensorMap(ctypes.addressof(self.argument))
+        self._is_affected = gpu_of(tensor.device).capability[0] in _BLACKWELL and descriptor.span_bytes < _SMALL_BYTES
+        if self._is_affected:
+            self._clear_faulty_bit()
 
     @classmethod
     def of(cls, tensor_map: TensorMap) -> "EncodedMap":
@@ -65,4 +72,9 @@ class EncodedMap:
             if driver.cuTensorMapReplaceAddress(self._encoded, address)[0]:  # as in a thread with no context yet
                 with self._context:
                     check(driver.cuTensorMapReplaceAddress(self._encoded, address), "moving a tensor map")
+            if self._is_affected:
+                self._clear_faulty_bit()
             self._address = address
+
+    def _clear_faulty_bit(self) -> None:
+        ctypes.c_uint8.from_buffer(self.argument, _FAULTY_BYTE).value &= ~(1 << _FAULTY_BIT)
