@@ -6,10 +6,10 @@ import torch
 
 import tilewright as tw
 from op_calls import WITH_GRADIENTS, calls
-from tilewright.models.architecture import Architecture
-from tilewright.models.decoder import Decoder, Step, cache_shape
+from tilewright.models.decoder import Architecture, Decoder
+from tilewright.models.kv_cache import KVCache
+from tilewright.models.layers import Attention, Mlp, Step
 from tilewright.models.rotary import Rotary
-from tilewright.models.weights import Weights
 from tilewright.ops.attention.call import Call
 from tilewright.ops.attention.hopper import launcher as hopper
 from tilewright.ops.attention.hopper.layout import DIMS, Layout
@@ -101,12 +101,16 @@ def _paged(dim):
 
 def _decode(head_norms):
     """With and without the norms, this has every prologue and epilogue of the GEMV."""
-    rotary = Rotary(64, {"rope_theta": 1e4, "rope_type": "default"})
-    shape = Architecture(
-        64, 256, 512, 1, 4, 2, 64, 32, 1e-5, True, None, True, False, False, head_norms, (None,), rotary
+    sizes, place = {"hidden_size": 256, "eps": 1e-5}, {"dtype": HALF, "device": torch.device("cpu")}
+    heads = {"heads": 4, "kv_heads": 2, "head_dim": 64, "rotary": Rotary(64, 1e4), "head_norms": head_norms}
+    layers = (
+        Attention(name="a", norm_name="b", qkv_bias=True, **heads, **sizes),
+        Mlp(name="c", norm_name="d", intermediate_size=512, **sizes),
     )
-    decoder, one = Decoder(shape, Weights(shape, HALF, "cpu"), 32), torch.zeros(1, dtype=torch.int32)
-    decoder(Step(one, one, one, one[None], one, one, one, None), torch.zeros(cache_shape(shape, 1, 16), dtype=HALF))
+    model = Architecture(vocab_size=64, layers=layers, tied=True, context_length=32, dtype=None, **sizes)
+    one = torch.zeros(1, dtype=torch.int32)
+    step = Step(one, one, one, one[None], one, one, one, None)
+    Decoder(model, max_length=32, **place)(step, KVCache(layers, pages=1, page_size=16, **place))
 
 
 def _cuda_attention(gpu, record, dim, dtype):

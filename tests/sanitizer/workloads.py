@@ -11,8 +11,9 @@ import torch
 
 import tilewright as tw
 from attention_kernels import forced
-from tilewright.ops.linear.fused import FusedLinear
-from tilewright.ops.linear.fusion import Norm, Projection, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.api import fused_linear_for
+from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.weight import Weight
 from tilewright.ops.sort import launcher as sort_launcher
 from tilewright.runtime.device import gpu_of
 
@@ -94,15 +95,15 @@ def layers():
 def projections(tokens):
     """Every prologue and epilogue of the GEMV, and the rotation as a kernel of its own."""
     x, norm, features = floats(tokens, 2200), Norm(floats(2200), 1e-6), 3 * 48
-    linear, projection = FusedLinear(x), Projection(floats(features, 2200), floats(features))
+    linear, weight = fused_linear_for(x), Weight(floats(features, 2200), floats(features))
     tables, caches = (
         [floats(*shape, dtype=t) for _ in "12"] for shape, t in (((9, 24), torch.float32), ((2, 4, 1, 48), x.dtype))
     )
-    rotation = Rotation(*tables, integers([8, 0][:tokens]), integers([7, -1][:tokens]), *caches, [])
+    rotation = Rotation(*tables, integers([8, 0][:tokens]), integers([7, -1][:tokens]), *caches)
     tw.linear(x, floats(37, 2200), floats(37))
-    linear(x, projection, then=Residual(floats(tokens, features)))
-    for epilogue in (SwiGlu(), rotation, rotation._replace(head_norms=[Norm(floats(48), 1e-6)] * 2)):
-        linear(x, projection, norm, epilogue)
+    linear(x, weight, then=Residual(floats(tokens, features)))
+    for epilogue in (SwiGlu(), rotation, rotation._replace(head_norms=(Norm(floats(48), 1e-6),) * 2)):
+        linear(x, weight, norm=norm, then=epilogue)
 
 
 def reductions():

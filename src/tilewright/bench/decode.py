@@ -19,9 +19,9 @@ from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline, scale
 from tilewright.engine.llm import LLM
 from tilewright.engine.placement import choose_device
 from tilewright.engine.request import SamplingParams
-from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.weights import Weights
+from tilewright.models.decoder import Decoder
+from tilewright.models.families import read_architecture
 from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.terminal import progress
@@ -155,9 +155,9 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, batch: int, tokens: int, is_
 
 def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
     """The bytes of weights that a step reads, and the FLOPs of a token's projections short of the head."""
-    weights = Weights(describe(read_config(checkpoint)), dtype, torch.device("meta"))
-    read = weights.nbytes - (0 if weights.head is weights.embedding else weights.embedding.nbytes)
-    return read, 2 * (read - weights.head.nbytes) // dtype.itemsize
+    model = Decoder(read_architecture(checkpoint), dtype=dtype, device=torch.device("meta"), max_length=1)
+    read = model.weights.nbytes - (0 if model.architecture.tied else model.embedding.nbytes)
+    return read, 2 * (read - model.head.data.nbytes) // dtype.itemsize
 
 
 def load(model: str, source: str, **settings: Any) -> LLM:

@@ -1,1 +1,1 @@
-"""Checkpoints, and the one decoder that runs them."""
+"""Checkpoints, the families of models, and the one decoder that runs them."""

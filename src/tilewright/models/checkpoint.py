@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = [CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
-_SMALL_FILES += ["vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*.jinja"]
+_SMALL_FILES += ["vocab.json", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja"]
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 

@@ -1,81 +1,106 @@
-"""The transformer itself: the same code reads a prompt and decodes a token, on the GPU or the CPU."""
+"""The transformer itself. The same code prefills and decodes, on a GPU or the CPU, whole or split over ranks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from tilewright.models.architecture import Architecture
-from tilewright.models.shard import WHOLE, Shard
-from tilewright.models.weights import Weights
-from tilewright.ops.attention.api import ATTENTION
-from tilewright.ops.attention.call import Call
-from tilewright.ops.linear.fused import FusedLinear
-from tilewright.ops.linear.fusion import Norm, Projection, Residual, Rotation, SwiGlu
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.kv_cache import KVCache
+from tilewright.models.layers import AllReduce, Layer, Rank, Step
+from tilewright.models.loader import WHOLE, Shard, Weights
+from tilewright.ops.linear.epilogue import Norm
+from tilewright.ops.linear.weight import Weight
+
+EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 
 
-@dataclass(frozen=True)
-class Step:
-    """The tokens of one forward pass. First come lone tokens, each of its own sequence; then chunks of prompts."""
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A model without its tensors. It is plain data, so it can be sent to another rank."""
 
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    slots: torch.Tensor  # where each goes in the paged cache; negative for none
-    block_table: torch.Tensor  # a row for each lone token, then for each chunk
-    lengths: torch.Tensor  # of the lone tokens' sequences, themselves included
-    query_bounds: torch.Tensor  # of the chunks, as `attention_varlen` takes them
-    key_bounds: torch.Tensor
-    wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    eps: float  # of the last norm
+    tied: bool  # the embedding is the head too
+    context_length: int
+    dtype: torch.dtype | None  # if the config names one
 
+    def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
+        return Decoder(self, dtype=dtype, device=torch.device("meta"), max_length=1, shard=shard).weights.nbytes
 
-def cache_shape(architecture: Architecture, pages: int, page_size: int, shard: Shard = WHOLE) -> tuple[int, ...]:
-    """Of the one tensor that holds K and V for every layer."""
-    kv_heads = architecture.num_key_value_heads // shard.ranks
-    return architecture.num_hidden_layers, 2, pages, page_size, kv_heads, architecture.head_dim
+    def require_divisible(self, ranks: int) -> None:
+        def works(count: int) -> bool:
+            return count <= self.vocab_size and all(layer.splits_over(count) for layer in self.layers)
+
+        if not works(ranks):
+            raise ValueError(
+                f"tensor_parallel is {ranks}, but the model's key-value heads cannot be shared out among so many "
+                f"ranks; the sizes that work are {', '.join(map(str, filter(works, range(1, self.hidden_size + 1))))}"
+            )
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, weights: Weights, max_length: int) -> None:
-        self.architecture, self.weights = architecture, weights
-        self._linear, self._attention = FusedLinear(weights.norm), ATTENTION.implementation(weights.norm)
-        self._cos, self._sin = architecture.rotary.tables(max_length, weights.norm.device)
+    """One rank's shard of a model, to be filled by `load` or `randomize`.
 
-    def __call__(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
+    With `all_reduce`, all the ranks call it together, and each gets the whole result.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        *,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_length: int,
+        shard: Shard = WHOLE,
+        all_reduce: AllReduce | None = None,
+    ) -> None:
+        self.architecture, self.dtype, self.device, self.shard = architecture, dtype, device, shard
+        self.weights = weights = Weights(dtype, device, shard)
+        self._rank = Rank(weights, max_length, all_reduce)
+        vocabulary, hidden = architecture.vocab_size, architecture.hidden_size
+        self._vocabulary = shard.of(vocabulary)
+        self.embedding = weights.by_rows({EMBEDDING: vocabulary}, width=hidden).data
+        self.layers = [replace(layer) for layer in architecture.layers]
+        for layer in self.layers:
+            layer.allocate(self._rank)
+        self._norm = Norm(weights.norm(NORM, hidden), architecture.eps)
+        if architecture.tied:
+            weights.tie(f"{HEAD}.weight", f"{EMBEDDING}.weight")
+        self.head = Weight(self.embedding) if architecture.tied else weights.by_rows({HEAD: vocabulary}, width=hidden)
+
+    def load(self, checkpoint: Checkpoint, check: Callable[[], None] | None = None) -> None:
+        """`check` is called before each tensor, and may raise to give up."""
+        self.weights.load(checkpoint, check)
+        if self.architecture.tied and (untied := self.weights.parts.get(f"{HEAD}.weight")):
+            self.head = Weight(untied.tensor)
+
+    def randomize(self) -> None:
+        self.weights.randomize()
+
+    def __call__(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
-        linear, eps = self._linear, self.architecture.rms_norm_eps
         with torch._C._DisableAutocast():
-            stream = self._embed(step.tokens)
-            for layer, window, (k, v) in zip(self.weights.layers, self.architecture.windows, cache, strict=True):
-                head_norms = [Norm(weight, eps) for weight in layer.head_norms]
-                rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, head_norms)
-                q = linear(stream, layer.qkv, Norm(layer.attention_norm, eps), then=rotation)
-                stream = self._add(stream, self._attend(q, k, v, step, window), layer.attention_out)
-                hidden = linear(stream, layer.gate_up, Norm(layer.mlp_norm, eps), then=SwiGlu())
-                stream = self._add(stream, hidden, layer.down)
-            if step.wanted is not None:
-                stream = stream.index_select(0, step.wanted)
-            return self._logits(stream)
+            residual = self._embed(step.tokens)
+            for layer, its_cache in zip(self.layers, cache.tensors, strict=True):
+                residual = layer.forward(residual, step, its_cache)
+            return self._logits(residual if step.wanted is None else residual.index_select(0, step.wanted))
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return F.embedding(tokens, self.weights.embedding)
+        if self._rank.all_reduce is None:
+            return F.embedding(tokens, self.embedding)
+        # One rank has each token's row, and the others add zeros.
+        rows = tokens - self._vocabulary.start
+        held = rows.clamp(0, len(self.embedding) - 1)
+        return self._rank.all_reduce(F.embedding(held, self.embedding).masked_fill_((held != rows)[:, None], 0))
 
-    def _add(self, stream: torch.Tensor, x: torch.Tensor, projection: Projection) -> torch.Tensor:
-        return self._linear(x, projection, then=Residual(stream))
-
-    def _logits(self, stream: torch.Tensor) -> torch.Tensor:
-        norm = Norm(self.weights.norm, self.architecture.rms_norm_eps)
-        return self._linear(stream, Projection(self.weights.head), norm)
-
-    def _attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, window: int | None
-    ) -> torch.Tensor:
-        """Lone tokens and chunks suit different kernels."""
-        q, lone = q.unflatten(1, (-1, self.architecture.head_dim)), len(step.lengths)
-        calls = []
-        if lone > 0:
-            calls.append(Call(q[:lone, None], k, v, lengths=step.lengths, block_table=step.block_table[:lone]))
-        if lone < len(q):
-            chunks = Call(q[None, lone:], k, v, query_bounds=step.query_bounds, key_bounds=step.key_bounds)
-            calls.append(chunks._replace(block_table=step.block_table[lone:]))
-        mixed = [self._attention(*call._replace(left=window, right=0))[0].flatten(0, 1) for call in calls]
-        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1)
+    def _logits(self, residual: torch.Tensor) -> torch.Tensor:
+        logits = self._rank.linear(residual, self.head, norm=self._norm)
+        if self._rank.all_reduce is None:
+            return logits
+        # A sum with zeros is exact, and unlike a gather it takes parts of unequal size.
+        margins = self._vocabulary.start, self.architecture.vocab_size - self._vocabulary.stop
+        return self._rank.all_reduce(F.pad(logits, margins))

@@ -17,9 +17,9 @@ def append_to_cache(
 ) -> None:
     """Writes k and v, (batch, tokens, kv_heads, dim), into the caches in place, from slot `starts[b]` on.
 
-    `starts` is one integer for the whole batch, or a tensor. Starts on the host that overflow the cache are an
-    error; those on a GPU cannot be read without stalling, so their tokens that do not fit are dropped.
-    `block_table` and `cache_indices` say where a sequence lies, as for `attention_cached`.
+    `starts` is one integer for the whole batch, or a tensor, in which a negative start skips its sequence.
+    `block_table` and `cache_indices` say where a sequence lies, as for `attention_cached`. A token with no slot is
+    a `ValueError`. Indices on a GPU cannot be read without a stall, so there it comes from a later call of any op.
     """
     checks.require_tensor("k_cache", k_cache)
     for name, tensor in (("v_cache", v_cache), ("k", k), ("v", v)):
@@ -43,5 +43,5 @@ APPEND_TO_CACHE = Operator(
     " -> ()",
     outputs=lambda *_: None,
     reference=reference.append_to_cache,
-    kernel="tilewright.ops.cache.kernel:launch",
+    kernel="tilewright.ops.cache.store:launch",
 )

@@ -1,9 +1,12 @@
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from tilewright.hardware.packages import gpu_packages
 from tilewright.ops import checks, mixed_precision
 from tilewright.ops.linear import reference
+from tilewright.ops.linear.epilogue import Epilogue, Norm
+from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.registration import Operator
 
 
@@ -51,6 +54,27 @@ LINEAR = Operator(
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     outputs=lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     reference=reference.linear,
-    kernel="tilewright.ops.linear.launcher:launch",
+    kernel="tilewright.ops.linear.dispatch:launch",
     gradients=_WithGradients,
 )
+
+
+class FusedLinear(Protocol):
+    """`linear` of x, (tokens, width), with a norm before and an epilogue after, for callers that are known to be right.
+
+    Nothing is checked: on a CPU, the checks are a noticeable part of a small model's decode step. Tracers and autograd
+    do not see these calls. The weights, tables, positions and slots must not be written by any kernel still running.
+    """
+
+    def __call__(
+        self, x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+    ) -> torch.Tensor: ...
+
+
+def fused_linear_for(like: torch.Tensor) -> FusedLinear:
+    """For tensors on this one's device."""
+    if not LINEAR.takes_kernel(like):
+        return reference.fused_linear
+    with gpu_packages():
+        from tilewright.ops.linear import dispatch
+    return dispatch.fused_linear

@@ -1,5 +1,11 @@
 import torch
-import torch.nn.functional as F
+
+from tilewright.ops.cache.reference import store
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.weight import Weight
+from tilewright.ops.norm.reference import rms_norm
+from tilewright.ops.rope.reference import rope
+from tilewright.ops.swiglu.reference import swiglu
 
 # Without half-precision instructions, PyTorch multiplies several rows of halves three times slower than floats.
 _HAS_INSTRUCTIONS = {
@@ -8,9 +14,42 @@ _HAS_INSTRUCTIONS = {
     torch.float32: True,
 }
 ROWS_WORTH_WIDENING = 8
+torch_linear = torch._C._nn.linear  # `F.linear`, over which a user may have patched ours
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if _HAS_INSTRUCTIONS[x.dtype] or x.numel() < ROWS_WORTH_WIDENING * x.shape[-1]:
-        return F.linear(x, weight, bias)
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+        return torch_linear(x, weight, bias)
+    return torch_linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
+def fused_linear(
+    x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+) -> torch.Tensor:
+    out = linear(x if norm is None else _normed(x, norm), weight.data, weight.bias)
+    match then:
+        case Residual(residual):
+            return residual.add_(out)
+        case SwiGlu():
+            gate, up = out.chunk(2, -1)
+            return swiglu(gate, up)
+        case Rotation():
+            return _rotate_and_cache(out, then)
+    return out
+
+
+def _normed(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    return rms_norm(x, norm.weight, norm.eps, None)[0]
+
+
+def _rotate_and_cache(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    kv_heads, dim = rotation.k_cache.shape[2:]
+    qk, v = qkv.view(len(qkv), -1, dim).tensor_split([-kv_heads], 1)
+    if rotation.head_norms:
+        qk = torch.cat(list(map(_normed, qk.tensor_split([-kv_heads], 1), rotation.head_norms)), 1)
+    q, k = rope(qk, rotation.cos, rotation.sin, rotation.positions, False).tensor_split([-kv_heads], 1)
+    slots = rotation.slots
+    if min(slots.tolist()) < 0:
+        slots, k, v = (tensor[rotation.slots >= 0] for tensor in (slots, k, v))
+    store(rotation.k_cache.flatten(0, 1), rotation.v_cache.flatten(0, 1), (slots,), k, v)
+    return q.flatten(1)

@@ -3,19 +3,23 @@
 Both work on pairs of features half a head apart, numbered through the heads of q, then k, then v.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.linear.fusion import Rotation
+from tilewright.ops.cache.store import store
+from tilewright.ops.linear.epilogue import Rotation
+from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
+from tilewright.runtime.triton_view import View
 
 PAIRS_PER_PROGRAM = 1024
+OUT_OF_RANGE = Fault("a decoder's token had a position outside the RoPE tables, or a slot past the cache's end")
 
 
-class Tables(NamedTuple):
+class RotationView(NamedTuple):
     """A `Rotation` as a kernel takes it."""
 
     cos: Any
@@ -26,15 +30,31 @@ class Tables(NamedTuple):
     v_cache: Any
     q_width: int
     kv_width: int
+    table_length: int
+    capacity: int  # in slots
+    fault: Any
 
-
-def tables(rotation: Rotation, features: int) -> Tables:
-    return Tables(*rotation[:6], features - 2 * rotation.kv_width, rotation.kv_width)
+    @classmethod
+    def of(cls, rotation: Rotation, features: int) -> Self:
+        pages, page_size, kv_heads, dim = rotation.k_cache.shape
+        return cls(
+            cos=rotation.cos,
+            sin=rotation.sin,
+            positions=rotation.positions,
+            slots=rotation.slots,
+            k_cache=rotation.k_cache,
+            v_cache=rotation.v_cache,
+            q_width=features - 2 * kv_heads * dim,
+            kv_width=kv_heads * dim,
+            table_length=rotation.cos.shape[0],
+            capacity=pages * page_size,
+            fault=OUT_OF_RANGE.flag(rotation.k_cache.device),
+        )
 
 
 def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     (tokens, features), half = qkv.shape, rotation.cos.shape[1]
-    described = tables(rotation, features)
+    described = RotationView.of(rotation, features)
     q = qkv.new_empty((tokens, described.q_width))
     block_half = triton.next_power_of_2(half)
     block_heads = PAIRS_PER_PROGRAM // block_half
@@ -42,7 +62,12 @@ def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     rotate_and_cache.launch(
         qkv.device,
         (tokens, triton.cdiv(features // (2 * half), block_heads)),
-        *(qkv, q, described, q_norm and q_norm.weight, k_norm and k_norm.weight, q_norm and q_norm.eps),
+        qkv=qkv,
+        q=q,
+        rotation=described,
+        q_norm=q_norm and q_norm.weight,
+        k_norm=k_norm and k_norm.weight,
+        eps=q_norm and q_norm.eps,
         HALF=half,
         BLOCK_HALF=block_half,
         BLOCK_HEADS=block_heads,
@@ -54,7 +79,7 @@ def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
 def rotate_and_cache(
     qkv: tl.tensor,
     q: tl.tensor,
-    rotation: Tables,
+    rotation: RotationView,
     q_norm: tl.tensor | None,
     k_norm: tl.tensor | None,
     eps: float | None,
@@ -67,7 +92,7 @@ def rotate_and_cache(
     head_start = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]) * (2 * HALF)
     channel = tl.arange(0, BLOCK_HALF)[None, :]
     exists = (head_start < features) & (channel < HALF)
-    turn = look_up(rotation, token, channel, HALF)
+    looked_up = look_up(rotation, token, channel, HALF)
     follow_previous_kernel(OVERLAP)
 
     source = qkv + token.to(tl.int64) * features + head_start + channel
@@ -77,23 +102,32 @@ def rotate_and_cache(
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
         first *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel, channel < HALF)
         second *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel + HALF, channel < HALF)
-    turn_and_store(rotation, turn, q, token, head_start, channel, exists, first, second, HALF)
+    rotate_and_store(rotation, looked_up, q, token, head_start, channel, exists, first, second, HALF)
+    report_if_out_of_range(rotation, token)
 
 
 @triton.jit
 def look_up(
-    rotation: Tables, token: tl.tensor, channel: tl.tensor, HALF: tl.constexpr
+    rotation: RotationView, token: tl.tensor, channel: tl.tensor, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The cosine, sine and slot, none of which has to wait for the kernel before."""
-    place = tl.load(rotation.positions + token).to(tl.int64) * HALF + channel
+    position = tl.minimum(tl.maximum(tl.load(rotation.positions + token), 0), rotation.table_length - 1)
+    place = position.to(tl.int64) * HALF + channel
     cosine, sine = tl.load(rotation.cos + place, channel < HALF), tl.load(rotation.sin + place, channel < HALF)
-    return cosine, sine, tl.load(rotation.slots + token).to(tl.int64)
+    return cosine, sine, tl.load(rotation.slots + token)
 
 
 @triton.jit
-def turn_and_store(
-    rotation: Tables,
-    turn: tl.tuple,
+def report_if_out_of_range(rotation: RotationView, token: tl.tensor) -> None:
+    """For one token. `look_up` and `rotate_and_store` only keep it from touching other memory."""
+    position, slot = tl.load(rotation.positions + token), tl.load(rotation.slots + token)
+    tl.store(rotation.fault, 1, (position < 0) | (position >= rotation.table_length) | (slot >= rotation.capacity))
+
+
+@triton.jit
+def rotate_and_store(
+    rotation: RotationView,
+    looked_up: tl.tuple,
     q: tl.tensor,
     token: tl.tensor,
     head_start: tl.tensor,
@@ -103,23 +137,25 @@ def turn_and_store(
     second: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    cosine, sine, slot = turn
+    cosine, sine, slot = looked_up
     k_start, v_start = rotation.q_width, rotation.q_width + rotation.kv_width
     is_q, is_v = head_start < k_start, head_start >= v_start
-    turned = first * cosine - second * sine, second * cosine + first * sine
+    rotated = first * cosine - second * sine, second * cosine + first * sine
     plain = first, second
     in_q = q + token.to(tl.int64) * rotation.q_width + head_start + channel
-    in_cache = slot * rotation.kv_width + head_start + channel
-    cached = exists & ~is_q & (slot >= 0)
+    # Both are indexed by slot and by feature of the projection, of which k's and v's do not start at 0.
+    k_cache = View(rotation.k_cache - k_start, (rotation.kv_width, 1))
+    v_cache = View(rotation.v_cache - v_start, (rotation.kv_width, 1))
+    cached = exists & ~is_q & (slot >= 0) & (slot < rotation.capacity)
     for side in tl.static_range(2):
-        tl.store(in_q + side * HALF, turned[side], exists & is_q)
-        tl.store(rotation.k_cache + in_cache - k_start + side * HALF, turned[side], cached & ~is_v)
-        tl.store(rotation.v_cache + in_cache - v_start + side * HALF, plain[side], cached & is_v)
+        tl.store(in_q + side * HALF, rotated[side], exists & is_q)
+        index = slot, head_start + channel + side * HALF
+        store(k_cache, v_cache, index, rotated[side], plain[side], cached & ~is_v, cached & is_v)
 
 
 @triton.jit
 def _norm_factor(
-    rotation: Tables,
+    rotation: RotationView,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     inverse: tl.tensor,

@@ -1,13 +1,29 @@
+"""Writing keys and values into a cache on a GPU: `store`, for any kernel, and `append_to_cache`'s own."""
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.ops.cache import paging
 from tilewright.ops.cache.paging import locate, page_of
+from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 
 ELEMENTS_PER_PROGRAM = 1024
+NO_SLOT = Fault(
+    "append_to_cache dropped a token: starts put it past the cache's end, "
+    "or block_table or cache_indices named a page or row that does not exist"
+)
+
+
+@triton.jit
+def store(
+    k_cache: View, v_cache: View, index: tl.tuple, k: tl.tensor, v: tl.tensor, in_k: tl.tensor, in_v: tl.tensor
+) -> None:
+    """Every write to a cache, which rounds to the cache's dtype here. The masks must keep `index` inside it."""
+    tl.store(at(k_cache, index), k, in_k)
+    tl.store(at(v_cache, index), v, in_v)
 
 
 def launch(
@@ -24,10 +40,14 @@ def launch(
     append_to_cache.launch(
         k.device,
         (batch * tokens, triton.cdiv(heads, block_heads)),
-        *map(view, (k_cache, v_cache, k, v)),
-        starts.contiguous(),
-        tokens,
-        heads,
+        k_cache=view(k_cache),
+        v_cache=view(v_cache),
+        k=view(k),
+        v=view(v),
+        starts=starts.contiguous(),
+        fault=NO_SLOT.flag(k.device),
+        tokens=tokens,
+        heads=heads,
         **paging.arguments(k_cache, block_table),
         DIM=dim,
         V_DIM=v.shape[3],
@@ -43,6 +63,7 @@ def append_to_cache(
     k: View,
     v: View,
     starts: tl.tensor,
+    fault: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
     block_table: tl.tensor | None,
@@ -64,9 +85,10 @@ def append_to_cache(
     keys = tl.load(at(k, (sequence, token, head, channel)), mask=in_k)
     values = tl.load(at(v, (sequence, token, head, channel)), mask=in_v)
 
-    slot = tl.load(starts + sequence).to(tl.int64) + token
-    fits = (slot >= 0) & (slot < capacity)
+    start = tl.load(starts + sequence).to(tl.int64)
+    wanted, slot = start >= 0, start + token
+    fits = wanted & (start < capacity - token)  # `slot` may have overflowed
     outer = page_of(sequence, slot, fits, block_table, table_stride, PAGE_SIZE)
     inner, fits = locate(outer, slot, fits, pages, PAGE_SIZE)
-    tl.store(at(k_cache, (outer, inner, head, channel)), keys, mask=in_k & fits)
-    tl.store(at(v_cache, (outer, inner, head, channel)), values, mask=in_v & fits)
+    store(k_cache, v_cache, (outer, inner, head, channel), keys, values, in_k & fits, in_v & fits)
+    tl.store(fault, 1, wanted & ~fits)

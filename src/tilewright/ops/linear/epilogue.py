@@ -1,4 +1,4 @@
-"""What a transformer does just before a projection, and just after it.
+"""What a transformer does just after a projection, and the norm that it takes just before.
 
 For a row or two, the GEMV does these itself. For more, they are kernels of their own around cuBLAS.
 """
@@ -8,20 +8,15 @@ from typing import NamedTuple
 import torch
 
 
-class Projection(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None = None
-
-
 class Norm(NamedTuple):
     weight: torch.Tensor
     eps: float
 
 
 class Residual(NamedTuple):
-    """The result is added to `stream`, which may be overwritten."""
+    """The result is added to `residual`, which may be overwritten."""
 
-    stream: torch.Tensor
+    residual: torch.Tensor
 
 
 class SwiGlu(NamedTuple):
@@ -29,7 +24,7 @@ class SwiGlu(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """The features are heads of q, k and v. Those of q and k are turned; q is the result, and k and v are cached."""
+    """The features are heads of q, k and v. Those of q and k are rotated; q is the result, and k and v are cached."""
 
     cos: torch.Tensor  # (positions, dim / 2), contiguous
     sin: torch.Tensor
@@ -37,11 +32,7 @@ class Rotation(NamedTuple):
     slots: torch.Tensor  # (tokens,): page times page size, plus the place on the page; negative to write nothing
     k_cache: torch.Tensor  # (pages, page_size, kv_heads, dim), contiguous
     v_cache: torch.Tensor
-    head_norms: list[Norm]  # of q and k, before they are turned; or none
-
-    @property
-    def kv_width(self) -> int:
-        return self.k_cache.shape[2] * self.k_cache.shape[3]
+    head_norms: tuple[Norm, Norm] | None = None  # of q and k, before they are rotated
 
 
 Epilogue = Residual | SwiGlu | Rotation

@@ -3,12 +3,67 @@
 The rows come in pairs, DISTANCE apart, since SwiGLU and RoPE each combine two features.
 """
 
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.linear.rotation_kernel import Tables, look_up, turn_and_store
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.rotation_kernel import RotationView, look_up, report_if_out_of_range, rotate_and_store
+from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
-from tilewright.runtime.triton_view import Rows, View, at, row_of
+from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
+
+
+@dataclass(frozen=True)
+class Gemv:
+    features: int  # rows of the weight to a program
+    step: int  # columns at a time
+    warps: int
+
+
+def launch(
+    config: Gemv,
+    x: torch.Tensor,
+    weight: Weight,
+    *,
+    norm: Norm | None = None,
+    then: Epilogue | None = None,
+    settled: bool = False,
+) -> torch.Tensor:
+    features, width = weight.data.shape
+    out_width, distance, rotation = features, 1, None
+    if isinstance(then, SwiGlu):
+        out_width = distance = features // 2
+    elif isinstance(then, Rotation):
+        rotation = RotationView.of(then, features)
+        out_width, distance = rotation.q_width, then.cos.shape[1]
+    out = x.new_empty((*x.shape[:-1], out_width))
+    gemv.launch(
+        x.device,
+        (triton.cdiv(features, config.features),),
+        x=rows(x),
+        weight=view(weight.data),
+        bias=None if weight.bias is None else view(weight.bias),
+        out=out,
+        features=features,
+        width=width,
+        norm=norm and norm.weight,
+        eps=norm and norm.eps,
+        residual=then.residual if isinstance(then, Residual) else None,
+        rotation=rotation,
+        SWIGLU=isinstance(then, SwiGlu),
+        DISTANCE=distance,
+        SETTLED=settled,
+        TOKENS=x.shape[:-1].numel(),
+        PAIRS=config.features // 2,
+        STEP=config.step,
+        STEPS=triton.cdiv(width, config.step),
+        EVEN=width % config.step == 0,
+        num_warps=config.warps,
+    )
+    return out
 
 
 @triton_kernel()
@@ -22,7 +77,7 @@ def gemv(
     norm: tl.tensor | None,
     eps: float | None,
     residual: tl.tensor | None,  # as `out`
-    rotation: Tables | None,
+    rotation: RotationView | None,
     SWIGLU: tl.constexpr,
     DISTANCE: tl.constexpr,
     SETTLED: tl.constexpr,  # no running kernel writes the weights, so they can be read before the wait
@@ -47,10 +102,10 @@ def gemv(
     elif OVERLAP:
         _prefetch_to_l2(weight, readable, width, STEP // (8 * VECTOR), 8 * VECTOR)
     if rotation is not None:
-        turn = look_up(rotation, token, pair % DISTANCE, DISTANCE)
+        looked_up = look_up(rotation, token, pair % DISTANCE, DISTANCE)
     follow_previous_kernel(OVERLAP)
     if residual is not None:
-        stream = tl.load(residual + token * features + feature, feature < features)
+        addend = tl.load(residual + token * features + feature, feature < features)
 
     products = tl.zeros([TOKENS, 2 * PAIRS, STEP // VECTOR], tl.float32)
     squares = tl.zeros([TOKENS, 1, STEP // VECTOR], tl.float32)
@@ -69,15 +124,18 @@ def gemv(
     if bias is not None:
         sums += tl.load(at(bias, (feature,)), feature < features).to(tl.float32)
     if residual is not None:
-        sums += stream.to(tl.float32)
+        sums += addend.to(tl.float32)
     if SWIGLU or rotation is not None:
         first, second = sums.reshape(TOKENS, PAIRS, 2).split()
         exists = 2 * pair < features
         if SWIGLU:
             tl.store(out + token * DISTANCE + pair, first * tl.sigmoid(first) * second, exists)
         else:
-            head_start = pair // DISTANCE * (2 * DISTANCE)
-            turn_and_store(rotation, turn, out, token, head_start, pair % DISTANCE, exists, first, second, DISTANCE)
+            head_start, channel = pair // DISTANCE * (2 * DISTANCE), pair % DISTANCE
+            rotate_and_store(rotation, looked_up, out, token, head_start, channel, exists, first, second, DISTANCE)
+            if tl.program_id(0) == 0:  # once is enough
+                for each_token in tl.static_range(TOKENS):
+                    report_if_out_of_range(rotation, each_token)
     else:
         tl.store(out + token.to(tl.int64) * features + feature, sums, feature < features)
 
