@@ -39,7 +39,8 @@ class Rank:
         self.weights, self.shard, self.all_reduce = weights, weights.shard, all_reduce
         like = torch.empty(0, dtype=weights.dtype, device=weights.device)
         self.linear, self.attention = fused_linear_for(like), ATTENTION.implementation(like)
-        self.rotary_tables = functools.cache(lambda rotary: rotary.tables(max_length, weights.device))
+        device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
+        self.rotary_tables = functools.cache(lambda rotary: rotary.tables(max_length, device))
 
     def add_projection(self, residual: torch.Tensor, x: torch.Tensor, weight: Weight) -> torch.Tensor:
         """`residual + linear(x, weight)` for a weight cut by columns. The residual and bias enter the sum only once."""

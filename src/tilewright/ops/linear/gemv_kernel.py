@@ -97,6 +97,10 @@ def gemv(
     columns = tl.arange(0, STEP)[None, None, :]
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)[None, :]
 
+    if rotation is not None:  # noqa: SIM102, this one is settled when compiling
+        if tl.program_id(0) == 0:  # once is enough
+            for each_token in tl.static_range(TOKENS):
+                report_if_out_of_range(rotation, each_token)
     if SETTLED:
         first_weights = _load_weights(weight, readable, columns, width)
     elif OVERLAP:
@@ -133,9 +137,6 @@ def gemv(
         else:
             head_start, channel = pair // DISTANCE * (2 * DISTANCE), pair % DISTANCE
             rotate_and_store(rotation, looked_up, out, token, head_start, channel, exists, first, second, DISTANCE)
-            if tl.program_id(0) == 0:  # once is enough
-                for each_token in tl.static_range(TOKENS):
-                    report_if_out_of_range(rotation, each_token)
     else:
         tl.store(out + token.to(tl.int64) * features + feature, sums, feature < features)
 
