@@ -56,15 +56,63 @@ def test_one_overflowing_sequence_on_the_cpu_leaves_all_unwritten():
 
 
 @pytest.mark.parametrize(
-    ("start", "table", "written"),
-    [(8, None, []), (7, None, [7]), (-1, None, [0]), (2**31 - 1, None, []), (0, [[1]], []), (0, [[-1]], [])],
+    ("start", "indices", "written"),
+    [
+        (8, {}, []),
+        (7, {}, [7]),
+        (2**31 - 1, {}, []),
+        (2**63 - 1, {}, []),
+        (0, {"block_table": [[1]]}, []),
+        (0, {"block_table": [[-1]]}, []),
+        (7, {"block_table": [[0, 1]]}, [7]),
+        (0, {"cache_indices": [1]}, []),
+    ],
+    ids=str,
 )
-def test_the_kernel_never_writes_outside(kernel_device, start, table, written):
+def test_the_kernel_never_writes_outside_and_the_next_call_raises(kernel_device, start, indices, written):
     guarded = torch.zeros(2, 3, 8, 1, 16, device=kernel_device)
     tokens = torch.ones(1, 2, 1, 16, device=kernel_device)
-    starts = torch.tensor([start], dtype=torch.int32, device=kernel_device)
-    table = table and torch.tensor(table, dtype=torch.int32, device=kernel_device)
-    tw.append_to_cache(*guarded[:, 1:2], tokens, tokens, starts, block_table=table)
+    starts = torch.tensor([start], dtype=torch.int32 if start < 2**31 else torch.int64, device=kernel_device)
+    indices = {name: torch.tensor(value, device=kernel_device) for name, value in indices.items()}
+    tw.append_to_cache(*guarded[:, 1:2], tokens, tokens, starts, **indices)
     expected = torch.zeros_like(guarded)
     expected[:, 1, written] = 1
     assert torch.equal(guarded, expected)
+    with pytest.raises(ValueError, match="append_to_cache dropped a token"):
+        tw.swiglu(tokens, tokens)
+    tw.swiglu(tokens, tokens)
+
+
+@pytest.mark.parametrize("indices", [{}, {"block_table": [[-1, 99], [1, 99]]}, {"cache_indices": [-1, 1]}], ids=str)
+def test_a_negative_start_pads_its_sequence(device, indices):
+    caches, tokens = torch.zeros(2, 2, 8, 1, 16, device=device), torch.ones(2, 3, 1, 16, device=device)
+    indices = {name: torch.tensor(value, device=device) for name, value in indices.items()}
+    tw.append_to_cache(*caches, tokens, tokens, torch.tensor([-1, 5], device=device), **indices)
+    expected = torch.zeros_like(caches)
+    expected[:, 1, 5:] = 1
+    assert torch.equal(caches, expected)
+    tw.swiglu(tokens, tokens)  # has nothing to report
+
+
+@pytest.mark.parametrize("indices", [{"block_table": [[0, 2]]}, {"cache_indices": [-1]}], ids=str)
+def test_a_page_or_row_that_does_not_exist_is_an_error_on_the_cpu(indices):
+    caches, tokens = torch.zeros(2, 2, 8, 1, 16), torch.ones(1, 2, 1, 16)
+    ((name, value),) = indices.items()
+    with pytest.raises(ValueError, match=name):
+        tw.append_to_cache(*caches, tokens, tokens, 7 if name == "block_table" else 0, **{name: torch.tensor(value)})
+    assert not caches.any()
+
+
+@pytest.mark.gpu
+def test_a_graph_that_overflows_the_cache_is_reported():
+    caches, token = torch.zeros(2, 1, 2, 1, 16, device="cuda"), torch.ones(1, 1, 1, 16, device="cuda")
+    starts, graph = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    tw.append_to_cache(*caches, token, token, starts)
+    with torch.cuda.graph(graph):  # where a wait for the GPU would be an error
+        tw.append_to_cache(*caches, token, token, starts)
+        starts += 1
+    for _ in range(3):
+        graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="append_to_cache dropped a token"):
+        tw.swiglu(token, token)

@@ -5,6 +5,9 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
+from tilewright.ops.linear.api import fused_linear_for
+from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.weight import Weight
 
 
 def check(*arguments):
@@ -62,3 +65,53 @@ def test_a_weight_that_the_previous_kernel_writes(monkeypatch):
 def test_a_mismatched_width_is_named():
     with pytest.raises(ValueError, match=r"weight has shape \(3, 5\); it must be \(features, width=4\)"):
         tw.linear(torch.ones(4), torch.ones(3, 5))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_residual_and_swiglu_epilogues(device, tokens, has_bias):
+    shapes = (tokens, 200), (96, 200), (96,), (200,), (tokens, 96)
+    x, data, bias, scale, residual = (torch.randn(shape, device=device, dtype=torch.float16) / 4 for shape in shapes)
+    linear, weight = fused_linear_for(x), Weight(data, bias if has_bias else None)
+
+    def added(x, data, bias, residual):
+        return residual + oracle.linear(x, data, bias)
+
+    def gated(x, data, bias, scale):
+        return oracle.swiglu(*oracle.linear(oracle.rms_norm(x, scale), data, bias).chunk(2, -1))
+
+    oracle.assert_accurate(linear(x, weight, then=Residual(residual.clone())), added, x, data, weight.bias, residual)
+    oracle.assert_accurate(linear(x, weight, norm=Norm(scale, 1e-6), then=SwiGlu()), gated, x, data, weight.bias, scale)
+
+
+def rotate(device, positions, slots):
+    """Two heads of q and one of k and v, into two pages of four that lie between two others."""
+    x, data = (torch.randn(rows, 64, device=device, dtype=torch.float16) for rows in (len(slots), 4 * 24))
+    angles, guarded = torch.randn(9, 12, device=device), x.new_zeros(2, 4, 4, 1, 24)
+    tables = angles.cos(), angles.sin(), torch.tensor(positions, device=device)
+    rotation = Rotation(*tables, torch.tensor(slots, device=device), *guarded[:, 1:3])
+    return fused_linear_for(x)(x, Weight(data), then=rotation), guarded.view(2, 16, 24), (x, data, *tables)
+
+
+@pytest.mark.parametrize("slots", [[7], [-1, 2], [0, -1, 7, 3]], ids=str)
+def test_the_rotation_caches_k_and_v_in_every_slot_that_is_not_negative(device, slots):
+    q, caches, arguments = rotate(device, [8, 0, 3, 5][: len(slots)], slots)
+    tokens, places = zip(*((token, 4 + slot) for token, slot in enumerate(slots) if slot >= 0), strict=True)
+
+    def naive(x, data, *tables):
+        heads = oracle.linear(x, data).unflatten(1, (4, 24))
+        return torch.cat([oracle.rope(heads[:, :3], *tables), heads[:, 3:]], 1)[list(tokens)].flatten(1)
+
+    oracle.assert_accurate(torch.cat([q[list(tokens)], *caches[:, list(places)]], 1), naive, *arguments)
+    caches[:, list(places)] = 0
+    assert not caches.any()
+    tw.swiglu(q, q)  # has nothing to report
+
+
+@pytest.mark.parametrize("tokens", [2, 3])
+@pytest.mark.parametrize(("position", "slot"), [(0, 8), (9, -1), (-1, -1)])
+def test_a_rotation_out_of_range_touches_nothing_and_the_next_call_raises(kernel_device, tokens, position, slot):
+    q, caches, _ = rotate(kernel_device, [*[0] * (tokens - 1), position], [*[-1] * (tokens - 1), slot])
+    assert not caches.any()
+    with pytest.raises(ValueError, match="outside the RoPE tables, or a slot past the cache's end"):
+        tw.swiglu(q, q)
