@@ -3,7 +3,7 @@ from typing import Any, Protocol
 import torch
 
 from tilewright.hardware.packages import gpu_packages
-from tilewright.ops import checks, mixed_precision
+from tilewright.ops import checks
 from tilewright.ops.linear import reference
 from tilewright.ops.linear.epilogue import Epilogue, Norm
 from tilewright.ops.linear.weight import Weight
@@ -17,8 +17,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     """
     checks.require_tensor("x", x)
     checks.require_axes("x", x, "width")
-    if mixed_precision.any_autocast():
-        weight, bias = mixed_precision.cast_like(weight, x), mixed_precision.cast_like(bias, x)
+    if checks.any_autocast():
+        weight, bias = checks.cast_like(weight, x), checks.cast_like(bias, x)
     checks.require_beside("weight", weight, "x", x)
     checks.require_shape("weight", weight, features=None, width=x.shape[-1])
     if bias is not None:

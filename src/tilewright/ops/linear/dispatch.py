@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -77,7 +76,7 @@ class Linear(Tunable):
             return torch_linear(x, weight, bias)
 
 
-launch = Linear("linear", LinearCall, [Path(gemv_kernel.__file__), Path(rotation_kernel.__file__)])
+launch = Linear("linear", LinearCall)
 
 
 def fused_linear(

@@ -3,9 +3,9 @@ import torch
 from tilewright.ops.cache.reference import store
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
-from tilewright.ops.norm.reference import rms_norm
-from tilewright.ops.rope.reference import rope
-from tilewright.ops.swiglu.reference import swiglu
+from tilewright.ops.norm.api import RMS_NORM
+from tilewright.ops.rope.api import ROPE
+from tilewright.ops.swiglu.api import SWIGLU
 
 # Without half-precision instructions, PyTorch multiplies several rows of halves three times slower than floats.
 _HAS_INSTRUCTIONS = {
@@ -32,14 +32,14 @@ def fused_linear(
             return residual.add_(out)
         case SwiGlu():
             gate, up = out.chunk(2, -1)
-            return swiglu(gate, up)
+            return SWIGLU.implementation(x)(gate, up)
         case Rotation():
             return _rotate_and_cache(out, then)
     return out
 
 
 def _normed(x: torch.Tensor, norm: Norm) -> torch.Tensor:
-    return rms_norm(x, norm.weight, norm.eps, None)[0]
+    return RMS_NORM.implementation(x)(x, norm.weight, norm.eps, None)[0]
 
 
 def _rotate_and_cache(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
@@ -47,7 +47,8 @@ def _rotate_and_cache(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     qk, v = qkv.view(len(qkv), -1, dim).tensor_split([-kv_heads], 1)
     if rotation.head_norms:
         qk = torch.cat(list(map(_normed, qk.tensor_split([-kv_heads], 1), rotation.head_norms)), 1)
-    q, k = rope(qk, rotation.cos, rotation.sin, rotation.positions, False).tensor_split([-kv_heads], 1)
+    qk = ROPE.implementation(qk)(qk, rotation.cos, rotation.sin, rotation.positions, False)
+    q, k = qk.tensor_split([-kv_heads], 1)
     slots = rotation.slots
     if min(slots.tolist()) < 0:
         slots, k, v = (tensor[rotation.slots >= 0] for tensor in (slots, k, v))
