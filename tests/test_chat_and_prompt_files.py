@@ -1,22 +1,31 @@
 import codecs
+import contextlib
 import io
 import json
 
 import pytest
+import torch
 
 import tilewright as tw
 import tiny_models
 from command_line import run
-from tilewright.engine.detokenizer import Detokenizer
+from tilewright.cli import main
 
 GREEDY = tw.SamplingParams(max_tokens=6, temperature=0)
 PROMPTS = ["one", "dé\N{LINE SEPARATOR}ux [b]", '"three", {x}']
 
 
-@pytest.fixture
-def llm(tmp_path):
-    tiny_models.save(tmp_path)
-    return tw.LLM(tmp_path, cache_tokens=512)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    tiny_models.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return tw.LLM(folder, cache_tokens=512)
 
 
 def answer(llm, *turns, params=GREEDY):
@@ -27,7 +36,8 @@ def answer(llm, *turns, params=GREEDY):
 def answer_file(folder, name, content):
     (folder / name).write_bytes(content)
     result = run("generate", "--prompts", folder / name, "--model", folder, "--max-tokens", 6)
-    return result, sorted(map(json.loads, result.out.split("\n")[:-1]), key=lambda record: record["line"])
+    records = [json.loads(line, parse_constant=pytest.fail) for line in result.out.splitlines()]
+    return result, sorted(records, key=lambda record: record["line"])
 
 
 @pytest.mark.parametrize(
@@ -41,13 +51,13 @@ def answer_file(folder, name, content):
     ],
     ids=["plain", "windows", "old mac", "strings", "objects"],
 )
-def test_a_file_of_prompts_as_people_save_it(llm, tmp_path, name, content):
-    result, records = answer_file(tmp_path, name, content)
+def test_a_file_of_prompts_as_people_save_it(llm, folder, name, content):
+    result, records = answer_file(folder, name, content)
     assert result.code == 0
     assert [(record["prompt"], record["text"]) for record in records] == [(p, answer(llm, p)) for p in PROMPTS]
 
 
-def test_each_line_has_its_own_settings_and_fails_alone(llm, tmp_path):
+def test_each_line_has_its_own_settings_and_fails_alone(llm, folder):
     lines = [
         {"id": "a", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9.0, "seed": float("nan")},
         {"prompt": "x" * 400},
@@ -56,7 +66,7 @@ def test_each_line_has_its_own_settings_and_fails_alone(llm, tmp_path):
         {"prompt": 7},
         {"prompt": [1, 2], "max_tokens": 2, "logprobs": True},
     ]
-    result, records = answer_file(tmp_path, "p.jsonl", "\n".join([*map(json.dumps, lines), '{"prompt": "cut']).encode())
+    result, records = answer_file(folder, "p.jsonl", "\n".join([*map(json.dumps, lines), '{"prompt": "cut']).encode())
     assert (records[0]["id"], records[0]["new_tokens"]) == ("a", 9)
     assert len(records[5]["logprobs"]) == 2
     causes = {1: "too long", 2: "'max_token' is unknown", 3: "top_p is 2", 4: "not 7", 6: "not valid JSON"}
@@ -65,17 +75,27 @@ def test_each_line_has_its_own_settings_and_fails_alone(llm, tmp_path):
     assert "5 failed" in result.err
 
 
-def test_a_broken_first_line_does_not_turn_json_into_prompts(llm, tmp_path):
-    result, records = answer_file(tmp_path, "p.txt", '{"prompt": "a",}\n{"prompt": "é"}'.encode())
+def test_a_broken_first_line_does_not_turn_json_into_prompts(llm, folder):
+    result, records = answer_file(folder, "p.txt", '{"prompt": "a",}\n{"prompt": "é"}'.encode())
     assert "not valid JSON" in records[0]["error"]
     assert records[1]["text"] == answer(llm, "é")
     assert '"é"' in result.out
 
 
-def test_results_come_as_they_finish(llm, tmp_path):
+def test_results_come_as_they_finish(llm, folder):
     lines = "\n".join(json.dumps({"prompt": "a", "max_tokens": n, "ignore_eos": True}) for n in (9, 1, 5))
-    result, _ = answer_file(tmp_path, "p.jsonl", lines.encode())
+    result, _ = answer_file(folder, "p.jsonl", lines.encode())
     assert [json.loads(line)["line"] for line in result.out.split("\n")[:-1]] == [2, 3, 1]
+
+
+def test_what_is_printed_is_valid_json_whatever_a_line_holds(folder):
+    ids = ["1e400", "[NaN]", "9007199254740993.0", '"\\ud800\\u009b"', "-Infinity", "1e99999", "[" * 900 + "]" * 900]
+    lines = [f'{{"prompt": "a", "id": {text}}}' for text in [*ids, "[" * 9000]]
+    result, records = answer_file(folder, "p.jsonl", "\n".join(lines).encode())
+    assert [record["id"] for record in records[:4]] == [10**400, [None], 2**53 + 1, "\ud800\x9b"]
+    causes = ["-Infinity is not", "more than 4,000 digits", "nested more than 64", "nested more than 64"]
+    assert all(cause in record["error"] for cause, record in zip(causes, records[4:], strict=True))
+    assert "\\ud800\\u009b" in result.out
 
 
 @pytest.mark.parametrize(
@@ -84,30 +104,86 @@ def test_results_come_as_they_finish(llm, tmp_path):
         ("p.txt", "hello".encode("utf-16"), "UTF-16"),
         ("p.txt", "café".encode("cp1252"), "is not UTF-8"),
         ("p.txt", b"\n \n", "holds no prompts"),
-        ("p.json", b'[\n{"prompt": "a"}\n]', "is not JSON Lines"),
+        ("p.json", b'[\n{"prompt": "a"}\n]', "a JSON array"),
+        ("p.jsonl", b'[{"prompt": "a"}, {"prompt": "b"}]', "a JSON array"),
+        ("-", b'[\n  "a",\n  "b",\n]', "a JSON array"),
+        ("-", b"['a', 'b']", "a JSON array"),
+        ("-", b"[[1, 2], [3]]", "a JSON array"),
+        ("-", b"[]", "a JSON array"),
+        ("-", b'{\n  "prompt": "a"\n}\n{\n  "prompt": "b"\n}', "object over several lines"),
+        ("p.csv", b"a\nb", "a CSV table"),
+        ("-", b"Prompt\r\nHello\r\n", "header of a CSV"),
+        ("-", b"My prompts\n\nid;ask\n1;Hello, you\n2;Bye", "'id;ask' looks like the header"),
+        ("p.txt", b"id, question\n1, Hello", "header of a CSV"),
+        ("-", b'1,"one\n\ntwo"\n2,three', "CSV cell over several lines"),
+        ("-", b'"a"\n"b"', "each line is in quotes"),
     ],
 )
-def test_a_file_that_cannot_be_read_is_refused_before_the_model_is(tmp_path, name, content, cause):
-    result, _ = answer_file(tmp_path, name, content)
+def test_a_file_in_another_format_is_refused_before_the_model_is_read(tmp_path, monkeypatch, name, content, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    (tmp_path / name).write_bytes(content)
+    result = run("generate", "--prompts", name, "--model", tmp_path)
     assert (result.code, result.out) == (1, "")
     assert cause in result.err
 
 
-def test_chat_remembers_until_it_is_cleared(llm, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["[INST] Hi [/INST]", "[1] is a footnote"],
+        ["[1] is a footnote", "Text"],
+        ["Hello, you", "Well, then"],
+        ["What is 1,000 + 1?", "What is 2,000 + 1?"],
+        ['"Never mind, he said', "Go on"],
+        ["{name} is a field", "a;b"],
+    ],
+    ids=lambda prompts: prompts[0],
+)
+def test_prose_is_not_taken_for_another_format(folder, prompts):
+    _, records = answer_file(folder, "p.txt", "\n".join(prompts).encode())
+    assert [record["prompt"] for record in records] == prompts
+
+
+@pytest.mark.parametrize("command", [("generate", "a"), ("chat",)])
+def test_a_terminal_is_shown_control_characters_and_a_pipe_gets_them(folder, monkeypatch, command):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def pieces(*_):
+        yield from ("\x1b]0;", "title\x07\x9b\n")
+        return tw.Completion("", [1], "stop", None)
+
+    monkeypatch.setattr(tw.LLM, "_pieces", pieces)
+    for out, expected in ((Terminal(), "\\x1b]0;title\\x07\\x9b\n\n"), (io.StringIO(), "\x1b]0;title\x07\x9b\n\n")):
+        monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+        with contextlib.redirect_stdout(out), pytest.raises(SystemExit):
+            main([*command, "--model", str(folder)])
+        assert out.getvalue() == expected
+
+
+def test_a_files_name_is_shown_as_text(tmp_path):
+    result, _ = answer_file(tmp_path, "\x1b[2J.txt", b"")
+    assert "\\x1b[2J.txt holds no prompts" in result.err
+
+
+def test_chat_remembers_until_it_is_cleared(llm, folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"a\n\n{'x' * 400}\n/help\nb\n/clear\nb\n/exit\nc\n"))
-    result = run("chat", "--model", tmp_path, "--max-tokens", 6)
+    result = run("chat", "--model", folder, "--max-tokens", 6)
     first = answer(llm, "a")
     assert (result.code, result.out) == (0, f"{first}\n{answer(llm, 'a', first, 'b')}\n{answer(llm, 'b')}\n")
     assert "too long" in result.err
 
 
-def test_ctrl_c_stops_an_answer_and_not_the_chat(llm, tmp_path, monkeypatch):
-    expected, add = answer(llm, "a", "", "b"), Detokenizer.add
+def test_ctrl_c_stops_an_answer_and_not_the_chat(llm, folder, monkeypatch):
+    expected, pieces = answer(llm, "a", "", "b"), tw.LLM._pieces
 
     def interrupted_once(*_):
-        monkeypatch.setattr(Detokenizer, "add", add)
+        monkeypatch.setattr(tw.LLM, "_pieces", pieces)
         raise KeyboardInterrupt
+        yield
 
-    monkeypatch.setattr(Detokenizer, "add", interrupted_once)
+    monkeypatch.setattr(tw.LLM, "_pieces", interrupted_once)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
-    assert run("chat", "--model", tmp_path, "--max-tokens", 6).out == f"\n{expected}\n"
+    assert run("chat", "--model", folder, "--max-tokens", 6).out == f"\n{expected}\n"

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tilewright as tw
-from tilewright.engine.job import Job, Piece
+from tilewright.engine.request import Job, Piece
 
 EOS = 256
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
@@ -54,10 +54,8 @@ def runner_logits(runner, tokens, prompt_length):
     job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
     for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
         with torch.inference_mode():
-            inputs = runner.pack([Piece(job, start, stop, samples=True)])
-            runner._send(inputs)
-            step, _ = inputs.read_from(runner._buffer)
-            rows.append(runner.decoder(step, runner.cache)[inputs.rows[job]])
+            batch, logits_rows = runner.pack([Piece(job, start, stop, samples=True)])
+            rows.append(runner.forward(batch)[logits_rows[job]].clone())
     return torch.stack(rows).cpu()
 
 

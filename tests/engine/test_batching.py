@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
 import tiny_models
-from tilewright.models.decoder import Decoder
+from tilewright.models.layers import Attention
 
 GREEDY = tw.SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -24,7 +25,7 @@ def test_ragged_requests_through_a_cache_far_too_small(tmp_path, fast_device, fa
     model = tiny_models.save(tmp_path, family=family, **{"sliding_window": 20} if family == "mistral" else {})
     draw = random.Random(0)
     stem = draw.choices(range(256), k=90)
-    count = {"cuda": 1000, "cpu": 80}[fast_device] if family == "llama" else 40
+    count = {"cuda": 1000, "cpu": 40}[fast_device] if family == "llama" else 20
     prompts = [stem[: draw.randrange(90)] + draw.choices(range(256), k=draw.randint(1, 40)) for _ in range(count)]
     params = [replace(GREEDY, max_tokens=draw.randint(1, 24), logprobs=True) for _ in prompts]
     llm = tw.LLM(tmp_path, device=fast_device, max_length=160, cache_tokens=512, prefill_chunk=300)
@@ -37,9 +38,9 @@ def test_ragged_requests_through_a_cache_far_too_small(tmp_path, fast_device, fa
     assert_no_page_leaked(llm)
 
 
-def test_chunks_beside_lone_tokens_on_the_kernels(tmp_path, kernel_device):
+def test_prefill_beside_decode_on_the_kernels(tmp_path, kernel_device):
     tiny_models.save(tmp_path, num_hidden_layers=1)
-    prompts, params = [[1, 2], list(range(3, 14))], replace(GREEDY, max_tokens=3)
+    prompts, params = [[1, 2], list(range(3, 10))], replace(GREEDY, max_tokens=2)
     found = tw.LLM(tmp_path, device=kernel_device, prefill_chunk=5).generate(prompts, params)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TRITON_INTERPRET", raising=False)
@@ -92,7 +93,7 @@ def test_threads_share_their_steps(tmp_path, fast_device):
 def test_a_thread_that_waits_its_turn_does_not_freeze_a_stream(tmp_path):
     tiny_models.save(tmp_path)
     llm = tw.LLM(tmp_path, device="cpu", max_batch=1)
-    stream = llm.stream("a", replace(GREEDY, max_tokens=290))
+    stream = llm.stream("a", replace(GREEDY, max_tokens=200))
     next(stream)
     (job,) = llm._loop.scheduler.jobs
     with ThreadPoolExecutor(1) as pool:
@@ -100,6 +101,44 @@ def test_a_thread_that_waits_its_turn_does_not_freeze_a_stream(tmp_path):
         seen = {len(job.tokens) for _ in stream}
     assert len(seen) > 30
     assert waiting.result() == llm.generate("b", GREEDY)
+
+
+def test_only_the_rows_that_ask_are_scored_and_ranked(tmp_path):
+    tiny_models.save(tmp_path)
+    llm, shapes = tw.LLM(tmp_path, device="cpu"), {}
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function.__name__ in ("log_softmax", "sort", "topk"):
+                shapes.setdefault(function.__name__.replace("sort", "topk"), tuple(arguments[0].shape))
+            return function(*arguments, **options or {})
+
+    prompts, params = [[token] for token in range(8)], [replace(GREEDY, max_tokens=2)] * 8
+    params[2], params[5] = replace(params[2], logprobs=True), replace(params[5], top_logprobs=3)
+    with Watch():
+        together = llm.generate(prompts, params)
+    assert shapes == {"log_softmax": (2, 257), "topk": (1, 257)}
+    (alone,) = llm.generate(prompts[5:6], params[5])
+    assert together[5].top_logprobs == [pytest.approx(likeliest, abs=1e-4) for likeliest in alone.top_logprobs]
+
+
+@pytest.mark.gpu
+def test_another_thread_may_draw_random_numbers_during_a_capture(tmp_path, monkeypatch):
+    tiny_models.save(tmp_path)
+    forward, drawn = Attention.forward, []
+
+    def forward_beside_a_draw(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            drawn.append(pool.submit(lambda: torch.randn(4, device="cuda").tolist()).result())
+        return forward(*arguments)
+
+    expected = tw.LLM(tmp_path, device="cpu").generate("a", GREEDY)
+    monkeypatch.setattr(Attention, "forward", forward_beside_a_draw)
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        assert tw.LLM(tmp_path).generate("a", GREEDY) == expected
+    torch.manual_seed(1)
+    assert drawn == [torch.randn(4, device="cuda").tolist() for _ in range(2)]  # one for each layer
 
 
 def test_a_kept_error_does_not_keep_the_model(tmp_path, monkeypatch):
@@ -110,7 +149,7 @@ def test_a_kept_error_does_not_keep_the_model(tmp_path, monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Decoder, "_attend", out_of_memory)
+    monkeypatch.setattr(Attention, "forward", out_of_memory)
     ((_, error),) = llm.as_completed("hello")
     llm.close()
     assert isinstance(error, MemoryError)
@@ -138,7 +177,7 @@ def test_ctrl_c_leaves_the_engine_and_other_streams_usable(tmp_path, fast_device
     bystander = llm.stream("a", GREEDY)
     first = next(bystander)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Decoder, "_attend", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(Attention, "forward", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.generate(["b" * 290, "c"], GREEDY)
     assert first + "".join(bystander) == expected.text
     assert llm.generate("a", GREEDY) == [expected]

@@ -1,6 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
+import inspect
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,36 +13,36 @@ from tilewright.engine.loop import EngineError
 GREEDY = tw.SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 
 
-@pytest.fixture
-def model(tmp_path):
-    return tiny_models.save(tmp_path)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    torch.manual_seed(0)
+    return tiny_models.save(folder)
 
 
 @pytest.fixture
-def llm(model, tmp_path, fast_device):
-    with tw.LLM(tmp_path, device=fast_device, max_length=64, cache_tokens=128) as llm:
+def llm(model, folder, fast_device):
+    with tw.LLM(folder, device=fast_device, max_length=64, cache_tokens=128) as llm:
         yield llm
         assert llm._loop.scheduler.pool.free_pages == 128 // 16
 
 
-def test_greedy_tokens_and_logprobs_are_transformers(model, tmp_path, device):
-    prompt = [5, 6, 7]
-    (completion,) = tw.LLM(tmp_path, device=device).generate([prompt], replace(GREEDY, max_tokens=4, logprobs=True))
-    best = tiny_models.their_logits(model, prompt + completion.token_ids[:-1], len(prompt)).log_softmax(-1).max(-1)
-    assert completion.token_ids == best.indices.tolist()
-    assert completion.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
-
-
-def test_the_likeliest_tokens_are_transformers(model, tmp_path, device):
-    params = [replace(GREEDY, max_tokens=3, temperature=1, top_logprobs=count) for count in (5, 0, 20)]
-    completions = tw.LLM(tmp_path, device=device).generate([[5, 6, 7]] * 3, params)
+def test_tokens_logprobs_and_the_likeliest_are_transformers(model, folder, device):
+    sampled = replace(GREEDY, max_tokens=2, temperature=1)
+    params = [replace(sampled, logprobs=5), sampled, replace(sampled, temperature=0, top_logprobs=20)]
+    completions = tw.LLM(folder, device=device).generate([[5, 6, 7]] * 3, params)
     assert completions[1].top_logprobs is completions[1].logprobs is None
     for completion, count in zip(completions[::2], (5, 20), strict=True):
         expected = tiny_models.their_logits(model, [5, 6, 7, *completion.token_ids[:-1]], 3).log_softmax(-1)
-        assert len(completion.logprobs) == 3
+        assert completion.logprobs == pytest.approx(expected[range(2), completion.token_ids].tolist(), abs=1e-4)
         for found, row in zip(completion.top_logprobs, expected, strict=True):
             assert list(found) == row.topk(count).indices.tolist()
             assert list(found.values()) == pytest.approx(row.topk(count).values.tolist(), abs=1e-4)
+    assert completions[2].token_ids == expected.argmax(-1).tolist()
 
 
 def test_a_dead_model_fails_every_request_from_then_on(llm, monkeypatch):
@@ -82,7 +84,8 @@ def test_chat_goes_through_the_template(llm):
         llm.chat("Hi")
 
 
-def test_every_stop_token_of_the_generation_config_stops(llm, tmp_path):
+def test_every_stop_token_of_the_generation_config_stops(llm, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     tokens = llm.generate("a", GREEDY)[0].token_ids
     tiny_models.edit_json(tmp_path / "generation_config.json", eos_token_id=[tiny_models.EOS, tokens[3]])
     stopping = tw.LLM(tmp_path, device=llm.device)
@@ -113,15 +116,6 @@ def test_a_seed_repeats_and_no_seed_follows_torch(llm):
     assert tokens(None, 1) == tokens(None, 1) != tokens(None, 2)
 
 
-def test_open_streams_and_threads_do_not_disturb_each_other(llm):
-    expected = [completion.text for completion in llm.generate(["a", "b"], GREEDY)]
-    paused = llm.stream("a", GREEDY)
-    first = next(paused)
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0].text, "ab")) == expected
-    assert first + "".join(paused) == expected[0]
-
-
 def test_paused_streams_that_fill_the_cache_hold_nobody_up(llm):
     prompts = ["a" * 50, "b" * 50]
     streams = [llm.stream(prompt, GREEDY) for prompt in prompts]
@@ -138,25 +132,27 @@ def test_a_dropped_stream_gives_its_pages_back(llm):
     assert llm._loop.scheduler.pool.free_pages == 8
 
 
-@pytest.mark.parametrize(
-    ("prompts", "error", "message"),
-    [
+def test_bad_prompts_are_named(llm):
+    for prompts, error, message in [
         ("", ValueError, "the prompt is empty"),
         ([[1, 257]], ValueError, "token id 257"),
         ([[-1]], ValueError, "token id -1"),
         ([b"Hello"], TypeError, "not b'Hello'"),
+        ([bytearray(b"Hi")], TypeError, "not bytearray"),
+        ([{3, 4}], TypeError, "not {3, 4}"),
+        ([[True, False]], TypeError, r"not \[True, False\]"),
+        (torch.ones(1, 2, dtype=torch.bool), TypeError, "not tensor"),
         ([1, 2], TypeError, "generate takes a list of prompts"),
         ("\udcff", ValueError, "surrogates not allowed"),
-    ],
-)
-def test_bad_prompts_are_named(llm, prompts, error, message):
-    with pytest.raises(error, match=message):
-        llm.generate(prompts)
+    ]:
+        with pytest.raises(error, match=message):
+            llm.generate(prompts)
+    assert llm.generate(torch.tensor([[1, 2]]), GREEDY) == llm.generate([[np.int32(1), 2]], GREEDY)
 
 
-def test_inference_mode_on_either_side(model, tmp_path, fast_device):
+def test_inference_mode_on_either_side(model, folder, fast_device):
     with torch.inference_mode():
-        llm = tw.LLM(tmp_path, device=fast_device)
+        llm = tw.LLM(folder, device=fast_device)
         inside = llm.generate("a", GREEDY)
     assert llm.generate("a", GREEDY) == inside
 
@@ -168,19 +164,46 @@ def test_a_closed_llm_says_so(llm):
 
 
 @pytest.mark.gpu
-def test_closing_frees_the_card(model, tmp_path):
-    tw.LLM(tmp_path).close()
+def test_closing_frees_the_card(model, folder):
+    tw.LLM(folder).close()
     before = torch.cuda.memory_allocated()
-    with tw.LLM(tmp_path) as llm:
+    with tw.LLM(folder) as llm:
         assert torch.cuda.memory_allocated() > before
     assert llm.device.type == "cuda"
     assert torch.cuda.memory_allocated() == before
 
 
 @pytest.mark.parametrize(
-    "params",
-    [{"max_tokens": 0}, {"temperature": -1}, {"temperature": torch.nan}, {"top_p": 1.5}, {"top_k": 0.5}, {"stop": ""}],
+    ("kind", "name", "values"),
+    [
+        (tw.SamplingParams, "max_tokens", [0, True, 2.5, "3", None]),
+        (tw.SamplingParams, "temperature", [-1, torch.nan, torch.inf, 10**400, True]),
+        (tw.SamplingParams, "top_p", [1.5, False]),
+        (tw.SamplingParams, "seed", [2**64, 1.0, True]),
+        (tw.SamplingParams, "stop", ["", [5]]),
+        (tw.SamplingParams, "ignore_eos", ["false", 2, [False]]),
+        (tw.SamplingParams, "logprobs", ["false", 21, -1, 2.5, [1]]),
+        (tw.SamplingParams, "top_logprobs", [21, True]),
+        (tw.LLM, "prefix_caching", ["false", 0.5]),
+        (tw.LLM, "max_batch", [0, 4097, True]),
+        (tw.LLM, "tensor_parallel", [0, True]),
+        (tw.LLM, "device", ["cpu:first", "tpu"]),
+    ],
 )
-def test_bad_params_are_named(params):
-    with pytest.raises((ValueError, TypeError), match=f"{next(iter(params))} is"):
-        tw.SamplingParams(**params)
+def test_a_bad_argument_is_named_and_never_coerced(kind, name, values):
+    for value in values:
+        with pytest.raises((ValueError, TypeError), match=f"{name} is"):
+            kind(*["unread"] * (kind is tw.LLM), **{name: value})
+
+
+def test_a_number_for_logprobs_counts_the_likeliest_tokens():
+    for given, meant in {5: (True, 5), np.int64(1): (True, 1), 0: (True, 0), None: (False, 0)}.items():
+        assert tw.SamplingParams(logprobs=given) == tw.SamplingParams(logprobs=meant[0], top_logprobs=meant[1])
+    assert tw.SamplingParams(logprobs=np.True_).top_logprobs == 0
+    with pytest.raises(ValueError, match="logprobs is 5, but top_logprobs is 3"):
+        tw.SamplingParams(logprobs=5, top_logprobs=3)
+
+
+def test_the_signature_shows_the_options():
+    parameters = inspect.signature(tw.LLM).parameters
+    assert (next(iter(parameters)), parameters["max_batch"].default) == ("model", 256)

@@ -23,17 +23,16 @@ import tilewright as tw
 import tiny_models
 from tilewright.engine import placement
 from tilewright.engine.loop import EngineError
-from tilewright.engine.parallel import follower, leader
+from tilewright.engine.parallel import follower
 from tilewright.engine.parallel.group import Group, file_store
-from tilewright.engine.parallel.link import Link
-from tilewright.engine.parallel.runner import ShardRunner
-from tilewright.engine.parallel.team import Team
-from tilewright.engine.plan import Plan, Sizes
-from tilewright.models.architecture import describe, read_config
+from tilewright.engine.parallel.leader import Leader, Team
+from tilewright.engine.parallel.link import GOODBYE, Link
+from tilewright.engine.runner import Sizes
+from tilewright.engine.settings import Settings
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
-from tilewright.models.shard import Shard
-from tilewright.models.weights import Weights
+from tilewright.models.layers import Attention
+from tilewright.models.loader import Shard
 
 CPU = torch.device("cpu")
 PROGRAM = Path(__file__).with_name("parallel_program.py")
@@ -72,8 +71,8 @@ def ranks_in_threads(monkeypatch, tmp_path):
     monkeypatch.setattr(follower, "FAULT_POLL", None)
 
 
-def plan_for(folder, dtype=torch.float32, random_weights=False):
-    return Plan(describe(read_config(Checkpoint(folder))), dtype, random_weights, None, None, 8, 512)
+def plan_for(folder, **options):
+    return placement.Plan.of(Checkpoint(folder), Settings(folder, max_batch=8, prefill_chunk=512, **options))
 
 
 def processes_of(llm):
@@ -106,14 +105,13 @@ def assert_same_completions(llm, alone):
 def test_shards_give_transformers_logits(tmp_path, fast_device, ranks, dtype, options, saved):
     model = tiny_models.save(tmp_path, tokenizer=False, **options)
     tiny_models.edit_json(tmp_path / "config.json", **saved)
-    plan, device = plan_for(tmp_path, dtype), placement.choose_device(fast_device)
+    plan, device = plan_for(tmp_path, dtype=dtype), placement.choose_device(fast_device)
     tokens = [0, 256, 127, 128, 129, *range(3, 256, 16)]
 
     def logits(rank):
-        group = Group(file_store(str(tmp_path / "store")), Shard(rank, ranks), [device] * ranks)
-        weights = plan.weights(Checkpoint(tmp_path), device, group.shard)
-        runner = ShardRunner(plan.architecture, weights, Sizes(4, 64, 1, 64), group)
-        group.connect()
+        group = Group(Shard(rank, ranks), [device] * ranks)
+        runner = plan.load(Checkpoint(tmp_path), device, Sizes(4, 64, 1, 64), group)
+        group.connect(file_store(str(tmp_path / "store")))
         return tiny_models.runner_logits(runner, tokens, 16)
 
     with ThreadPoolExecutor(ranks) as pool:
@@ -123,23 +121,26 @@ def test_shards_give_transformers_logits(tmp_path, fast_device, ranks, dtype, op
     oracle.assert_within_twice(first, truth, tiny_models.their_logits(model.to(dtype), tokens, 16))
 
 
-@pytest.mark.parametrize("random_weights", [False, True])
-def test_a_rank_holds_its_shard_of_the_same_model_and_no_more(folder, random_weights):
-    plan, checkpoint = plan_for(folder, random_weights=random_weights), Checkpoint(folder)
-    whole, shards = plan.weights(checkpoint, CPU), [plan.weights(checkpoint, CPU, Shard(i, 3)) for i in range(3)]
-    for name, tensor in whole.parts.items():
-        parts = [shard.parts[name] for shard in shards]
+@pytest.mark.parametrize("weights", ["checkpoint", "random"])
+def test_a_rank_holds_its_shard_of_the_same_model_and_no_more(folder, weights):
+    plan, groups = plan_for(folder, weights=weights), [None, *(Group(Shard(rank, 3), [CPU] * 3) for rank in range(3))]
+    whole, *shards = (
+        plan.load(Checkpoint(folder), CPU, Sizes(1, 16, 1, 16), group).decoder.weights for group in groups
+    )
+    for name, part in whole.parts.items():
+        tensors = [shard.parts[name].tensor for shard in shards]
         if name.endswith(("norm.weight", "o_proj.bias", "down_proj.bias")):
-            assert all(torch.equal(part, tensor) for part in parts)
+            assert all(torch.equal(tensor, part.tensor) for tensor in tensors)
         else:
-            assert torch.equal(torch.cat(parts, int("o_proj" in name or "down_proj" in name)), tensor)
+            assert torch.equal(torch.cat(tensors, int("o_proj" in name or "down_proj" in name)), part.tensor)
     for shard in shards:
-        storages = {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in shard.parts.values()}
-        assert sum(storages.values()) == shard.nbytes < 0.34 * whole.nbytes
+        storages = [part.tensor.untyped_storage() for part in shard.parts.values()]
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        assert held == shard.nbytes < 0.34 * whole.nbytes
 
 
 def test_the_cache_is_split_and_is_the_smallest_that_any_rank_fits(folder, ranks_in_threads, monkeypatch):
-    weight_bytes = Weights(plan_for(folder).architecture, torch.float32, CPU, Shard(1, 2)).nbytes
+    weight_bytes = plan_for(folder).architecture.weight_bytes(torch.float32, Shard(1, 2))
     token_bytes = 2 * 2 * 3 * 32 * 4
     scarce = 2 * (weight_bytes + 128 * token_bytes)  # the two ranks share it
     monkeypatch.setattr(
@@ -157,25 +158,25 @@ def test_the_cache_is_split_and_is_the_smallest_that_any_rank_fits(folder, ranks
     [(ValueError("the file is damaged"), "the file is damaged"), (torch.OutOfMemoryError(), "the GPU ran out of")],
 )
 def test_a_followers_error_in_loading_is_the_callers(folder, ranks_in_threads, monkeypatch, error, message):
-    def load(weights, *_):
-        if weights.shard.rank == 2:
+    def load(decoder, *_):
+        if decoder.shard.rank == 2:
             raise error
 
-    monkeypatch.setattr(Weights, "load", load)
+    monkeypatch.setattr(Decoder, "load", load)
     with pytest.raises(ValueError if isinstance(error, ValueError) else MemoryError, match=f"rank 2 failed: {message}"):
         tw.LLM(folder, device="cpu", tensor_parallel=3)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_error_within_a_step_ends_the_engine(folder, ranks_in_threads, monkeypatch, rank):
-    attend = Decoder._attend
+    attend = Attention.forward
 
-    def out_of_memory(decoder, *arguments):
-        if decoder.weights.shard.rank == rank:
+    def out_of_memory(layer, *arguments):
+        if layer.rank.shard.rank == rank:
             raise torch.OutOfMemoryError
-        return attend(decoder, *arguments)
+        return attend(layer, *arguments)
 
-    monkeypatch.setattr(Decoder, "_attend", out_of_memory)
+    monkeypatch.setattr(Attention, "forward", out_of_memory)
     with tw.LLM(folder, device="cpu", tensor_parallel=2) as llm:
         for _ in range(2):
             with pytest.raises(EngineError, match=f"rank {rank} failed: the GPU ran out of memory"):
@@ -183,19 +184,19 @@ def test_an_error_within_a_step_ends_the_engine(folder, ranks_in_threads, monkey
 
 
 def test_ctrl_c_within_a_step_ends_only_its_call(folder, ranks_in_threads, monkeypatch):
-    attend, interrupted = Decoder._attend, threading.Event()
+    attend, interrupted = Attention.forward, threading.Event()
 
-    def press_ctrl_c(decoder, *arguments):
-        if decoder.weights.shard.rank == 0 and not interrupted.is_set():
+    def press_ctrl_c(layer, *arguments):
+        if layer.rank.shard.rank == 0 and not interrupted.is_set():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             interrupted.wait(PATIENCE)
-        return attend(decoder, *arguments)
+        return attend(layer, *arguments)
 
     with tw.LLM(folder, device="cpu", tensor_parallel=2) as llm:
         (expected,) = llm.generate("a", GREEDY)
         bystander = llm.stream("a", GREEDY)
         first = next(bystander)
-        monkeypatch.setattr(Decoder, "_attend", press_ctrl_c)
+        monkeypatch.setattr(Attention, "forward", press_ctrl_c)
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with pytest.raises(KeyboardInterrupt):
             llm.generate("b" * 200, GREEDY)
@@ -217,10 +218,8 @@ def test_the_command_line(folder, ranks_in_threads):
 def test_what_cannot_work_is_refused_before_anything_starts(folder, monkeypatch):
     monkeypatch.delattr(Team, "start")
     monkeypatch.delattr(Checkpoint, "weight_files")
-    with pytest.raises(ValueError, match=r"tensor_parallel is 4, .* 6 key-value heads .* that work are 1, 2, 3, 6$"):
+    with pytest.raises(ValueError, match=r"tensor_parallel is 4, .* key-value heads .* that work are 1, 2, 3, 6$"):
         tw.LLM(folder, device="cpu", tensor_parallel=4)
-    with pytest.raises(ValueError, match="tensor_parallel is 0"):
-        tw.LLM(folder, tensor_parallel=0)
 
     monkeypatch.setattr(placement, "choose_device", torch.device)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
@@ -235,32 +234,36 @@ def test_what_cannot_work_is_refused_before_anything_starts(folder, monkeypatch)
     assert len(tw.LLM(folder, device="cpu", weights="random").generate("a", GREEDY)) == 1
 
 
-def test_two_engines_of_processes_one_dropped_and_one_killed_mid_step(folder, monkeypatch, capfd):
-    environment, alone = dict(os.environ), tw.LLM(folder, device="cpu")
-    pair, trio = (tw.LLM(folder, device="cpu", tensor_parallel=ranks, prefill_chunk=100) for ranks in (2, 3))
-    (of_pair,), of_trio = processes_of(pair).values(), processes_of(trio)
-    of_pair.terminate()  # as when a whole service is told to stop
-    assert_same_completions(pair, alone)
+def test_ranks_in_processes_agree_with_one_and_a_death_mid_step_is_named(folder, monkeypatch, capfd):
+    environment = dict(os.environ)
+    llm = tw.LLM(folder, device="cpu", tensor_parallel=2, prefill_chunk=100)
+    (process,) = processes_of(llm).values()
+    process.terminate()  # as when a whole service is told to stop
+    assert_same_completions(llm, tw.LLM(folder, device="cpu"))
     assert os.environ == environment
-    assert os.getsid(of_pair.pid) != os.getsid(0)
-    assert {connection.laddr.ip for connection in of_pair.net_connections()} == {"127.0.0.1"}
+    assert os.getsid(process.pid) != os.getsid(0)
+    assert {connection.laddr.ip for connection in process.net_connections()} == {"127.0.0.1"}
 
-    cache, store = weakref.ref(pair._loop.model.runner.cache), pair._loop.model.team._folder
-    del pair
-    assert not of_pair.is_running()
+    forward, victims = Attention.forward, [process]
+    monkeypatch.setattr(Attention, "forward", lambda *given: (victims and victims.pop().kill(), forward(*given))[1])
+    with pytest.raises(EngineError, match="rank 1 has died: signal 9"):
+        llm.generate("a", GREEDY)
+    store = llm._loop.model.team._folder
+    llm.close()
+    assert not process.is_running()
     assert not store.exists()
-    assert cache() is None
-
-    assert_same_completions(trio, alone)
-    attend, victims = Decoder._attend, [of_trio[2]]
-    monkeypatch.setattr(
-        Decoder, "_attend", lambda *arguments: (victims and victims.pop().kill(), attend(*arguments))[1]
-    )
-    with pytest.raises(EngineError, match="rank 2 has died: signal 9"):
-        trio.generate("a", GREEDY)
-    trio.close()
-    assert not any(process.is_running() for process in of_trio.values())
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_two_split_engines_work_side_by_side_and_one_that_is_dropped_ends(folder, ranks_in_threads):
+    alone = tw.LLM(folder, device="cpu")
+    pair, trio = (tw.LLM(folder, device="cpu", tensor_parallel=ranks, prefill_chunk=100) for ranks in (2, 3))
+    assert_same_completions(pair, alone)
+    cache, team = weakref.ref(pair._loop.model.runner.cache), pair._loop.model.team
+    del pair
+    assert "closed" in str(team.failure)
+    assert cache() is None
+    assert_same_completions(trio, alone)
 
 
 def test_a_rank_that_dies_while_loading_is_named(folder, monkeypatch):
@@ -281,7 +284,7 @@ def test_a_rank_that_dies_while_loading_is_named(folder, monkeypatch):
 def test_a_rank_that_goes_while_idle_is_named(folder, ranks_in_threads):
     with tw.LLM(folder, device="cpu", tensor_parallel=3) as llm:
         team = llm._loop.model.team
-        team._links[1].send(goodbye=True)
+        team._links[1].send(GOODBYE)
         assert team.failed.wait(PATIENCE)
         with pytest.raises(EngineError, match="rank 2 has died"):
             llm.generate("a")
@@ -306,10 +309,44 @@ def test_under_torchrun(folder):
     assert json.loads(result.stdout) == [expected.token_ids, []]
 
 
+@pytest.mark.parametrize(
+    ("ranks", "chosen", "expected"), [(2, None, "lo"), (2, "ib0", "ib0"), (4, None, None)], ids=str
+)
+def test_nccl_stays_on_loopback_on_one_machine(monkeypatch, ranks, chosen, expected):
+    seen = []
+
+    def nccl(*_):
+        seen.append(os.environ.get("NCCL_SOCKET_IFNAME"))
+        raise RuntimeError("no GPU")
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl, raising=False)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    if chosen:
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", chosen)
+    environment = dict(os.environ)
+    with pytest.raises(RuntimeError, match="no GPU"):
+        Group(Shard(0, ranks), [torch.device("cuda", 0), torch.device("cuda", 1)]).connect(None)
+    assert seen == [expected]
+    assert os.environ == environment
+
+
+def test_a_link_carries_plain_data_and_no_code(folder):
+    ours, theirs = map(Link, socket.socketpair())
+    plan = plan_for(folder)
+    ours.send(plan)
+    assert theirs.receive() == plan
+    for code in (print, Path, Leader):
+        ours.send([code])
+        assert theirs.receive() is None
+    ours.close()
+    theirs.close()
+
+
 def one_nccl_rank(folder):
     """An LLM on all the code of a split one, with a group of one."""
-    llm, model = tw.LLM(folder, max_batch=8, cache_tokens=1024), leader.Leader(1, None)
-    model.load(replace(plan_for(folder), cache_tokens=1024), Checkpoint(folder), llm.device)
+    llm, model = tw.LLM(folder, max_batch=8, cache_tokens=1024), Leader(1, None)
+    model.load(plan_for(folder, cache_tokens=1024), Checkpoint(folder), llm.device)
     llm._loop.model = model
     return llm, model
 
@@ -321,7 +358,9 @@ def test_nccl_is_captured_in_graphs_and_can_be_aborted(folder):
         try:
             assert_same_completions(llm, tw.LLM(folder, device="cpu"))
             assert model._group.is_nccl
-            assert model.runner._graphs
+            assert model.runner.graphs
+            listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+            assert listening <= {"127.0.0.1", "::1"}
             if fails:
                 stream = llm.stream("a", replace(GREEDY, max_tokens=200))
                 next(stream)
@@ -344,7 +383,7 @@ def test_two_processes_on_gpus(folder, monkeypatch, cards):
         monkeypatch.setattr(placement, "devices_from", lambda first, ranks: [first] * ranks)
     with tw.LLM(folder, device="cuda:0", tensor_parallel=2, cache_tokens=1024) as llm:
         assert_same_completions(llm, tw.LLM(folder, device="cpu"))
-        assert bool(llm._loop.model.runner._graphs) == (cards == 2)
+        assert bool(llm._loop.model.runner.graphs) == (cards == 2)
         stream = llm.stream("a", replace(GREEDY, max_tokens=290))
         next(stream)
         processes_of(llm)[1].kill()

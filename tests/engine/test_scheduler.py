@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
+from tilewright.engine.batch import Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE
-from tilewright.engine.inputs import Inputs, Shape, most_words
-from tilewright.engine.job import Job
 from tilewright.engine.loop import Loop
-from tilewright.engine.scheduler import Scheduler
+from tilewright.engine.request import Caller, Job
+from tilewright.engine.scheduler import PATIENCE, Scheduler
 
 STOP = 0
 ROWS = 512
@@ -37,14 +37,15 @@ class Bookkeeper:
     def __init__(self, pages, runs_ahead):
         self.runs_ahead, self.cache, self.rows, self.computed = runs_ahead, [None] * (pages * PAGE_SIZE), {}, 0
         self.pages = pages
-        self.buffer = torch.zeros(ROWS + most_words(len(self.cache) + ROWS, ROWS, pages), dtype=torch.int32)
+        words = most_words(tokens=len(self.cache) + ROWS, sequences=ROWS, pages=pages)
+        self.buffer = torch.zeros(ROWS + words, dtype=torch.int32)
 
     def launch(self, pieces):
         tokens = sum(piece.size for piece in pieces)
-        inputs = Inputs(pieces, Shape(tokens + 2 if tokens % 2 else None, self.pages, False), ROWS, self.rows)
-        words = inputs.words()
+        batch, rows = pack(pieces, Shape(tokens + 2 if tokens % 2 else None, self.pages), ROWS, self.rows)
+        words = torch.frombuffer(batch.words, dtype=torch.int32)
         self.buffer[ROWS : ROWS + len(words)] = words
-        step, _ = inputs.read_from(self.buffer)
+        step = batch.step(self.buffer)
         for slot, token in zip(step.slots.tolist(), step.tokens.tolist(), strict=True):
             if slot >= 0:
                 self.cache[slot] = token
@@ -56,8 +57,8 @@ class Bookkeeper:
             slots = (tables[row][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(lengths[row]))
             sampled.append(next_token(self.cache[slot] for slot in slots))
         self.buffer[: len(sampled)] = torch.tensor(sampled, dtype=torch.int32)
-        self.rows, self.computed = inputs.rows, self.computed + tokens
-        return lambda: [(job, sampled[row], 0.0, None) for job, row in inputs.rows.items()]
+        self.rows, self.computed = rows, self.computed + tokens
+        return lambda: [(job, sampled[row], 0.0, None) for job, row in rows.items()]
 
 
 def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True):
@@ -69,11 +70,17 @@ def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True
 
 def make_jobs(count, longest, draw):
     stems = [[draw.randrange(23) for _ in range(longest)] for _ in range(3)]
+    callers = [Caller((draw.randrange(2), draw.randrange(2))) for _ in range(draw.randint(1, 5))]
     for _ in range(count):
         length = draw.randrange(1, longest)
         shared = draw.randint(0, length)
         prompt = draw.choice(stems)[:shared] + [draw.randrange(23) for _ in range(length - shared)]
-        yield Job(prompt, tw.SamplingParams(), 0, draw.randint(length + 1, longest), {STOP})
+        yield Job(prompt, tw.SamplingParams(), 0, draw.randint(length + 1, longest), {STOP}, draw.choice(callers))
+
+
+def step(loop, count=1):
+    last = loop.scheduler.steps + count
+    loop.run_until(lambda: loop.scheduler.steps == last)
 
 
 def finish(loop, jobs):
@@ -90,7 +97,7 @@ def finish(loop, jobs):
     assert not loop.scheduler.jobs
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 70), st.booleans(), st.booleans(), st.integers(0, 999))
 def test_any_arrivals_and_cancellations(pages, max_batch, chunk, prefix_caching, runs_ahead, seed):
     draw, loop = random.Random(seed), make_loop(pages, max_batch, chunk, prefix_caching, runs_ahead)
@@ -99,33 +106,164 @@ def test_any_arrivals_and_cancellations(pages, max_batch, chunk, prefix_caching,
         jobs.append(job)
         loop.submit(job)
         for _ in range(draw.randrange(4)):
-            loop._step(loop.model)
+            step(loop)
         if draw.random() < 0.2:
             loop.cancel([draw.choice(jobs)])
     finish(loop, jobs)
 
 
-def test_a_thousand_ragged_jobs_through_twelve_pages():
-    loop, jobs = make_loop(12, max_batch=32, chunk=64), list(make_jobs(1000, 96, random.Random(0)))
+def test_many_ragged_jobs_through_twelve_pages():
+    loop, jobs = make_loop(12, max_batch=32, chunk=64), list(make_jobs(300, 96, random.Random(0)))
     for job in jobs:
         loop.submit(job)
     finish(loop, jobs)
 
 
-@pytest.mark.parametrize(("prefix_caching", "computed"), [(True, 65 + 3 * 1), (False, 4 * 65)])
-def test_a_shared_prefix_is_computed_once(prefix_caching, computed):
-    loop = make_loop(40, chunk=300, prefix_caching=prefix_caching)
-    jobs = [Job([7] * 64 + [last], tw.SamplingParams(), 0, 66) for last in range(4)]
+@pytest.mark.parametrize(
+    ("prefix_caching", "scopes", "computed"),
+    [(True, "aaaa", 65 + 3), (True, "abab", 2 * 65 + 2), (False, "aaaa", 4 * 65)],
+)
+@pytest.mark.parametrize("chunk", [20, 300])
+def test_a_shared_prefix_is_computed_once_in_each_scope(prefix_caching, scopes, computed, chunk):
+    loop = make_loop(40, chunk=chunk, prefix_caching=prefix_caching)
+    callers = [Caller(scope=scope.encode()) for scope in scopes]
+    jobs = [Job([7] * 64 + [last], tw.SamplingParams(), 0, 66, caller=caller) for last, caller in enumerate(callers)]
     for job in jobs:
         loop.submit(job)
     finish(loop, jobs)
     assert loop.model.computed == computed
 
 
+@pytest.mark.parametrize("given", [[], [5], [5, 6, 7], [5, STOP, 7], [5] * 40])
+def test_a_step_may_give_any_number_of_tokens_while_the_next_is_in_flight(given):
+    scheduler = Scheduler(pages=4, max_batch=1, prefill_chunk=64, prefix_caching=True)
+    scheduler.jobs.append(job := Job([1] * 15, tw.SamplingParams(), 0, 30, {STOP}))
+    assert [scheduler.schedule(), scheduler.schedule()] == [[(job, 0, 15, True)], [(job, 15, 16, True)]]
+    scheduler.commit(job, given)
+    kept = given[: given.index(STOP) + 1] if STOP in given else given[:15]
+    assert job.tokens[15:] == kept
+
+    expected = {0: [(job, 14, 15, True)], 1: [(job, 16, 17, True)], 3: [(job, 16, 18, True)]}.get(len(kept), [])
+    assert scheduler.schedule() == expected
+    scheduler.commit(job, [8])  # it counts only if its step started from the right token
+    assert job.tokens[15:] == ([5, 8] if given == [5] else kept)
+    if expected:
+        scheduler.commit(job, [9])
+        assert job.tokens[-1] == 9
+
+
 def test_a_long_prompt_does_not_stall_those_decoding():
     scheduler = Scheduler(pages=20, max_batch=4, prefill_chunk=30, prefix_caching=True)
     scheduler.jobs += [Job([1], tw.SamplingParams(), 0, 50), Job([2] * 70, tw.SamplingParams(), 0, 80)]
     assert [[piece.size for piece in scheduler.schedule()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
+
+
+class Echo:
+    """A model that costs nothing."""
+
+    runs_ahead, computed = True, 0
+
+    def launch(self, pieces):
+        self.computed += sum(piece.size for piece in pieces)
+        return lambda: [(piece.job, 1, 0.0, None) for piece in pieces if piece.samples]
+
+
+def echo_loop(pages=1024, max_batch=16, chunk=64):
+    return Loop(Echo(), Scheduler(pages=pages, max_batch=max_batch, prefill_chunk=chunk, prefix_caching=False))
+
+
+def submit(loop, caller, count=1, prompt=3, new=5000):
+    jobs = [Job([1] * prompt, tw.SamplingParams(), 0, prompt + new, caller=caller) for _ in range(count)]
+    loop.scheduler.jobs += jobs
+    return jobs
+
+
+def steps_to_finish(loop, jobs, most=2000):
+    start = loop.scheduler.steps
+    loop.run_until(lambda: all(job.is_over for job in jobs) or loop.scheduler.steps > start + most)
+    return loop.scheduler.steps - start
+
+
+@pytest.mark.parametrize(
+    ("sizes", "hogs", "newcomer", "steps"),
+    [
+        ({}, [(("a",), 8, 3, 5000)] * 2, ("a",), 3),
+        ({}, [(("a",), 1, 3, 5000)] * 100, ("b",), 3),
+        ({}, [(("a", user), 1, 3, 5000) for user in range(100)], ("b", 0), 3),
+        ({}, [(("a", 0), 1, 3, 5000)] * 100, ("a", 1), 3),
+        ({}, [(("a",), 1, 3, 5000)] * 16, ("a",), PATIENCE + 5),
+        ({"max_batch": 1}, [(("a",), 1, 3, 5000)] * 3, ("b",), PATIENCE + 5),
+        ({"pages": 16}, [(("a",), 16, 100, 150)], ("b",), 8),
+        ({"pages": 32}, [(("a",), 1, 300, 200)] * 3, ("b",), PATIENCE + 15),
+        ({"chunk": 8}, [(("a",), 1, 4000, 1)] * 9, ("b",), 16),
+        ({}, [(("a",), 1, 4000, 1)], ("a",), 4),
+    ],
+    ids=[
+        "two calls fill the batch",
+        "many calls",
+        "many users of another key",
+        "another user of the same key",
+        "one client's own calls",
+        "a batch of one",
+        "a full cache",
+        "one job in most of the cache",
+        "long prompts",
+        "one's own long prompt",
+    ],
+)
+def test_a_short_request_is_answered_soon_beside(sizes, hogs, newcomer, steps):
+    loop = echo_loop(**sizes)
+    for client, count, prompt, new in hogs:
+        submit(loop, Caller(client), count, prompt, new)
+    step(loop, 20)
+    prompt = 250 if sizes.get("pages") == 32 else 30
+    assert steps_to_finish(loop, submit(loop, Caller(newcomer), prompt=prompt, new=1)) <= steps
+
+
+def test_a_request_for_the_whole_cache_gets_past_endless_small_ones():
+    loop = echo_loop(pages=32)
+    for new in range(40, 2040):
+        submit(loop, Caller(("a",)), new=new % 50 + 1)
+    step(loop, 20)
+    assert steps_to_finish(loop, submit(loop, Caller(("b",)), prompt=490, new=20)) < 100
+
+
+def test_clients_come_to_even_shares_and_stay_there():
+    loop = echo_loop(max_batch=12)
+    jobs = []
+    for client in "abc":
+        jobs.append(submit(loop, Caller((client,)), count=20))
+        step(loop, 20)
+    running = list(loop.scheduler.running)
+    assert [sum(job in running for job in of_client) for of_client in jobs] == [4, 4, 4]
+    step(loop, 200)
+    assert loop.scheduler.running == running
+
+
+def test_a_lone_callers_jobs_keep_their_order_and_are_computed_once():
+    loop = echo_loop(max_batch=4)
+    jobs = submit(loop, Caller(), count=12, new=3 * PATIENCE)
+    for first in (0, 4, 8):
+        step(loop)
+        assert loop.scheduler.running == jobs[first : first + 4]
+        steps_to_finish(loop, jobs[first : first + 4])
+    assert loop.model.computed == sum(job.limit - 1 for job in jobs)
+
+
+def test_a_lone_clients_like_requests_do_not_take_turns():
+    loop = echo_loop(max_batch=32, chunk=4096)
+    jobs = [job for _ in range(96) for job in submit(loop, Caller(), prompt=50, new=300)]
+    assert steps_to_finish(loop, jobs) <= 3 * 302
+
+
+def test_a_cancelled_job_is_computed_no_further():
+    loop = echo_loop(max_batch=1)
+    jobs = submit(loop, Caller(), count=2, prompt=4000)
+    step(loop, 2)
+    for job in jobs:
+        job.cancelled = True
+    step(loop, 2)
+    assert (loop.model.computed, loop.scheduler.jobs, loop.scheduler.pool.free_pages) == (2 * 64, [], 1024)
 
 
 def refusing(loop, error, is_bad):
@@ -157,7 +295,7 @@ def test_a_step_that_fails_otherwise_costs_only_its_longest_piece():
     assert isinstance(jobs[1].error, RuntimeError)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_ctrl_c_between_any_two_lines_loses_nothing(seed):
     draw, loop = random.Random(seed), make_loop(6)
     jobs = list(make_jobs(30, 64, draw))

@@ -141,7 +141,7 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, batch: int, tokens: int, is_
 
     if is_shape:
         with llm.device:
-            model = AutoModelForCausalLM.from_config(read_config(checkpoint), dtype=llm.dtype).eval()
+            model = AutoModelForCausalLM.from_config(checkpoint.config, dtype=llm.dtype).eval()
     else:
         model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=llm.dtype).to(llm.device)
     options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}

@@ -1,3 +1,5 @@
+"""`tilewright chat`."""
+
 import contextlib
 import re
 import sys
@@ -7,35 +9,28 @@ from typing import Annotated
 import typer
 
 from tilewright.cli import options
+from tilewright.cli.generate import print_piece
 from tilewright.cli.output import note
+from tilewright.engine.request import SamplingParams
+from tilewright.engine.settings import Settings
 
 HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves."
 
 
+@options.with_settings(max_batch=1)
+@options.with_params(max_tokens=1024)
 def chat(
-    model: options.Model = options.DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="Instructions that open the conversation.")] = None,
-    max_tokens: options.MaxTokens = 1024,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    seed: options.Seed = None,
-    device: options.Device = None,
-    dtype: options.Dtype = "auto",
-    max_length: options.MaxLength = None,
-    tensor_parallel: options.TensorParallel = 1,
+    *,
+    params: SamplingParams,
+    settings: Settings,
 ) -> None:
     """Talk with a model, a message a line."""
-    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    params = options.sampling_params(max_tokens=max_tokens, seed=seed, **filters)
     from tilewright.engine.llm import LLM
 
-    with LLM(
-        model, device=device, dtype=dtype, max_length=max_length, max_batch=1, tensor_parallel=tensor_parallel
-    ) as llm:
+    with LLM(**vars(settings)) as llm:
         if not llm.has_chat_template:
-            raise ValueError(f"{model} has no chat template; `tilewright generate` can continue a prompt with it")
+            raise ValueError(f"{settings.model} has no chat template; `tilewright generate` can continue a prompt")
         note(HELP)
         opening = [] if system is None else [{"role": "system", "content": system}]
         messages = opening
@@ -56,7 +51,7 @@ def chat(
             with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
                 for piece in stream:
                     pieces.append(piece)
-                    print(piece, end="", flush=True)
+                    print_piece(piece)
             print(flush=True)
             if stream.completion and stream.completion.finish_reason == "length":
                 note("(cut off at the length limit)")

@@ -1,4 +1,8 @@
+"""`tilewright generate`."""
+
 import json
+import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,36 +13,29 @@ import typer
 from tilewright.cli import options, prompt_file
 from tilewright.cli.output import note
 from tilewright.engine.request import SamplingParams
-from tilewright.runtime.terminal import progress
+from tilewright.engine.settings import Settings
+from tilewright.runtime.terminal import progress, visible
 
 if TYPE_CHECKING:
     from tilewright.engine.core import Prompt
     from tilewright.engine.llm import LLM
 
 Prompts = typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines; - is standard input. Prints JSON Lines.")
+# JSON lets these stand, but terminals obey the first, some readers end a line at the next, and UTF-8 lacks the last.
+_TO_ESCAPE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
+@options.with_settings()
+@options.with_params()
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="What to ask or, with --raw, to continue.")] = None,
     prompts: Annotated[str | None, Prompts] = None,
-    model: options.Model = options.DEFAULT_MODEL,
-    max_tokens: options.MaxTokens = 256,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
-    device: options.Device = None,
-    dtype: options.Dtype = "auto",
-    max_length: options.MaxLength = None,
-    cache_tokens: options.CacheTokens = None,
-    tensor_parallel: options.TensorParallel = 1,
+    *,
+    params: SamplingParams,
+    settings: Settings,
 ) -> None:
     """Stream a model's answer to a prompt, or answer a file of them as one batch."""
-    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    params = options.sampling_params(max_tokens=max_tokens, seed=seed, stop=stop or (), **filters)
     if (prompt is None) == (prompts is None):
         raise ValueError("give either a prompt or --prompts FILE")
     if prompt == "":
@@ -46,16 +43,9 @@ def generate(
     entries = [] if prompts is None else prompt_file.read(prompts, params)
     from tilewright.engine.llm import LLM
 
-    with LLM(
-        model,
-        device=device,
-        dtype=dtype,
-        max_length=max_length,
-        cache_tokens=cache_tokens,
-        tensor_parallel=tensor_parallel,
-    ) as llm:
+    with LLM(**vars(settings)) as llm:
         if not raw and not llm.has_chat_template:
-            note(f"{model} has no chat template, so prompts are continued as with --raw")
+            note(f"{settings.model} has no chat template, so prompts are continued as with --raw")
             raw = True
 
         def encode(text: "Prompt") -> "Prompt":
@@ -67,12 +57,17 @@ def generate(
             _stream(llm, encode(prompt), params)
 
 
+def print_piece(text: str) -> None:
+    """A terminal would obey the control characters in a model's text. A pipe or a file gets it exactly."""
+    print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
     stream = llm.stream(prompt, params)
     start, first = time.perf_counter(), None
     for piece in stream:
         first = first or time.perf_counter()
-        print(piece, end="", flush=True)
+        print_piece(piece)
     end = time.perf_counter()
     print(flush=True)
     assert stream.completion is not None
@@ -87,7 +82,8 @@ def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[
     is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
     start, tokens, failed = time.perf_counter(), 0, []
     for record in progress(_records(llm, entries, encode), "Generating", len(entries)):
-        print(json.dumps(record, ensure_ascii=not is_utf_8), file=out, flush=True)
+        line = json.dumps(record, ensure_ascii=not is_utf_8, allow_nan=False)
+        print(_TO_ESCAPE.sub(lambda found: f"\\u{ord(found[0]):04x}", line), file=out, flush=True)
         tokens += record.get("new_tokens", 0)
         if "error" in record:
             failed.append(record)
@@ -115,5 +111,10 @@ def _records(
             continue
         answer = {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
         scored = {} if result.logprobs is None else {"token_ids": result.token_ids, "logprobs": result.logprobs}
-        likeliest = {} if result.top_logprobs is None else {"top_logprobs": result.top_logprobs}
+        likeliest = {} if result.top_logprobs is None else {"top_logprobs": list(map(_possible, result.top_logprobs))}
         yield {**ready[index].label, **answer, **scored, **likeliest}
+
+
+def _possible(likeliest: dict[int, float]) -> dict[int, float]:
+    """JSON has no -Infinity."""
+    return {token: score for token, score in likeliest.items() if math.isfinite(score)}

@@ -1,31 +1,60 @@
-"""The options that several commands share."""
+"""The flags that several commands share, made from the fields of `Settings` and `SamplingParams`."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from tilewright.cli.output import note
 from tilewright.engine.request import SamplingParams
+from tilewright.engine.settings import Settings, options_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Model = Annotated[str, typer.Option(help="A Hugging Face name or a folder.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: the GPU, if there is one]")]
-Dtype = Annotated[str, typer.Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
-MaxLength = Annotated[int | None, typer.Option(help="The most tokens of prompt and answer together.")]
-CacheTokens = Annotated[int | None, typer.Option(help="The size of the KV cache.")]
-TensorParallel = Annotated[int, typer.Option(help="Split the model over this many GPUs, or processes on a CPU.")]
-
-MaxTokens = Annotated[int, typer.Option(help="The most new tokens.")]
-Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token each time.")]
-TopK = Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")]
-TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that add up to this.")]
-MinP = Annotated[float, typer.Option(help="Drop tokens less likely than this share of the likeliest.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="End before this text; may be repeated.")]
+Command = Callable[..., None]
 
 
-def sampling_params(**options: Any) -> SamplingParams:
-    params = SamplingParams(**options)
+def with_settings(**defaults: Any) -> Callable[[Command], Command]:
+    """The command's `settings` argument becomes a flag for each of the engine's options."""
+    return _with_flags("settings", Settings, Settings, {"model": DEFAULT_MODEL, **defaults})
+
+
+def with_params(**defaults: Any) -> Callable[[Command], Command]:
+    """Likewise for its `params`. A command is greedy unless told otherwise."""
+    return _with_flags("params", SamplingParams, _sampling_params, {"temperature": 0.0, "stop": None, **defaults})
+
+
+def _sampling_params(stop: list[str] | None, **options: Any) -> SamplingParams:
+    params = SamplingParams(stop=stop or (), **options)
     if params.temperature == 0 and (params.top_k or params.top_p < 1 or params.min_p or params.seed is not None):
         note("At temperature 0 nothing is sampled: set --temperature for --top-k, --top-p, --min-p and --seed to act.")
     return params
+
+
+def _with_flags(
+    argument: str, group: type[Any], build: Callable[..., Any], defaults: dict[str, Any]
+) -> Callable[[Command], Command]:
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=defaults.get(name, default),
+            annotation=Annotated[option.kind | None, typer.Option(help=option.help)],
+        )
+        for name, (option, default) in options_of(group).items()
+        if option.help
+    ]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> None:
+            built = build(**{flag.name: given.pop(flag.name) for flag in flags})
+            command(**given, **{argument: built})
+
+        own = [other for name, other in inspect.signature(command).parameters.items() if name != argument]
+        vars(with_flags)["__signature__"] = inspect.Signature([*own, *flags])
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return with_flags
+
+    return decorate

@@ -1,17 +1,26 @@
-"""Reads the file of `generate --prompts`. A line that is wrong fails alone."""
+"""Reads the file of `generate --prompts`. A line that is wrong fails alone; a file in another format is refused."""
 
+import contextlib
+import csv
 import json
+import math
 import re
 import sys
 from dataclasses import fields, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.engine.request import SamplingParams
 
+DEEPEST, MOST_DIGITS = 64, 4000  # in a line of JSON; Python cannot print much more of either
 _SETTINGS = [field.name for field in fields(SamplingParams)]
 _KEYS = ["prompt", "messages", "id", *_SETTINGS]
-_STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")  # even a broken one, which must not pass for a prompt
+# Even broken JSON, or what Python prints, must not pass for prompts.
+_STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")
+_STARTS_ARRAY = re.compile(r"""\s*\[[\s\[]*(["'{]|[\d\s,]*,[\d\s,]*\]|\]\s*$)""")
+_PROMPT_COLUMN = re.compile(r"\s*(prompt|text|question|query|input|instruction|message|content)s?\s*", re.IGNORECASE)
+_ANY_COLUMN = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 
 
 class Entry(NamedTuple):
@@ -25,45 +34,77 @@ class Entry(NamedTuple):
 def read(name: str, params: SamplingParams) -> list[Entry]:
     """`params` hold where a line does not say otherwise."""
     content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    suffix, name = Path(name).suffix.lower(), "the standard input" if name == "-" else name
     if b"\0" in content:
         raise ValueError(f"{name} holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
     try:
         texts = [line.decode("utf-8-sig") for line in content.splitlines()]
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text (near {error.object[:40]!r}); save it as UTF-8") from None
-    lines = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
+    lines = {number: text for number, text in enumerate(texts, 1) if text.strip()}
     if not lines:
         raise ValueError(f"{name} holds no prompts")
-    if Path(name).suffix.lower() == ".json" and not _is_object(lines[0][1]):
-        raise ValueError(f"{name} is not JSON Lines; it must have one whole object on each line")
-    if Path(name).suffix.lower() in (".jsonl", ".ndjson") or _STARTS_OBJECT.match(lines[0][1]):
-        return [_entry(number, text, params) for number, text in lines]
-    return [Entry({"line": number, "prompt": text}, params, text) for number, text in lines]
+
+    texts = list(lines.values())
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or bool(_STARTS_OBJECT.match(texts[0]))
+    if found := _json_document(texts, suffix) or (not is_json and _table(texts, suffix)):
+        raise ValueError(
+            f"{name} is not JSON Lines or a prompt a line: {found}. "
+            'Write each prompt as a line like {"prompt": "Hello"}'
+        )
+    if is_json:
+        return [_entry(number, text, params) for number, text in lines.items()]
+    return [Entry({"line": number, "prompt": text}, params, text) for number, text in lines.items()]
 
 
-def _is_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
+def _json_document(lines: list[str], suffix: str) -> str | None:
+    """Why the lines are one piece of JSON, if they are."""
+    first, whole = _parsed(lines[0]), "\n".join(lines)
+    if suffix in (".jsonl", ".ndjson") and isinstance(first, list) and all(type(item) is int for item in first):
+        return None  # token ids
+    if _STARTS_ARRAY.match(whole):
+        return "it holds a JSON array"
+    if lines[0].strip() == "{" or (len(lines) > 1 and isinstance(_parsed(whole), dict)):
+        return "it has a JSON object over several lines"
+    return "its first line is no JSON object" if suffix == ".json" and not isinstance(first, dict) else None
 
 
-def _number(text: str) -> float:
-    number = float(text)
-    return int(number) if number.is_integer() else number
+def _table(lines: list[str], suffix: str) -> str | None:
+    """Why the lines are a table, if they are."""
+    if suffix in (".csv", ".tsv"):
+        return f"it is named as a {suffix[1:].upper()} table"
+    if len(lines) > 1 and all(re.fullmatch(r'\s*".*",?\s*', line) for line in lines):
+        return "each line is in quotes, as in CSV or JSON"
+    for delimiter in ",;\t|":
+        rows: list[list[str]] = []
+        with contextlib.suppress(csv.Error):  # prose need not be valid CSV
+            rows.extend(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True))
+        if any("\n" in cell for row in rows for cell in row):
+            return "it has a quoted CSV cell over several lines"
+        for index, header in enumerate(rows[:-1][:5]):  # a title may stand above it
+            if len(header) == 1:
+                is_header = index == 0 and bool(_PROMPT_COLUMN.fullmatch(header[0]))
+            elif all(len(row) == len(header) for row in rows[index:]):
+                is_header = any(map(_PROMPT_COLUMN.fullmatch, header)) or all(map(_ANY_COLUMN.fullmatch, header))
+            else:
+                is_header = any(map(_PROMPT_COLUMN.fullmatch, header)) and all(map(_ANY_COLUMN.fullmatch, header))
+            if is_header:
+                return f"{delimiter.join(header)!r:.80} looks like the header of a CSV table"
+    return None
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
 
 
 def _entry(number: int, text: str, params: SamplingParams) -> Entry:
     label: dict[str, Any] = {"line": number}
     try:
-        # Tables saved as JSON write 3 as 3.0, and a missing value as NaN.
-        given = json.loads(text, parse_float=_number, parse_constant=lambda _: None)
-    except (ValueError, RecursionError) as error:
-        return Entry(label, params, error=ValueError(f"not valid JSON: {str(error).replace('line 1 ', '')}"))
-    given = given if isinstance(given, dict) else {"prompt": given}
-    given = {key: value for key, value in given.items() if value is not None}
-    label |= {key: given[key] for key in ("id", "prompt") if key in given}
-    try:
+        given = _load(text)
+        given = given if isinstance(given, dict) else {"prompt": given}
+        given = {key: value for key, value in given.items() if value is not None}
+        label |= {key: given[key] for key in ("id", "prompt") if key in given}
         if unknown := given.keys() - _KEYS:
             raise ValueError(f"the key {min(unknown)!r} is unknown; a line may have {', '.join(_KEYS)}")
         if ("prompt" in given) == ("messages" in given):
@@ -74,3 +115,36 @@ def _entry(number: int, text: str, params: SamplingParams) -> Entry:
     except (ValueError, TypeError) as error:
         return Entry(label, params, error=error)
     return Entry(label, params, given.get("prompt"), given.get("messages"))
+
+
+def _load(text: str) -> Any:
+    """Only what can be written as valid JSON again."""
+    too_deep = ValueError(f"the JSON is nested more than {DEEPEST} deep")
+    try:
+        value = json.loads(text, parse_float=_number, parse_constant=_constant)
+    except ValueError as error:
+        raise ValueError(f"not valid JSON: {str(error).replace('line 1 ', '')}") from None
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(DEEPEST):
+        lists = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [inner for items in lists for inner in items]):
+            return value
+    raise too_deep
+
+
+def _number(text: str) -> float:
+    """Tables saved as JSON write 3 as 3.0. A whole number stays exact, even past the range of a float."""
+    number = float(text)
+    if not (number.is_integer() or math.isinf(number)):
+        return number
+    if number and (len(text.lower().partition("e")[2]) > 9 or Decimal(text).adjusted() >= MOST_DIGITS):
+        raise ValueError(f"the number {text:.20} has more than {MOST_DIGITS:,} digits")
+    return int(Decimal(text)) if abs(number) >= 2**53 else int(number)
+
+
+def _constant(name: str) -> None:
+    """Tables write a missing value as NaN."""
+    if name != "NaN":
+        raise ValueError(f"{name} is not a number that JSON has")

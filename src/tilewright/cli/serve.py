@@ -1,3 +1,5 @@
+"""`tilewright serve`."""
+
 import contextlib
 import os
 import signal
@@ -7,56 +9,44 @@ import typer
 
 from tilewright.cli import options
 from tilewright.cli.output import note, require_extra
+from tilewright.engine.settings import Settings
 from tilewright.serve.listener import is_loopback, listen, url_of
 from tilewright.serve.options import Options
 
 KEY_VARIABLE = "TILEWRIGHT_API_KEY"
 
 
+@options.with_settings()
 def serve(
-    model: options.Model = options.DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all of them.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     served_name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: --model]")] = None,
     api_key: Annotated[str | None, typer.Option(help=f"Clients must send it.  [default: ${KEY_VARIABLE}]")] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = "auto",
-    max_length: options.MaxLength = None,
-    cache_tokens: options.CacheTokens = None,
-    max_batch: Annotated[int, typer.Option(min=1, help="The most completions in a step.")] = 256,
-    prefill_chunk: Annotated[int, typer.Option(min=1, help="The most tokens of prompts in a step.")] = 4096,
-    tensor_parallel: options.TensorParallel = 1,
     max_queue: Annotated[int, typer.Option(min=0, help="The most completions behind those.")] = Options.max_queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Options.max_body_bytes,
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
     ] = Options.drain_seconds,
+    *,
+    settings: Settings,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     require_extra("serve")
     key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key  # typer would take an empty one for none
-    chosen = Options(model if served_name is None else served_name, key, max_queue, max_body_bytes, drain_seconds)
-    if tensor_parallel > 1:  # under torchrun, the port is for rank 0 alone
+    chosen = Options(
+        str(settings.model) if served_name is None else served_name, key, max_queue, max_body_bytes, drain_seconds
+    )
+    if settings.tensor_parallel > 1:  # under torchrun, the port is for rank 0 alone
         from tilewright.engine.parallel.follower import follow_unless_first
 
-        follow_unless_first(tensor_parallel, model)
+        follow_unless_first(settings.tensor_parallel, settings.model)
     with listen(host, port) as listener:
         if key is None and not is_loopback(listener):
             note(f"Anyone who can reach {url_of(listener)} may use the model; to require a key, set {KEY_VARIABLE}.")
-        from tilewright.engine.core import Engine, Settings
+        from tilewright.engine.core import Engine
         from tilewright.serve.server import Server
         from tilewright.serve.warm_up import warm_up
 
-        settings = Settings(
-            model,
-            dtype=dtype,
-            device=device,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            max_batch=max_batch,
-            prefill_chunk=prefill_chunk,
-            tensor_parallel=tensor_parallel,
-        )
         with contextlib.closing(Engine(settings)) as engine:
             if engine.device.type == "cuda":
                 note("Compiling kernels and capturing graphs.")

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -11,18 +11,14 @@ import torch
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.loop import EngineError, Loop, Model
-from tilewright.engine.parallel import torchrun
 from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
-from tilewright.engine.plan import Plan
+from tilewright.engine.parallel.link import torchrun_world
 from tilewright.engine.request import Caller, Job, SamplingParams
-from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.settings import Settings as Settings  # TRANSITIONAL
 from tilewright.engine.tokenizer import Tokenizer
-from tilewright.models.architecture import describe, read_config
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.decoder import Decoder
 from tilewright.ops.sample.api import as_int64
 from tilewright.runtime import graph
 
@@ -31,10 +27,10 @@ Prompt = str | Sequence[int]
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        leader, ranks = None, int(settings.tensor_parallel)
+        leader, ranks = None, settings.tensor_parallel
         if ranks > 1:
             follow_unless_first(ranks, settings.model)
-            leader = Leader(ranks, torchrun.world(ranks))
+            leader = Leader(ranks, torchrun_world(ranks))
         self._leader = leader
         try:
             self._load(settings, leader)
@@ -56,11 +52,10 @@ class Engine:
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
         params, tokens = params or SamplingParams(), self._token_ids(prompt)
         draws = params.seed is None and params.temperature > 0
-        seed = int(torch.randint(2**62, ())) if draws else as_int64(int(params.seed or 0))
-        limit = min(len(tokens) + int(params.max_tokens), self.max_length)
-        return Job(
-            tokens, params, seed, limit, () if params.ignore_eos else self.tokenizer.stop_tokens, caller or Caller()
-        )
+        seed = int(torch.randint(2**62, ())) if draws else as_int64(params.seed or 0)
+        limit = min(len(tokens) + params.max_tokens, self.max_length)
+        stop_tokens = () if params.ignore_eos else self.tokenizer.stop_tokens
+        return Job(tokens, params, seed=seed, limit=limit, stop_tokens=stop_tokens, caller=caller or Caller())
 
     def give_up_on_other_ranks(self) -> None:
         """From another thread, ends a step that is waiting for them."""
@@ -74,32 +69,24 @@ class Engine:
     def _load(self, settings: Settings, leader: Leader | None) -> None:
         self.device = placement.choose_device(settings.device)
         checkpoint = Checkpoint(settings.model)
-        config = read_config(checkpoint)
-        architecture = describe(config)
-        self.dtype = placement.choose_dtype(settings.dtype, architecture)
-        self.max_batch, self.vocabulary = int(settings.max_batch), architecture.vocab_size
-        self.tokenizer = Tokenizer(checkpoint, config)
+        plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
+        self.dtype, self.max_batch, self.vocabulary = plan.dtype, settings.max_batch, plan.architecture.vocab_size
+        self.tokenizer = Tokenizer(checkpoint, checkpoint.config)
 
-        max_length, cache_tokens = (size and int(size) for size in (settings.max_length, settings.cache_tokens))
-        limits = max_length, cache_tokens, self.max_batch, int(settings.prefill_chunk)
-        plan = Plan(architecture, self.dtype, settings.weights == "random", *limits)
         model: Model
-        with placement.memory_errors("loading the model"), torch.inference_mode():
-            if leader is None:
-                sizes = plan.fit(self.device)
-                model = Runner(Decoder(architecture, plan.weights(checkpoint, self.device), sizes.max_length), *sizes)
-            else:
-                model, sizes = leader, leader.load(plan, checkpoint, self.device)
+        if leader is None:
+            sizes = plan.fit(self.device)
+            model = plan.load(checkpoint, self.device, sizes)
+        else:
+            model, sizes = leader, leader.load(plan, checkpoint, self.device)
         self.max_length, self.cache_tokens = sizes.max_length, sizes.pages * PAGE_SIZE
-        self.loop = Loop(
-            model,
-            Scheduler(
-                pages=sizes.pages,
-                max_batch=self.max_batch,
-                prefill_chunk=sizes.prefill_chunk,
-                prefix_caching=settings.prefix_caching,
-            ),
+        scheduler = Scheduler(
+            pages=sizes.pages,
+            max_batch=sizes.max_batch,
+            prefill_chunk=sizes.prefill_chunk,
+            prefix_caching=settings.prefix_caching,
         )
+        self.loop = Loop(model, scheduler)
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
@@ -118,8 +105,10 @@ class Engine:
 
 def _as_integers(prompt: Any) -> list[int]:
     with contextlib.suppress(TypeError):
-        if not isinstance(prompt, bytes):
-            return list(map(operator.index, prompt))
+        if not isinstance(prompt, bytes | bytearray | Mapping | Set):
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+            if bool not in set(map(type, ids)):  # an attention mask, most likely
+                return list(map(operator.index, ids))
     raise TypeError(f"a prompt is text or a list of token ids, not {prompt!r:.60}; generate takes a list of prompts")
 
 

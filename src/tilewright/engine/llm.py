@@ -1,18 +1,31 @@
+"""`LLM`: the engine for a program that waits for its answers."""
+
 import contextlib
+import inspect
 import itertools
-import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, Self
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Self
 
-import torch
-
-from tilewright.engine.core import Engine, Prompt, Settings
-from tilewright.engine.job import Job
+from tilewright.engine.core import Engine, Prompt
 from tilewright.engine.reader import Reader, Stream
-from tilewright.engine.request import Completion, SamplingParams
+from tilewright.engine.request import Caller, Completion, Job, SamplingParams
+from tilewright.engine.settings import Settings
 from tilewright.engine.tokenizer import Messages
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Arguments = ParamSpec("Arguments")
+
+
+def _arguments_of(
+    settings: Callable[Arguments, Settings],
+) -> Callable[[Callable[..., None]], Callable[Concatenate["LLM", Arguments], None]]:
+    """Shows them to editors, type checkers and `help`."""
+
+    def decorate(init: Any) -> Any:
+        init.__signature__ = inspect.signature(vars(settings)["__init__"])
+        return init
+
+    return decorate
 
 
 class LLM:
@@ -24,34 +37,9 @@ class LLM:
     processes, each with a GPU of its own from `device` on.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        dtype: str | torch.dtype = "auto",
-        device: str | torch.device | None = None,
-        max_length: int | None = None,
-        cache_tokens: int | None = None,
-        weights: Literal["checkpoint", "random"] = "checkpoint",
-        max_batch: int = 256,
-        prefill_chunk: int = 4096,
-        prefix_caching: bool = True,
-        tensor_parallel: int = 1,
-    ) -> None:
-        self._engine = engine = Engine(
-            Settings(
-                model,
-                dtype=dtype,
-                device=device,
-                max_length=max_length,
-                cache_tokens=cache_tokens,
-                weights=weights,
-                max_batch=max_batch,
-                prefill_chunk=prefill_chunk,
-                prefix_caching=prefix_caching,
-                tensor_parallel=tensor_parallel,
-            )
-        )
+    @_arguments_of(Settings)
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._engine = engine = Engine(Settings(model, **options))
         self._loop, self._tokenizer = engine.loop, engine.tokenizer
         self.device, self.dtype = engine.device, engine.dtype
         self.max_length, self.cache_tokens = engine.max_length, engine.cache_tokens
@@ -60,9 +48,10 @@ class LLM:
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """A completion for each prompt, in order. Each prompt is text or a list of token ids."""
         jobs: list[Job] = []
+        caller = Caller()
         for prompt, its_params in _paired(prompts, params):  # all are checked before any runs
             try:
-                jobs.append(self._engine.job(prompt, its_params))
+                jobs.append(self._engine.job(prompt, its_params, caller))
             except (ValueError, TypeError) as error:
                 error.add_note(f"This is the prompt at index {len(jobs)}.")
                 raise
@@ -74,10 +63,11 @@ class LLM:
         self, prompts: str | Sequence[Prompt], params: Params = None
     ) -> Generator[tuple[int, Completion | Exception], None, None]:
         """Each prompt's index and its completion, as they finish. A request that fails gives its error instead."""
+        caller = Caller()
 
         def job_or_error(prompt: Prompt, its_params: SamplingParams | None) -> Job | Exception:
             try:
-                return self._engine.job(prompt, its_params)
+                return self._engine.job(prompt, its_params, caller)
             except (ValueError, TypeError) as error:
                 return error
 

@@ -61,14 +61,16 @@ class Loop:
         with self._lock:
             self.model = self._in_flight = None
 
-    def _step(self, model: Model) -> None:
+    def _step(self) -> None:
         """Launches a step before it commits the one before, so that the GPU never waits for the host."""
+        if self.model is None:
+            raise ValueError("this LLM is closed")
         pieces = self.scheduler.schedule()
         try:
-            results = model.launch(pieces) if pieces else None
+            results = self.model.launch(pieces) if pieces else None
         except Exception as error:
             return self._recover(error, pieces)
-        if model.runs_ahead:
+        if self.model.runs_ahead:
             results, self._in_flight = self._in_flight, results
         if results is not None:
             self._commit(results())
@@ -96,10 +98,8 @@ class Loop:
 
     def _step_or_fail(self) -> None:
         if self.failure is None:
-            if self.model is None:
-                raise ValueError("this LLM is closed")
             try:
-                return self._step(self.model)
+                return self._step()
             except EngineError as error:
                 self.failure = EngineError(*error.args)  # without its frames, which hold the model
         for job in self.scheduler.jobs[:]:

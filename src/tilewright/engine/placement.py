@@ -1,17 +1,20 @@
-"""Where a model runs, in which dtype, and how much cache fits beside it."""
+"""Where a model runs, in which dtype, how much cache fits beside it, and its loading there."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
-from tilewright.models.architecture import Architecture
-from tilewright.models.decoder import cache_shape
-from tilewright.models.shard import WHOLE, Shard
-from tilewright.models.weights import Weights
+from tilewright.engine.parallel.group import Group
+from tilewright.engine.runner import Runner, Sizes, memory_errors
+from tilewright.engine.settings import Settings
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.decoder import Architecture, Decoder
+from tilewright.models.families import read_architecture
+from tilewright.models.kv_cache import KVCache
+from tilewright.models.loader import WHOLE
 from tilewright.runtime.device import gpu_of
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -25,10 +28,10 @@ def choose_device(requested: str | torch.device | None) -> torch.device:
     if requested is None:
         requested = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = str(requested).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise ValueError(f"device is {str(requested)!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
     if kind == "cpu":
         return torch.device("cpu")
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise ValueError(f"device is {str(requested)!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
     if int(index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"device is {str(requested)!r}, but PyTorch sees {torch.cuda.device_count()} GPUs; "
@@ -51,15 +54,6 @@ def devices_from(first: torch.device, ranks: int) -> list[torch.device]:
     return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
 
 
-def choose_dtype(requested: str | torch.dtype, architecture: Architecture) -> torch.dtype:
-    if requested == "auto":
-        return DTYPES.get(str(architecture.dtype).removeprefix("torch."), torch.float32)
-    name = str(requested).removeprefix("torch.")
-    if name not in DTYPES:
-        raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
-    return DTYPES[name]
-
-
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
@@ -67,46 +61,72 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle_in_torch
 
 
-@contextmanager
-def memory_errors(doing: str) -> Iterator[None]:
-    """For what `fit_cache` cannot foresee: activations, and other programs on the card."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise MemoryError(f"the GPU ran out of memory while {doing}; lower cache_tokens or max_batch") from None
+@dataclass(frozen=True)
+class Plan:
+    """What to load, in the terms that are the same for every rank."""
 
+    architecture: Architecture
+    dtype: torch.dtype
+    settings: Settings  # without a model or a device, which each rank has of its own
 
-def fit_cache(
-    architecture: Architecture,
-    dtype: torch.dtype,
-    device: torch.device,
-    max_length: int | None,
-    cache_tokens: int | None,
-    max_batch: int,
-    shard: Shard = WHOLE,
-    sharers: int = 1,
-) -> tuple[int, int]:
-    """(max_length, pages). What the caller leaves open is the model's whole context, or as much of it as fits."""
-    longest = architecture.max_position_embeddings
-    if max_length is not None and max_length > longest:
-        raise ValueError(f"max_length is {max_length:,}; the model has positions for {longest:,} tokens")
-    if max_length is not None and cache_tokens is not None and max_length > cache_tokens:
-        raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least max_length, {max_length:,}")
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Plan":
+        architecture, name = read_architecture(checkpoint), str(settings.dtype).removeprefix("torch.")
+        if name == "auto":
+            saved = architecture.dtype or (None if settings.weights == "random" else checkpoint.weights_dtype())
+            name = str(saved).removeprefix("torch.")
+        elif name not in DTYPES:
+            raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
+        return cls(architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None))
 
-    weight_bytes = Weights(architecture, dtype, torch.device("meta"), shard).nbytes
-    page_bytes = math.prod(cache_shape(architecture, 1, PAGE_SIZE, shard)) * dtype.itemsize
-    free = free_bytes(device) // sharers
-    affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
-    max_length = max_length or min(longest, cache_tokens or affordable)
-    for_a_batch = min(max_batch * max_length, BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
-    tokens = cache_tokens or max(max_length, for_a_batch)
-    cache_bytes = pages_for(tokens) * page_bytes
-    if weight_bytes + cache_bytes > free:
-        where = gpu_of(device).name if device.type == "cuda" else "this machine"
-        needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
-        if weight_bytes < free:
-            needs += f" and a cache of {tokens:,} tokens {cache_bytes / 1e9:,.2f} GB"
-        each = " for each rank" if shard.ranks > 1 else ""
-        advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model"
-        raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
-    return max_length, pages_for(tokens)
+    def fit(self, device: torch.device, group: Group | None = None) -> Sizes:
+        """What the settings leave open is the model's whole context, or as much of it as fits."""
+        architecture, dtype, settings = self.architecture, self.dtype, self.settings
+        longest, max_length, cache_tokens = architecture.context_length, settings.max_length, settings.cache_tokens
+        if max_length is not None and max_length > longest:
+            raise ValueError(f"max_length is {max_length:,}; the model has positions for {longest:,} tokens")
+        if max_length is not None and cache_tokens is not None and max_length > cache_tokens:
+            raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least max_length, {max_length:,}")
+
+        shard = group.shard if group else WHOLE
+        weight_bytes = architecture.weight_bytes(dtype, shard)
+        page_bytes = KVCache.page_bytes(architecture.layers, page_size=PAGE_SIZE, dtype=dtype, shard=shard)
+        free = free_bytes(device) // (group.sharers if group else 1)
+        affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
+        max_length = max_length or min(longest, cache_tokens or affordable)
+        modest = min(BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
+        tokens = cache_tokens or max(max_length, min(settings.max_batch * max_length, modest))
+        pages = pages_for(tokens)
+        if weight_bytes + pages * page_bytes > free:
+            where = gpu_of(device).name if device.type == "cuda" else "this machine"
+            needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
+            if weight_bytes < free:
+                needs += f" and a cache of {tokens:,} tokens {pages * page_bytes / 1e9:,.2f} GB"
+            each = " for each rank" if shard.ranks > 1 else ""
+            advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model"
+            raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
+        return Sizes(pages, max_length, settings.max_batch, min(settings.prefill_chunk, pages * PAGE_SIZE))
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        sizes: Sizes,
+        group: Group | None = None,
+        check: Callable[[], None] | None = None,
+    ) -> Runner:
+        """`check` is called before each tensor, and may raise to give up."""
+        with memory_errors("loading the model"), torch.inference_mode():
+            decoder = Decoder(
+                self.architecture,
+                dtype=self.dtype,
+                device=device,
+                max_length=sizes.max_length,
+                shard=group.shard if group else WHOLE,
+                all_reduce=group.all_reduce if group else None,
+            )
+            if self.settings.weights == "random":
+                decoder.randomize()
+            else:
+                decoder.load(checkpoint, check)
+            return Runner(decoder, sizes, group)

@@ -123,7 +123,7 @@ class Scheduler:
             victim = self._queue.gives_way_to(job, self._share(job), overdue=False)
             if victim is None and stalled >= PATIENCE:
                 victim = self._queue.gives_way_to(job, self._share(job), overdue=True)
-                if victim is not None and stalled < PATIENCE + len(victim.tokens) // TOKENS_A_STEP:
+                if victim is not None and not _turn_is_over(victim, job, stalled):
                     return
             if victim is None:
                 return
@@ -203,3 +203,10 @@ class Scheduler:
         for start in range(len(names) * PAGE_SIZE, tokens - PAGE_SIZE + 1, PAGE_SIZE):
             names.append(page_name(names[-1] if names else job.caller.scope, job.tokens[start : start + PAGE_SIZE]))
         return names[: tokens // PAGE_SIZE]
+
+
+def _turn_is_over(running: Job, waiting: Job, stalled: int) -> bool:
+    """Turns among one client's requests would only slow it down, unless they let a shorter one past a longer."""
+    is_shorter = waiting.limit - len(waiting.tokens) < running.limit - len(running.tokens)
+    is_due = is_shorter or waiting.caller.client != running.caller.client
+    return is_due and stalled >= PATIENCE + len(running.tokens) // TOKENS_A_STEP

@@ -9,31 +9,28 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from tilewright.engine import placement
-from tilewright.engine.parallel import messages, torchrun
 from tilewright.engine.parallel.group import GRACE, Group, LostContactError, Store, file_store
-from tilewright.engine.parallel.link import Link, Message
-from tilewright.engine.parallel.runner import ShardRunner
-from tilewright.engine.plan import Sizes
+from tilewright.engine.parallel.link import GOODBYE, Link, join_rank_0, rank_error, torchrun_store, torchrun_world
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.shard import Shard
+from tilewright.models.loader import Shard
 
-Inbox = queue.SimpleQueue[Message]
+Inbox = queue.SimpleQueue[Any]
 Model = str | os.PathLike[str] | None  # None is rank 0's folder
 FAULT_POLL = 0.5  # seconds
 
 
 def follow_unless_first(ranks: int, model: Model) -> None:
     """Of the ranks that torchrun started, only the first comes back."""
-    world = torchrun.world(ranks)
+    world = torchrun_world(ranks)
     if world is None or world.rank == 0:
         return
-    store = torchrun.store()
-    link = torchrun.join_rank_0(world, store)
+    store = torchrun_store()
+    link = join_rank_0(world, store)
     _leave_signals_to_rank_0()
     closed = _serve(link, store, model)
     if not closed:
@@ -58,46 +55,44 @@ def _serve(link: Link, store: Store, model: Model) -> bool:
     """Whether rank 0 said goodbye. This thread only listens, so it hears of the end whatever the work is stuck in."""
     inbox = Inbox()
     threading.Thread(target=_follow_or_report, args=(link, inbox, store, model), daemon=True).start()
-    while (message := link.receive()) is not None and "goodbye" not in message:
+    while (message := link.receive()) is not None and message != GOODBYE:
         inbox.put(message)
     return message is not None
 
 
 def _follow_or_report(link: Link, inbox: Inbox, store: Store, model: Model) -> None:
     """The error is rank 0's to raise. If this process ended first, torchrun would stop that one before it could."""
+    rank = inbox.get()
     try:
-        _follow(link, inbox, store, model)
+        _follow(rank, link, inbox, store, model)
     except Exception as error:
         if isinstance(error, LostContactError):
             time.sleep(GRACE)
-        link.send(**messages.from_error(error))
+        link.send(rank_error(rank, error))
 
 
-def _follow(link: Link, inbox: Inbox, store: Store, model: Model) -> NoReturn:
-    told = inbox.get()
-    plan, shard = messages.to_plan(told["plan"]), Shard(told["rank"], told["ranks"])
-    group = Group(store, shard, list(map(torch.device, told["neighbours"])))
+def _follow(rank: int, link: Link, inbox: Inbox, store: Store, model: Model) -> NoReturn:
+    plan, ranks, neighbours, threads = inbox.get()
+    group = Group(Shard(rank, ranks), list(map(torch.device, neighbours)))
     device = placement.choose_device(group.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    torch.set_num_threads(max(1, told["threads"] // len(told["neighbours"])))
-    link.send(sizes=plan.fit(device, shard, group.sharers))
+    torch.set_num_threads(max(1, threads // len(neighbours)))
+    link.send(plan.fit(device, group))
 
-    told = inbox.get()
-    with placement.memory_errors("loading the model"), torch.inference_mode():
-        weights = plan.weights(Checkpoint(model or told["folder"]), device, shard)
-        runner = ShardRunner(plan.architecture, weights, Sizes(*told["sizes"]), group)
-    link.send(loaded=True)
+    sizes, folder = inbox.get()
+    runner = plan.load(Checkpoint(model or folder), device, sizes, group)
+    link.send("loaded")
 
     inbox.get()
-    group.connect()
+    group.connect(store)
     while True:
         try:
-            step = inbox.get(timeout=FAULT_POLL)
+            batch = inbox.get(timeout=FAULT_POLL)
         except queue.Empty:
             runner.check()  # rank 0 may be waiting for a step in which this GPU has faulted
         else:
-            runner.run(*messages.to_step(step))
+            runner.run(batch)
 
 
 def _exit(status: int) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from tilewright.models.shard import Shard
+from tilewright.models.loader import Shard
 
 Store = Any  # where the ranks leave their addresses for each other
 LOOPBACK = "127.0.0.1"
@@ -29,30 +29,32 @@ class LostContactError(RuntimeError):
 class Group:
     """`neighbours` are the devices of the ranks on one machine. NCCL needs a GPU for each; gloo takes any."""
 
-    def __init__(self, store: Store, shard: Shard, neighbours: list[torch.device]) -> None:
+    def __init__(self, shard: Shard, neighbours: list[torch.device]) -> None:
         self.shard, self.device = shard, neighbours[shard.rank % len(neighbours)]
         self.sharers = neighbours.count(self.device)
         self.is_nccl = self.device.type == "cuda" and self.sharers == 1
-        self._store, self._one_machine = store, len(neighbours) == shard.ranks
+        self._one_machine = len(neighbours) == shard.ranks
         self._backend: Any = None
 
-    def connect(self) -> None:
+    def connect(self, store: Store) -> None:
         """All ranks call this together, each from the thread that will take its steps."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        try:
-            self._backend = self._new_backend()
-        except RuntimeError as error:
-            raise LostContactError(str(error)) from None
-        self.add_up(torch.zeros(1, device=self.device)).item()  # NCCL connects on first use
+        with _environment(self._nccl_variables() if self.is_nccl else {}):
+            try:
+                self._backend = self._new_backend(store)
+            except RuntimeError as error:
+                raise LostContactError(str(error)) from None
+            self.all_reduce(torch.zeros(1, device=self.device)).item()  # NCCL connects on first use
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         if tensor.numel():  # a chunk from the middle of a prompt has no logits
             _run(self._backend.allreduce, tensor, distributed.AllreduceOptions())
         return tensor
 
-    def copy_from_rank_0(self, tensor: torch.Tensor) -> None:
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """From rank 0."""
         options = distributed.BroadcastOptions()
         options.rootRank = 0
         _run(self._backend.broadcast, tensor, options)
@@ -63,29 +65,35 @@ class Group:
         if backend is not None and self.is_nccl:
             backend.abort()
 
-    def _new_backend(self) -> Any:
+    def _nccl_variables(self) -> dict[str, str]:
+        # Only clean up: by default torch would end the process at a peer's death, before we could tell the caller.
+        variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+        if self._one_machine and not os.environ.get("NCCL_SOCKET_IFNAME"):
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+        return variables
+
+    def _new_backend(self, store: Store) -> Any:
         if self.is_nccl:
-            with _watchdog_spares_the_process():
-                return distributed.ProcessGroupNCCL(self._store, *self.shard, TIMEOUT)  # type: ignore[arg-type]
+            return distributed.ProcessGroupNCCL(store, self.shard.rank, self.shard.ranks, TIMEOUT)  # type: ignore[arg-type]
         gloo: Any = distributed.ProcessGroupGloo
         if not self._one_machine:
-            return gloo(self._store, *self.shard, TIMEOUT)
+            return gloo(store, self.shard.rank, self.shard.ranks, TIMEOUT)
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], TIMEOUT
-        return gloo(self._store, *self.shard, options)
+        return gloo(store, self.shard.rank, self.shard.ranks, options)
 
 
 @contextmanager
-def _watchdog_spares_the_process() -> Iterator[None]:
-    """By default torch's would end it at a peer's death, before we could tell the caller. A group reads this once."""
-    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-    before, os.environ[name] = os.environ.get(name), clean_up_only
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """NCCL and its group have no other way to be told, and read these only as they connect."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _run(collective: Callable[..., Any], tensor: torch.Tensor, options: Any) -> None:

@@ -1,0 +1,140 @@
+"""All that the GPU is told about a step, as one array of 32-bit words, so that one copy carries it.
+
+The words go to a buffer that begins with the tokens that the step before sampled. A token is named by its source, a
+word of that buffer, so the host need not know it yet.
+"""
+
+import dataclasses
+from array import array
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.request import Job, Piece, SamplingParams
+from tilewright.models.layers import Step
+from tilewright.ops.sample.call import HOTTEST
+
+WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
+LARGEST_INT = 2**31 - 1
+_DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
+_NOBODY = Job([], SamplingParams(temperature=0), seed=0, limit=0)  # draws from the logits that no job wants
+
+
+class Shape(NamedTuple):
+    """What CUDA graphs are captured for."""
+
+    rows: int | None  # in a graph, every token is decoded and sampled from, and spare rows make up this many
+    pages: int  # the width of the block table
+    logprobs: bool = False
+    top_logprobs: bool = False
+
+
+class _Rows:
+    """A step's pieces as columns. The tokens to decode come first, each a sequence of its own; then the chunks."""
+
+    def __init__(self, pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> None:
+        self.chunks = [] if shape.rows else [piece for piece in pieces if piece.stop - piece.start > 1]
+        if self.chunks:
+            pieces = [piece for piece in pieces if piece.stop - piece.start == 1] + self.chunks
+
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        tables: list[bytes] = []
+        awaited: dict[int, int] = {}  # the sources of the tokens that are still on the GPU
+        sampled: dict[Job, int] = {}  # the last tokens of the jobs that sample
+        width = shape.pages * WORD
+        for job, start, stop, samples in pieces:
+            pages = job.pages
+            tables += [pages.tobytes()[:width].ljust(width, b"\0")] * (stop - start if shape.rows else 1)
+            tokens += job.tokens[start:stop]
+            if stop > len(job.tokens):
+                awaited[len(tokens)] = previous[job]
+                tokens.append(0)
+            for position in range(start, stop):
+                positions.append(position)
+                slots.append(pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+            if samples:
+                sampled[job] = len(tokens) - 1
+
+        self.count = len(tokens)
+        decoded = self.count - sum(piece.size for piece in self.chunks)
+        spare = shape.rows - self.count if shape.rows else 0  # they see no key and write none
+        self.tokens, self.positions, self.slots = tokens + [0] * spare, positions + [0] * spare, slots + [-1] * spare
+        self.sources = [awaited.get(row, origin + row) for row in range(len(self.tokens))]
+        self.lengths = [position + 1 for position in positions[:decoded]] + [0] * spare
+        self.block_table = b"".join(tables) + bytes(width * spare)
+
+        # A graph has logits for every token, and any other step only for those wanted.
+        self.wanted = [] if shape.rows else list(sampled.values())
+        self.logits_row = sampled if shape.rows else {job: row for row, job in enumerate(sampled)}
+        self.drawing = [_NOBODY] * (shape.rows or len(sampled))
+        self.offsets = [0] * len(self.drawing)
+        for job, row in self.logits_row.items():
+            self.drawing[row], self.offsets[row] = job, positions[sampled[job]] + 1 - job.prompt_length
+        self.params = [job.params for job in self.drawing]
+        self.scored = [] if shape.rows else [row for row, params in enumerate(self.params) if params.wants_logprobs]
+
+
+# Each field's type code and values. `Step` or the sampler reads it by this name.
+FIELDS: dict[str, tuple[str, Callable[[_Rows], Any]]] = {
+    "tokens": ("i", lambda rows: rows.tokens),  # first, for `sources` to point into
+    "sources": ("i", lambda rows: rows.sources),
+    "positions": ("i", lambda rows: rows.positions),
+    "slots": ("i", lambda rows: rows.slots),
+    "block_table": ("i", lambda rows: rows.block_table),
+    "lengths": ("i", lambda rows: rows.lengths),
+    "query_bounds": ("i", lambda rows: [0, *accumulate([piece.size for piece in rows.chunks])]),
+    "key_bounds": ("i", lambda rows: [0, *accumulate([piece.stop for piece in rows.chunks])]),
+    "wanted": ("i", lambda rows: rows.wanted),
+    # For each row of logits.
+    "seeds": ("q", lambda rows: [job.seed for job in rows.drawing]),
+    "offsets": ("i", lambda rows: rows.offsets),
+    "temperatures": ("f", lambda rows: [p.temperature if p.temperature < HOTTEST else HOTTEST for p in rows.params]),
+    "top_ks": ("i", lambda rows: [p.top_k if p.top_k < LARGEST_INT else LARGEST_INT for p in rows.params]),
+    "top_ps": ("f", lambda rows: [p.top_p for p in rows.params]),
+    "min_ps": ("f", lambda rows: [p.min_p for p in rows.params]),
+    # Outside a graph: the rows of logits that want log-probabilities, and which of those want the likeliest too.
+    "scored": ("i", lambda rows: rows.scored),
+    "ranked": ("i", lambda rows: [index for index, row in enumerate(rows.scored) if rows.params[row].top_logprobs]),
+}
+
+
+class Batch(NamedTuple):
+    """It names no job, so it can be sent to another rank."""
+
+    shape: Shape
+    tokens: int
+    origin: int  # the word of the buffer at which `words` go
+    words: bytearray
+    spans: dict[str, tuple[int, int]]  # the bytes that each field takes of them
+
+    def field(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
+        start, stop = self.spans[name]
+        return buffer[self.origin + start // WORD : self.origin + stop // WORD].view(_DTYPES[FIELDS[name][0]])
+
+    def step(self, buffer: torch.Tensor) -> Step:
+        views: dict[str, Any] = {field.name: self.field(field.name, buffer) for field in dataclasses.fields(Step)}
+        views["tokens"] = buffer.index_select(0, self.field("sources", buffer))
+        views["block_table"] = views["block_table"].view(-1, self.shape.pages)
+        views["wanted"] = None if self.shape.rows else views["wanted"]
+        return Step(**views)
+
+
+def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> tuple[Batch, dict[Job, int]]:
+    """The batch, and each sampling job's row of logits. `previous` has those rows for the step before."""
+    rows, words, spans = _Rows(pieces, shape, origin, previous), bytearray(), {}
+    for name, (code, values) in FIELDS.items():
+        start = len(words)
+        words += array(code, values(rows))
+        spans[name] = start, len(words)
+        words += bytes(-len(words) % ALIGNMENT)
+    return Batch(shape, rows.count, origin, words, spans), rows.logits_row
+
+
+def most_words(*, tokens: int, sequences: int, pages: int) -> int:
+    """No field but the block table has more than an entry of two words for each token, and its padding."""
+    return len(FIELDS) * (2 * tokens + ALIGNMENT) + sequences * pages
