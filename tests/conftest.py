@@ -1,14 +1,12 @@
 import os
 from collections import Counter
-from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import tilewright
+import triton_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 SERVER_NEEDS = ("fastapi", "httptools", "openai", "prometheus_client", "pydantic", "uvicorn")
@@ -16,13 +14,8 @@ SERVER_LACKS = [module for module in SERVER_NEEDS if find_spec(module) is None]
 collect_ignore = ["serve"] if SERVER_LACKS else []
 
 if not HAS_GPU:
-    # Triton reads this as kernels are defined. Each test then sets it as it needs, to pick kernel or reference.
-    os.environ["TRITON_INTERPRET"] = "1"
-    package = Path(tilewright.__file__).parent
-    for path in sorted(package.glob("ops/**/*.py")):
-        if "\n@triton" in path.read_text(encoding="utf-8"):
-            import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
-    del os.environ["TRITON_INTERPRET"]
+    triton_interpreter.load_kernels()
+    triton_interpreter.drop_wasted_work()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

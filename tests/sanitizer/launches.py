@@ -24,7 +24,7 @@ def launched_by(workload):
 
     def triton(kernel, device, grid, *arguments, **constants):
         launched[kernel.function.__name__] += 0 not in grid
-        launch_triton(kernel, device, grid, *arguments, **constants)
+        return launch_triton(kernel, device, grid, *arguments, **constants)
 
     def cuda(launch):
         launched[launch.kernel.name] += 1
