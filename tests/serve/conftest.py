@@ -3,7 +3,8 @@ import pytest
 import tilewright as tw
 import tiny_models
 from serve.harness import Parrot, serving
-from tilewright.engine.core import Engine, Settings
+from tilewright.engine.core import Engine
+from tilewright.engine.settings import Settings
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,13 @@ import time
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tilewright.serve.listener import listen
-from tilewright.serve.options import Options
+from tilewright.serve.options import Options, listen
 from tilewright.serve.server import Server
 
 NAME = "tiny/model"
 PATIENCE = 60
+KEYS = ("first", "second")
+FIRST, SECOND = ({"Authorization": f"Bearer {key}"} for key in KEYS)
 ENDLESS = {"prompt": "on and ", "max_tokens": 10**6}
 
 
@@ -23,12 +24,17 @@ class Parrot:
     runs_ahead = False
     error = None
 
+    def draw(self, job, position):
+        token = job.tokens[position - job.prompt_length]
+        likeliest = {(token + rank) % 256: -1.0 - rank for rank in range(job.params.top_logprobs)}
+        return job, token, -1.0, likeliest or None
+
     def launch(self, pieces):
         def results():
             time.sleep(0.001)
             if self.error:
                 raise self.error
-            return [(job, job.tokens[stop - job.prompt_length], -1.0) for job, _, stop, samples in pieces if samples]
+            return [self.draw(job, stop) for job, _, stop, samples in pieces if samples]
 
         return results
 
@@ -56,7 +62,7 @@ class Served:
             return status_and_json(connection)
 
     def metrics(self):
-        with self.sending(path="/metrics") as connection:
+        with self.sending(path="/metrics", **FIRST) as connection:
             families = text_string_to_metric_families(connection.getresponse().read().decode())
         samples = (sample for family in families for sample in family.samples)
         return {" ".join([s.name.removeprefix("tilewright_"), *s.labels.values()]): s.value for s in samples}

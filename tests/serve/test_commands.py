@@ -14,9 +14,10 @@ import tiny_models
 from command_line import run
 from serve.harness import PATIENCE, Served, events_of, serving, wait_until
 from tilewright.bench import decode
-from tilewright.engine.core import Engine, Settings
+from tilewright.engine.core import Engine
+from tilewright.engine.settings import Settings
 from tilewright.serve import stepper
-from tilewright.serve.listener import listen
+from tilewright.serve.options import listen
 
 
 def test_a_real_process_runs_none_of_the_checkpoints_code_and_drains_on_sigterm(tmp_path):

@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from serve.harness import ENDLESS, NAME, events_of, serving, status_and_json
 from tilewright.engine.loop import EngineError
-from tilewright.serve.warm_up import warm_up
+from tilewright.serve.server import warm_up
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -137,7 +137,7 @@ def test_a_stream_as_it_is_on_the_wire(served):
 
 
 def test_an_api_key(parrot):
-    with serving(parrot, api_key="secret\n") as served:
+    with serving(parrot, api_keys=("secret\n",)) as served:
         with served.client("secret") as client:
             assert client.completions.create(model=NAME, prompt="ab", max_tokens=3).choices[0].text == "aba"
         with served.client("secre") as client, pytest.raises(openai.AuthenticationError):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from serve.harness import ENDLESS, serving, status_and_json
-from tilewright.serve.order import NEUTRAL
+from tilewright.serve.protocol import Request
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {"max_tokens": 3, "temperature": 0}
@@ -30,7 +30,7 @@ def message(**fields):
         (TEXT, {"prompt": "\ud800"}, "prompt", "surrogate"),
         (TEXT, {"prompt": "x" * 100}, "prompt", "too long: 100 tokens"),
         (TEXT, {"prompt": [1] * 100}, "prompt", "too long: 100 tokens"),
-        (TEXT, {"prompt": "x" * 10**6}, "prompt", "too long: 1,000,000 characters"),
+        (TEXT, {"prompt": "x" * 10**6}, "prompt", "too long: over"),
         (TEXT, {"prompt": ["a"] * 2000}, "prompt", "at most 1,280"),
         (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
         (TEXT, {"max_tokens": True}, "max_tokens", "an integer"),
@@ -58,7 +58,7 @@ def message(**fields):
         (CHAT, message(content=None), "messages[0].content", "is missing"),
         (CHAT, message(tool_calls=[{}]), "messages[0].tool_calls", "not supported"),
         (CHAT, message(content=[{"type": "image_url"}]), "messages[0].content[0].type", "image_url"),
-        (CHAT, message(content="x" * 10**6), "messages", "characters"),
+        (CHAT, message(content="x" * 10**6), "messages", "too long: over"),
     ],
 )
 def test_a_bad_parameter_is_named(served, path, change, param, words):
@@ -70,7 +70,7 @@ def test_a_bad_parameter_is_named(served, path, change, param, words):
 @pytest.mark.parametrize("path", [TEXT, CHAT])
 def test_neutral_values_change_nothing(served, path):
     plain = GOOD | SOURCES[path]
-    neutral = {name: values[0] for name, values in NEUTRAL.items()}
+    neutral = {name: values[0] for name, values in Request.NEUTRAL.items()}
     neutral |= {"n": 1, "stop": None, "audio": None, "top_k": -1, "max_tokens": 3.0, "frequency_penalty": 0.0}
     from_notepad = json.dumps(plain | neutral, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
     assert served.ask(from_notepad, path)[1]["choices"] == served.ask(plain, path)[1]["choices"]
@@ -126,16 +126,16 @@ def test_a_full_queue(parrot):
 def test_others_are_served_while_a_long_prompt_is_tokenized(parrot):
     encode, begun, may_end = parrot.tokenizer.encode, threading.Event(), threading.Event()
 
-    def slow_if_long(text):
-        if len(text) > 10_000:
+    def slow_if_long(text, **options):
+        if len(text) > 40_000:
             begun.set()
             may_end.wait()
-        return encode(text)
+        return encode(text, **options)
 
     parrot.tokenizer.encode = slow_if_long
-    with serving(parrot) as served, served.sending({"prompt": "x" * 20_000}) as long, contextlib.ExitStack() as stack:
+    with serving(parrot) as served, served.sending({"prompt": "x" * 50_000}) as long, contextlib.ExitStack() as stack:
         stack.callback(may_end.set)
         assert begun.wait(60)
         assert [served.ask({"prompt": "y" * length})[0] for length in (1, 5000)] == [200, 200]
         may_end.set()
-        assert status_and_json(long)[1]["usage"]["prompt_tokens"] == 20_000
+        assert status_and_json(long)[1]["usage"]["prompt_tokens"] == 50_000

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 from typing import Annotated
 
@@ -10,8 +11,7 @@ import typer
 from tilewright.cli import options
 from tilewright.cli.output import note, require_extra
 from tilewright.engine.settings import Settings
-from tilewright.serve.listener import is_loopback, listen, url_of
-from tilewright.serve.options import Options
+from tilewright.serve.options import Options, is_loopback, listen, url_of
 
 KEY_VARIABLE = "TILEWRIGHT_API_KEY"
 
@@ -21,7 +21,9 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all of them.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     served_name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: --model]")] = None,
-    api_key: Annotated[str | None, typer.Option(help=f"Clients must send it.  [default: ${KEY_VARIABLE}]")] = None,
+    api_key: Annotated[
+        list[str] | None, typer.Option(help=f"Clients must send it; repeat it for several.  [default: ${KEY_VARIABLE}]")
+    ] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="The most completions behind those.")] = Options.max_queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Options.max_body_bytes,
     drain_seconds: Annotated[
@@ -32,20 +34,21 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     require_extra("serve")
-    key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key  # typer would take an empty one for none
+    keys = tuple(api_key or ())
+    if not keys and KEY_VARIABLE in os.environ:  # typer would take an empty one for none
+        keys = tuple(re.split(r"\n\s*", os.environ[KEY_VARIABLE].strip()))
     chosen = Options(
-        str(settings.model) if served_name is None else served_name, key, max_queue, max_body_bytes, drain_seconds
+        str(settings.model) if served_name is None else served_name, keys, max_queue, max_body_bytes, drain_seconds
     )
     if settings.tensor_parallel > 1:  # under torchrun, the port is for rank 0 alone
         from tilewright.engine.parallel.follower import follow_unless_first
 
         follow_unless_first(settings.tensor_parallel, settings.model)
     with listen(host, port) as listener:
-        if key is None and not is_loopback(listener):
+        if not keys and not is_loopback(listener):
             note(f"Anyone who can reach {url_of(listener)} may use the model; to require a key, set {KEY_VARIABLE}.")
         from tilewright.engine.core import Engine
-        from tilewright.serve.server import Server
-        from tilewright.serve.warm_up import warm_up
+        from tilewright.serve.server import Server, warm_up
 
         with contextlib.closing(Engine(settings)) as engine:
             if engine.device.type == "cuda":

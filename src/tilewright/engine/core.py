@@ -17,7 +17,7 @@ from tilewright.engine.parallel.link import torchrun_world
 from tilewright.engine.request import Caller, Job, SamplingParams
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.settings import Settings as Settings  # TRANSITIONAL
-from tilewright.engine.tokenizer import Tokenizer
+from tilewright.engine.text import ChatPrompt, PromptTooLongError, Tokenizer
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.ops.sample.api import as_int64
 from tilewright.runtime import graph
@@ -55,7 +55,8 @@ class Engine:
         seed = int(torch.randint(2**62, ())) if draws else as_int64(params.seed or 0)
         limit = min(len(tokens) + params.max_tokens, self.max_length)
         stop_tokens = () if params.ignore_eos else self.tokenizer.stop_tokens
-        return Job(tokens, params, seed=seed, limit=limit, stop_tokens=stop_tokens, caller=caller or Caller())
+        caller, is_chat = caller or Caller(), isinstance(prompt, ChatPrompt)
+        return Job(tokens, params, seed=seed, limit=limit, stop_tokens=stop_tokens, caller=caller, is_chat=is_chat)
 
     def give_up_on_other_ranks(self) -> None:
         """From another thread, ends a step that is waiting for them."""
@@ -71,7 +72,7 @@ class Engine:
         checkpoint = Checkpoint(settings.model)
         plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
         self.dtype, self.max_batch, self.vocabulary = plan.dtype, settings.max_batch, plan.architecture.vocab_size
-        self.tokenizer = Tokenizer(checkpoint, checkpoint.config)
+        self.tokenizer = Tokenizer(checkpoint)
 
         model: Model
         if leader is None:
@@ -89,14 +90,11 @@ class Engine:
         self.loop = Loop(model, scheduler)
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_integers(prompt)
+        ids = self.tokenizer.encode(prompt, limit=self.max_length) if isinstance(prompt, str) else _as_integers(prompt)
         if not ids:
             raise ValueError("the prompt is empty")
         if len(ids) >= self.max_length:
-            raise ValueError(
-                f"the prompt is too long: {len(ids):,} tokens, where max_length is {self.max_length:,} "
-                "for the prompt and at least one new token"
-            )
+            raise PromptTooLongError(f"{len(ids):,}", self.max_length)
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"the prompt has token id {token}; the model's are from 0 to {self.vocabulary - 1}")

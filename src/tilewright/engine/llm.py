@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self
 
+from tilewright.engine.chat_template import Messages
 from tilewright.engine.core import Engine, Prompt
-from tilewright.engine.reader import Reader, Stream
 from tilewright.engine.request import Caller, Completion, Job, SamplingParams
 from tilewright.engine.settings import Settings
-from tilewright.engine.tokenizer import Messages
+from tilewright.engine.text import Reader, Stream
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Arguments = ParamSpec("Arguments")
@@ -75,7 +75,7 @@ class LLM:
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
         """The assistant's answer to messages like `[{"role": "user", "content": "Hello"}]`."""
-        return self.generate([self.encode_chat(messages)], params)[0]
+        return self.generate([self._tokenizer.encode_chat(messages, limit=self.max_length)], params)[0]
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The prompt that `chat` makes of the messages, for `stream` and `generate`."""
@@ -96,7 +96,7 @@ class LLM:
         self.close()
 
     def _pieces(self, job: Job) -> Generator[str, None, Completion]:
-        reader = Reader(job, self._tokenizer.decode)
+        reader = Reader(job, self._tokenizer)
         try:
             self._loop.submit(job)
             while reader.result is None:
@@ -117,7 +117,7 @@ class LLM:
                     if isinstance(job, Exception):
                         yield index, job
                         continue
-                    readers[index] = Reader(job, self._tokenizer.decode)
+                    readers[index] = Reader(job, self._tokenizer)
                     self._loop.submit(job)
                     if len(readers) == 2 * self._engine.max_batch:
                         break

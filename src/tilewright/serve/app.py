@@ -1,61 +1,67 @@
-"""The routes, and what a request must pass before it reaches the engine."""
+"""The routes, and a request's way from its body to the engine's jobs."""
 
 import asyncio
+import contextlib
 import functools
-import hmac
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from tilewright.engine.core import Engine
-from tilewright.serve.answer import Answer
-from tilewright.serve.errors import ApiError, json_response, quoted, shutting_down
-from tilewright.serve.formats import ChatFormat, TextFormat
+from tilewright.engine.request import Caller, Job
+from tilewright.engine.text import PromptTooLongError
+from tilewright.serve import protocol
+from tilewright.serve.admission import Client, Lanes, Quota, authenticate, caller_of
 from tilewright.serve.metrics import Metrics
 from tilewright.serve.options import Options
-from tilewright.serve.order import read_order, require_model
+from tilewright.serve.protocol import ApiError, Request, json_response, quoted, require_model
+from tilewright.serve.response import Generation
 from tilewright.serve.stepper import Stepper
 
-SMALL_BODY = 2048  # bytes; a larger one is read in another thread, which holds no stream up but costs more
+WAITING_BODIES = 64  # of the largest size
+UNSENT_LOGPROB_BYTES = 256 * 2**20
 
 
 def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
     app = FastAPI(openapi_url=None)
     metrics = Metrics(engine)
-    token_bytes = functools.cache(engine.tokenizer.token_bytes)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
     card["max_model_len"] = engine.max_length
 
-    async def answer(request: Request, is_chat: bool) -> Response:
-        arrived = time.monotonic()
-        _require_key(request, options.api_key)
-        stepper.require_room(1)
-        body = await _body(request, options.max_body_bytes)
-        read = functools.partial(read_order, body, engine, options.name, stepper.capacity, is_chat)
-        with stepper.reserving():
-            order = read() if len(body) <= SMALL_BODY else await asyncio.to_thread(read)
-        form = ChatFormat(token_bytes) if is_chat else TextFormat(token_bytes)
-        return Answer(order, form, options.name, engine.tokenizer.decode, stepper, metrics, arrived)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await answer(request, is_chat=False)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await answer(request, is_chat=True)
+    capacity = engine.max_batch + options.max_queue
+    route = functools.partial(
+        _GenerationRoute,
+        engine=engine,
+        stepper=stepper,
+        options=options,
+        metrics=metrics,
+        lanes=Lanes(),
+        queue=Quota(capacity, f"the queue is full: the server holds {capacity:,} completions"),
+        bodies=Quota(WAITING_BODIES * options.max_body_bytes, "too many large requests are waiting to be read"),
+        buffer=Quota(UNSENT_LOGPROB_BYTES),
+    )
+    for path, kind, form in (
+        ("/v1/completions", protocol.CompletionRequest, protocol.CompletionFormat),
+        ("/v1/chat/completions", protocol.ChatRequest, protocol.ChatFormat),
+    ):
+        app.routes.append(Route(path, route(kind, form(engine.tokenizer.token_bytes)), methods=["POST"]))
 
     @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        _require_key(request, options.api_key)
+    async def models(http: HttpRequest) -> Response:
+        authenticate(http, options.api_keys)
         return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
-        _require_key(request, options.api_key)
+    async def model(http: HttpRequest, name: str) -> Response:
+        authenticate(http, options.api_keys)
         require_model(name, options.name)
         return json_response(card)
 
@@ -64,49 +70,120 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
         return stepper.outage.response() if stepper.outage else json_response({"status": "ok"})
 
     @app.get("/metrics")
-    async def report(request: Request) -> Response:
-        _require_key(request, options.api_key)
+    async def report(http: HttpRequest) -> Response:
+        if authenticate(http, options.api_keys)[0] != 0:
+            raise ApiError("the metrics tell of every client, so only the first API key may read them", status=403)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(_: HttpRequest, error: ApiError) -> Response:
         metrics.refusals.labels(error.status).inc()
+        error.__traceback__ = error.__context__ = None  # their frames hold the body, in a cycle
         return error.response()
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        complaint = f"{error.detail}: {request.method} {quoted(request.scope['path'])}"
-        return await refuse(request, ApiError(complaint, status=error.status_code, headers=error.headers))
+    async def refuse_route(http: HttpRequest, error: HTTPException) -> Response:
+        complaint = f"{error.detail}: {http.method} {quoted(http.scope['path'])}"
+        return await refuse(http, ApiError(complaint, status=error.status_code, headers=error.headers))
 
     @app.exception_handler(Exception)
-    async def fail(_: Request, error: Exception) -> Response:
+    async def fail(_: HttpRequest, error: Exception) -> Response:
         return ApiError(f"the server met an unexpected {type(error).__name__}", status=500).response()
 
     return app
 
 
-def _require_key(request: Request, key: str | None) -> None:
-    if key is None:
-        return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
-        complaint = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-        raise ApiError(complaint, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+@dataclass
+class _GenerationRoute:
+    kind: type[Request]
+    form: protocol.CompletionFormat
+    engine: Engine
+    stepper: Stepper
+    options: Options
+    metrics: Metrics
+    lanes: Lanes
+    queue: Quota  # completions
+    bodies: Quota  # bytes, until they are tokenized
+    buffer: Quota  # bytes of log-probabilities, until they are sent
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived, http = time.monotonic(), HttpRequest(scope, receive)
+        client = authenticate(http, self.options.api_keys)
+        self.stepper.require_up()
 
-async def _body(request: Request, most_bytes: int) -> bytes:
-    def require_at_most(size: int) -> None:
-        if size > most_bytes:
-            raise ApiError(f"the body is over the limit of {most_bytes:,} bytes", status=413, code="body_too_large")
+        def check() -> None:
+            self.stepper.require_up()
+            if departure.done():
+                raise ApiError("the client has left", status=499)
 
-    require_at_most(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            require_at_most(len(body))
-    except ClientDisconnect:
-        raise ApiError("the body was cut short") from None
-    except asyncio.CancelledError:  # by uvicorn, once the drain is over
-        raise shutting_down() from None
-    return bytes(body)
+        with contextlib.ExitStack() as until_sent:
+            with contextlib.ExitStack() as until_read:
+                body = await self._body(http, client, until_read)
+                departure = asyncio.ensure_future(receive())  # after the body, there is nothing else to receive
+                until_sent.callback(departure.cancel)
+                async with self.lanes.turn(client, len(body)) as run:
+                    check()
+                    request: Request = await run(functools.partial(self._parse, body))
+                    caller = caller_of(request, client)
+                    until_sent.enter_context(self.queue.holding(caller.client, request.choices))
+                    jobs: list[Job] = await run(functools.partial(self._jobs, request, caller, check))
+            generation = Generation(
+                request,
+                jobs,
+                form=self.form,
+                model=self.options.name,
+                tokenizer=self.engine.tokenizer,
+                buffer=self.buffer,
+                metrics=self.metrics,
+                arrived=arrived,
+                departure=departure,
+            )
+            del body, request  # they may be far larger than their tokens
+            with self.stepper.working_on(jobs, generation.read):
+                await generation.send(send)
+
+    async def _body(self, http: HttpRequest, client: Client, holds: contextlib.ExitStack) -> bytes:
+        def require_at_most(size: int) -> None:
+            if size > self.options.max_body_bytes:
+                complaint = f"the body is over the limit of {self.options.max_body_bytes:,} bytes"
+                raise ApiError(complaint, status=413, code="body_too_large")
+
+        require_at_most(int(http.headers.get("content-length", 0)))
+        body, held = bytearray(), 0
+        try:
+            async for chunk in http.stream():
+                body += chunk
+                require_at_most(len(body))
+                if len(body) > held + 2**12:  # not for each byte of a trickle
+                    holds.enter_context(self.bodies.holding(client, len(body) - held))
+                    held = len(body)
+        except ClientDisconnect:
+            raise ApiError("the body was cut short") from None
+        except asyncio.CancelledError:  # by uvicorn, once the drain is over
+            raise protocol.shutting_down() from None
+        return bytes(body)
+
+    def _parse(self, body: bytes) -> Request:
+        request = self.kind.parse(body)
+        require_model(request.model, self.options.name)
+        if request.choices > self.queue.capacity:
+            most = f"the server holds at most {self.queue.capacity:,}"
+            complaint = f"the request is for {request.choices:,} completions; {most}"
+            raise ApiError(complaint, "n" if request.n > 1 else request.SOURCE)
+        return request
+
+    def _jobs(self, request: Request, caller: Caller, check: Callable[[], None]) -> list[Job]:
+        """One for each choice, those of a prompt together."""
+        first, jobs = request.params(self.engine), []
+        params = [
+            first if first.seed is None else replace(first, seed=(first.seed + i) % 2**64) for i in range(request.n)
+        ]
+        try:
+            for prompt in request.encode(self.engine, check):
+                for its_params in params:
+                    check()
+                    jobs.append(self.engine.job(prompt, its_params, caller))
+        except (ValueError, FileNotFoundError) as error:  # the second, if the model has no tokenizer
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+            raise ApiError(str(error), request.SOURCE, code=code) from None
+        return jobs

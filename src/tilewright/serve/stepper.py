@@ -9,12 +9,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.engine.core import Engine
-from tilewright.engine.job import Job
 from tilewright.engine.loop import EngineError
-from tilewright.serve.errors import ApiError, shutting_down
+from tilewright.engine.request import Job
+from tilewright.serve.protocol import ApiError, shutting_down
 
 TURNS_A_SECOND = 1000
 LAST_STEP_SECONDS = 5  # at shutdown
@@ -22,14 +22,12 @@ IDLE_SECONDS = 1  # between looks at the other ranks
 
 
 class Stepper:
-    """Its public methods are for the event loop's thread."""
+    """Its public methods are for the event loop's thread, but for `outage` and `require_up`, which any may use."""
 
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.capacity = engine.max_batch + max_queue
+    def __init__(self, engine: Engine) -> None:
         self.draining = False
-        self.open: dict[Job, asyncio.Event] = {}  # each with the event that tells its reader of news
-        self._engine, self._loop, self._max_batch = engine, engine.loop, engine.max_batch
-        self._reserved = 0
+        self.open: dict[Job, Callable[[], None]] = {}  # each with what to call when it has news
+        self._engine, self._loop = engine, engine.loop
         self._has_work, self._stopping = threading.Event(), False
         self._next_turn, self._last_turn_at = 0, 0.0
 
@@ -40,28 +38,15 @@ class Stepper:
             return ApiError(f"the engine has stopped: {self._engine.failure}", status=503, code="engine_failed")
         return shutting_down() if self.draining else None
 
-    def require_room(self, jobs: int) -> None:
+    def require_up(self) -> None:
         if self.outage is not None:
             raise self.outage
-        if len(self.open) + self._reserved + jobs > self.capacity:
-            complaint = f"the queue is full: the server holds at most {self.capacity:,} completions; try again soon"
-            raise ApiError(complaint, status=429, code="queue_full", headers={"Retry-After": "1"})
 
     @contextlib.contextmanager
-    def reserving(self) -> Iterator[None]:
-        """A place in the queue, for a request that has no jobs yet."""
-        self.require_room(1)
-        self._reserved += 1
-        try:
-            yield
-        finally:
-            self._reserved -= 1
-
-    @contextlib.contextmanager
-    def working_on(self, jobs: list[Job], news: asyncio.Event) -> Iterator[None]:
-        self.require_room(len(jobs))
+    def working_on(self, jobs: list[Job], on_news: Callable[[], None]) -> Iterator[None]:
+        self.require_up()
         for job in jobs:
-            self.open[job] = news
+            self.open[job] = on_news
             self._loop.submit(job)
         self._has_work.set()
         try:
@@ -91,9 +76,8 @@ class Stepper:
                 thread.join()
 
     def _announce(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            if job in self.open:
-                self.open[job].set()
+        for on_news in {self.open[job] for job in jobs if job in self.open}:
+            on_news()
 
     def _run(self, events: asyncio.AbstractEventLoop) -> None:
         engine, loop = self._engine, self._loop
@@ -113,8 +97,9 @@ class Stepper:
     def _step(self, events: asyncio.AbstractEventLoop) -> None:
         loop, steps = self._loop, self._loop.scheduler.steps
         loop.run_until(lambda: loop.scheduler.steps > steps or loop.failure is not None)
-        batch = loop.scheduler.jobs[: self._max_batch]  # a job that is over stays until the next step
-        due = [job for job in batch if len(job.tokens) == job.prompt_length + 1 or job.is_over] + self._turns(batch)
+        batch = loop.scheduler.running
+        due = [job for job in batch if len(job.tokens) == job.prompt_length + 1] + self._turns(batch)
+        due += [job for job in loop.scheduler.jobs[:] if job.is_over]  # there until the next step, even if preempted
         if due:
             events.call_soon_threadsafe(self._announce, due)
 

@@ -1,0 +1,242 @@
+"""Reads a request's jobs as they run and sends what comes of them, streamed or whole, until the client leaves.
+
+Reading never waits for the client, so all that is buffered is here, packed and counted. Writing goes a little at a
+time, so that no response holds up the event loop.
+"""
+
+import asyncio
+import json
+import marshal
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from starlette.types import Send
+
+from tilewright.engine.request import Job
+from tilewright.engine.text import Reader, Tokenizer
+from tilewright.serve.admission import Quota
+from tilewright.serve.metrics import Metrics
+from tilewright.serve.protocol import ApiError, CompletionFormat, Json, Request, Scored
+
+WRITE_BYTES = 2**15  # made between two turns of the event loop
+SCORED_AT_ONCE = 16  # tokens
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold the stream back
+]
+
+
+class Choice:
+    """What has been read of one job, and not yet sent."""
+
+    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.reader = Reader(job, tokenizer)
+        self.is_scored = job.params.wants_logprobs
+        self.pieces: list[str] = []
+        self.scored: list[bytes] = []  # one for each piece; packed, they take a fifth of the memory
+
+    def catch_up(self) -> int:
+        """Returns the bytes that it added to `scored`."""
+        reader, job, size = self.reader, self.reader.job, 0
+        if not self.is_scored:
+            self.pieces.append(reader.read_all())
+        while self.is_scored and not (reader.finish_reason or reader.error) and reader.has_news():
+            at, offset = reader.position, reader.characters
+            piece = reader.read()
+            if reader.error is None:
+                packed = marshal.dumps((job.tokens[at], job.logprobs.pop(at), job.top_logprobs.pop(at, {}), offset))
+                self.pieces.append(piece)
+                self.scored.append(packed)
+                size += len(packed)
+        return size
+
+
+class Generation:
+    """The response to a request that was taken. `departure` is done once its client has left."""
+
+    def __init__(
+        self,
+        request: Request,
+        jobs: list[Job],
+        *,
+        form: CompletionFormat,
+        model: str,
+        tokenizer: Tokenizer,
+        buffer: Quota,
+        metrics: Metrics,
+        arrived: float,
+        departure: asyncio.Future[Any],
+    ) -> None:
+        self._form, self._buffer, self._metrics, self._arrived = form, buffer, metrics, arrived
+        self._is_stream, self._client, self._departure = request.stream, jobs[0].caller.client, departure
+        self._include_usage = request.stream_options is not None and request.stream_options.include_usage
+        self._choices = self._unfinished = [Choice(index, job, tokenizer) for index, job in enumerate(jobs)]
+        self._prompt_tokens = sum(job.prompt_length for job in jobs[:: request.n])
+        self._tokens = self._buffered = 0
+        self._failure: ApiError | None = None
+        self._news = asyncio.Event()
+        departure.add_done_callback(lambda _: self._news.set())
+        head = {
+            "id": f"{form.id_prefix}-{uuid.uuid4().hex}",
+            "object": form.chunk_object if request.stream else form.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._head = _left_open(head)
+
+    def read(self) -> None:
+        """Catches up with the engine."""
+        if self._failure or not self._unfinished:
+            return
+        tokens = size = 0
+        for choice in self._unfinished:
+            tokens -= choice.reader.position
+            size += choice.catch_up()
+            tokens += choice.reader.position
+            if error := choice.reader.error:
+                is_ours = isinstance(error, ApiError)
+                self._failure = error if is_ours else ApiError(f"generation failed: {error}", status=500)
+        self._metrics.completion_tokens.inc(tokens)
+        if tokens and not self._tokens:
+            self._metrics.first_token_seconds.observe(time.monotonic() - self._arrived)
+        self._tokens += tokens
+        self._unfinished = [choice for choice in self._unfinished if not choice.reader.finish_reason]
+        if size:
+            self._hold(size)
+        for choice in self._unfinished if self._failure else ():
+            choice.reader.job.cancelled = True
+        if self._is_stream or self._failure or not self._unfinished:
+            self._news.set()
+
+    async def send(self, send: Send) -> None:
+        self._metrics.prompt_tokens.inc(self._prompt_tokens)
+        try:
+            await (self._stream(send) if self._is_stream else self._whole(send))
+        finally:
+            self._release(self._buffered)
+            outcome = "failed" if self._failure else "cancelled" if self._unfinished else "completed"
+            self._metrics.count_request(outcome, time.monotonic() - self._arrived)
+
+    async def _whole(self, send: Send) -> None:
+        await self._news.wait()
+        if self._departure.done():
+            return
+        status = self._failure.status if self._failure else 200
+        fragments = iter([json.dumps(self._failure.body)]) if self._failure else self._whole_json()
+        first, headers = _next_write(fragments), [(b"content-type", b"application/json")]
+        if len(first) < WRITE_BYTES:  # so it is all; a larger body is sent in chunks
+            headers.append((b"content-length", b"%d" % len(first)))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._write(send, first, fragments, is_last=True)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        opening, choices = self._form.opening, self._choices
+        first = "".join(self._event(choice, opening) for choice in choices).encode() if opening else b""
+        is_last = False
+        while not (is_last or self._departure.done()):
+            await self._news.wait()
+            self._news.clear()
+            unfinished, is_last = self._unfinished, bool(self._failure or not self._unfinished)
+            events = self._events(choices, set(choices).difference(unfinished), is_last)
+            await self._write(send, first + _next_write(events), events, is_last)
+            first, choices = b"", unfinished
+
+    async def _write(self, send: Send, data: bytes, rest: Iterator[str], is_last: bool) -> None:
+        """`send` waits while the client's socket is full."""
+        while len(data) >= WRITE_BYTES and not self._departure.done():
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            await asyncio.sleep(0)
+            data = _next_write(rest)
+        if data or is_last:
+            await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    def _events(self, choices: list[Choice], finished: set[Choice], is_last: bool) -> Iterator[str]:
+        form = self._form
+        for choice in choices:
+            if not choice.is_scored and (text := "".join(choice.pieces)):
+                choice.pieces.clear()
+                yield self._event(choice, form.chunk(text))
+            for _ in range(0, len(choice.scored), SCORED_AT_ONCE):
+                text, packed = "".join(choice.pieces[:SCORED_AT_ONCE]), choice.scored[:SCORED_AT_ONCE]
+                del choice.pieces[:SCORED_AT_ONCE], choice.scored[:SCORED_AT_ONCE]
+                self._release(sum(map(len, packed)))
+                places = _unpacked(packed)
+                columns = {name: list(map(item, places)) for name, item in form.columns().items()}
+                yield self._event(choice, form.chunk(text), columns | form.beside_columns)
+            if choice in finished and not self._failure:
+                yield self._event(choice, form.last_chunk(), finish_reason=choice.reader.finish_reason)
+        if is_last and self._failure:
+            yield f"data: {json.dumps(self._failure.body)}\n\n"
+        elif is_last:
+            if self._include_usage:
+                yield f'data: {self._head}, "choices": [], "usage": {self._usage()}}}\n\n'
+            yield "data: [DONE]\n\n"
+
+    def _event(self, choice: Choice, text: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> str:
+        """In ASCII, since some clients end a line at U+2028."""
+        content = json.dumps({"index": choice.index, **text, "logprobs": logprobs, "finish_reason": finish_reason})
+        usage = ', "usage": null' if self._include_usage else ""
+        return f'data: {self._head}, "choices": [{content}]{usage}}}\n\n'
+
+    def _whole_json(self) -> Iterator[str]:
+        form = self._form
+        yield f'{self._head}, "usage": {self._usage()}, "choices": ['
+        for choice in self._choices:
+            text, finish_reason = form.whole("".join(choice.pieces)), choice.reader.finish_reason
+            yield ", " * (choice.index > 0) + _left_open(
+                {"index": choice.index, **text, "finish_reason": finish_reason}
+            )
+            if not choice.is_scored:
+                yield ', "logprobs": null}'
+                continue
+            yield ', "logprobs": ' + _left_open(form.beside_columns)
+            for number, (name, item) in enumerate(form.columns().items(), len(form.beside_columns)):
+                yield ", " * (number > 0) + f'"{name}": ['
+                for start in range(0, len(choice.scored), SCORED_AT_ONCE):
+                    places = _unpacked(choice.scored[start : start + SCORED_AT_ONCE])
+                    yield ", " * (start > 0) + json.dumps(list(map(item, places)))[1:-1]
+                yield "]"
+            yield "}}"
+        yield "]}"
+
+    def _usage(self) -> str:
+        prompt, new = self._prompt_tokens, self._tokens
+        return json.dumps({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
+
+    def _hold(self, size: int) -> None:
+        if self._buffer.take(self._client, size):
+            self._buffered += size
+            return
+        complaint = "too many log-probabilities are waiting to be sent; ask for fewer, or stream and read as they come"
+        self._failure = ApiError(complaint, "logprobs", code="response_too_large")
+        self._release(self._buffered)
+        for choice in self._choices:
+            choice.pieces, choice.scored = [], []
+
+    def _release(self, size: int) -> None:
+        if size:
+            self._buffer.give_back(self._client, size)
+            self._buffered -= size
+
+
+def _left_open(content: Json) -> str:
+    return json.dumps(content).removesuffix("}")
+
+
+def _unpacked(packed: Iterable[bytes]) -> list[Scored]:
+    return [Scored(*marshal.loads(place)) for place in packed]
+
+
+def _next_write(fragments: Iterator[str]) -> bytes:
+    """Shorter than `WRITE_BYTES` only if there is no more."""
+    text = ""
+    for fragment in fragments:
+        text += fragment
+        if len(text) >= WRITE_BYTES:
+            break
+    return text.encode()
