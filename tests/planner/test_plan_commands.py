@@ -129,9 +129,12 @@ def test_an_attention_configs_fragments_and_compiled_registers():
 
 
 def test_the_grid_gives_the_rule_that_dropped_each_config():
-    configs = plan("attention", "--grid")["configs"]
+    configs = json.loads(run("plan", "attention", "--grid", "--json").out)["configs"]
     assert (len(configs), sum(config["rule"] is None for config in configs)) == (512, 112)
-    assert len(plan("attention", "--grid", "--dtype", "float16", "--b-r", 64)["configs"]) == 128
+    assert (
+        len(plan("attention", "--grid", "--dtype", "float16", "--b-r", 64, "--b-c", 32, "--n-warps", 4)["configs"])
+        == 32
+    )
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

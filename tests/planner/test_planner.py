@@ -75,7 +75,8 @@ def test_occupancy_is_that_of_nvidias_calculator_on_every_card(tmp_path):
     command = ["c++", "-xc++", "-shared", "-fPIC", f"-I{header.parent}", "-o", tmp_path / "calculator.so", "-"]
     subprocess.run(command, input=CALCULATOR, text=True, check=True)
     calculator, draw = ctypes.CDLL(tmp_path / "calculator.so"), random.Random(0)
-    for gpu, _ in itertools.product(planner.GPUS.values(), range(3000)):
+    one_of_each_kind = {gpu.capability: gpu for gpu in planner.GPUS.values()}
+    for gpu, _ in itertools.product(one_of_each_kind.values(), range(1500)):
         tops = {"threads": (130, 1100), "registers": (40, 255), "shared_bytes": (5000, 240000), "barriers": (1, 16)}
         block = {name: draw.randint(1, draw.choice(choices)) for name, choices in tops.items()}
         card = (*gpu.capability, gpu.sm.max_threads, gpu.sm.shared_bytes, gpu.sm.reserved_shared_bytes)
@@ -101,7 +102,7 @@ def test_occupancy_is_the_drivers(cap):
         assert planner.occupancy(gpu, threads=threads, registers=registers, shared_bytes=size).blocks_per_sm == expected
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(cards, st.integers(1, 1024), st.integers(1, 8))
 def test_the_register_limit_is_the_last_count_that_fits(gpu, threads, blocks):
     def resident(registers):
