@@ -15,7 +15,7 @@ import torch
 
 from tilewright.runtime import terminal, timing
 from tilewright.runtime.device import reserve_sms
-from tilewright.runtime.graph import Recorder
+from tilewright.runtime.graph import Graphs
 from tilewright.runtime.registration import intercept
 from tilewright.runtime.tuning import store
 from tilewright.runtime.tuning.tunable import Config, Tunable, reported_spills
@@ -164,9 +164,9 @@ def _time_by_replay(tunable: Tunable, call: Any, configs: list[Config]) -> dict[
         for one in calls:
             tunable.run(one, config)
 
-    recorder = Recorder(call[0].device)
-    graphs = {config: recorder.capture(functools.partial(run_each, config))[0] for config in configs}
-    seconds = timing.gpu_seconds({config: graph.replay for config, graph in graphs.items()}, PACE, doing="Timing")
+    graphs = Graphs(call[0].device)  # each is captured by its first run, which is never timed
+    replays = {config: functools.partial(graphs.run, config, run_each, config) for config in configs}
+    seconds = timing.gpu_seconds(replays, PACE, doing="Timing")
     return {config: taken / len(calls) for config, taken in seconds.items()}
 
 
