@@ -79,6 +79,12 @@ def test_a_file_of_something_else_gets_one_line(tmp_path, content):
     assert "does not hold a benchmark's results" in err
 
 
+@pytest.mark.parametrize("flags", [[], ["--markdown"]])
+def test_a_saved_name_cannot_command_the_terminal(tmp_path, flags):
+    (tmp_path / "results.json").write_text(json.dumps(saved("serve") | {"model": "a\x1b[2J"}))
+    assert r"a\x1b[2J" in run("bench", "report", tmp_path / "results.json", *flags).out
+
+
 def test_runs_from_two_devices_are_not_mixed():
     with pytest.raises(ValueError, match="several devices"):
         tables([saved("tma"), saved("tma") | {"device": "another"}])

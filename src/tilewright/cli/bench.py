@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 from tilewright.bench import BENCHMARKS, load, tables
 from tilewright.bench.table import Run
 from tilewright.cli.output import AsJson, note, print_json, print_table, require_extra
+from tilewright.runtime.terminal import visible
 
 
 class _Benchmarks(TyperGroup):
@@ -68,7 +69,7 @@ def report(
         pages = [f"{table.title}\n\n{table.markdown()}" for table in tables(runs)]
     except (ValueError, LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{results} does not hold a benchmark's results: {error!r}") from None
-    print("\n\n".join(pages)) if markdown else _print(runs)
+    print(visible("\n\n".join(pages))) if markdown else _print(runs)
     if plots:
         _draw(runs, plots)
 
