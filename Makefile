@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 CUDA_SOURCES := $(shell find src -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run check lint test targets sanitize format
@@ -20,10 +21,11 @@ lint: .venv/installed
 	@$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES) && echo "clang-format: clean"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	$(PYTEST)
 
 targets: .venv/installed
 	$(BIN)/python tests/compile_kernels.py
+	$(PYTEST) -m targets
 
 sanitize: .venv/installed
 	$(BIN)/python tests/sanitize.py $(TOOLS)

@@ -32,6 +32,10 @@ def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, metavar="N", help="run at least N random cases on each implementation")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "targets: a sweep of compiles, which runs only under `-m targets`")
+
+
 def pytest_terminal_summary(terminalreporter):
     if SERVER_LACKS:
         terminalreporter.line(f"SKIPPED tests/serve: needs {', '.join(SERVER_LACKS)}")
@@ -47,6 +51,8 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("targets") and "targets" not in item.config.getoption("markexpr"):
+        pytest.skip("a sweep of compiles, which `make targets` runs")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("hopper") and not (HAS_GPU and torch.cuda.get_device_capability() == (9, 0)):
