@@ -1,3 +1,6 @@
+from itertools import permutations
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,8 +62,13 @@ def test_grouped_heads(fast_device, leading):
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 9), (1, 9), (5, 150), (150, 5), (9, 1)])
 def test_causal_is_aligned_top_left_without_a_mask(fast_device, queries, keys, monkeypatch):
-    masks, attention = [], sdpa.attention
-    monkeypatch.setattr(sdpa, "attention", lambda *qkv, mask, **rest: masks.append(mask) or attention(*qkv, **rest))
+    masks, attention = [], sdpa.attention_heads_first
+
+    def recorded(*qkv, **options):
+        masks.append(options.get("mask"))
+        return attention(*qkv, **options)
+
+    monkeypatch.setattr(sdpa, "attention_heads_first", recorded)
     check(*tensors(fast_device, (2, 2), queries=queries, keys=keys), is_causal=True)
     assert masks == [None]
 
@@ -147,19 +155,70 @@ def test_dropout_zeroes_some_weights_and_scales_the_rest():
     torch.testing.assert_close(dropped, 2 * weights * (dropped != 0))
 
 
-def test_nested_tensors_are_refused():
-    nested = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(5, 8)], layout=torch.jagged)
-    with pytest.raises(TypeError, match="query is a nested tensor"):
-        scaled_dot_product_attention(nested, nested, nested)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors():
+    parts = [torch.randn(2, length, 8) for length in (3, 5)]
+    nested = torch.nested.nested_tensor(parts)
+    for out, x in zip(scaled_dot_product_attention(nested, nested, nested).unbind(), parts, strict=True):
+        oracle.assert_accurate(out, pytorch, x, x, x)
+
+
+def test_numbers_may_be_tensors_or_numpys(fast_device):
+    qkv = tensors(fast_device, (2, 2))
+    for scale, dropout in ((torch.tensor(0.25), torch.tensor(0.0)), (np.float32(0.25), np.int64(0))):
+        out = scaled_dot_product_attention(*qkv, dropout_p=dropout, scale=scale)
+        oracle.assert_accurate(out, pytorch, *qkv, scale=0.25)
+
+
+def test_a_mask_goes_with_causal_as_in_the_fused_kernels(fast_device):
+    qkv, mask = tensors(fast_device, (2, 2)), torch.rand(9, 13, device=fast_device) > 0.3
+    oracle.assert_accurate(scaled_dot_product_attention(*qkv, mask, is_causal=True), pytorch, *qkv, mask.tril())
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float64, 8), (HALF, 320)], ids=str)
+def test_what_no_kernel_takes(fast_device, dtype, dim):
+    qkv = [torch.randn(1, 2, length, dim, device=fast_device, dtype=dtype) for length in (3, 5, 5)]
+    mask = torch.ones(3, 5, device=fast_device, dtype=torch.bool).tril(2)
+    out = scaled_dot_product_attention(*qkv, bias.causal_lower_right(3, 5))
+    assert torch.equal(out, F.scaled_dot_product_attention(*qkv, mask))
+
+
+def memory_order(x):
+    return sorted(range(x.dim()), key=x.stride)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("order", [*permutations(range(3))], ids=str)
+def test_the_result_lies_in_memory_as_pytorchs(fast_device, order, dtype):
+    """So it allows the same views."""
+    whole = torch.randn(*((2, 4, 16)[axis] for axis in order), 3, 64, device=fast_device, dtype=dtype)
+    q, k, v = whole.permute(*(order.index(axis) for axis in range(3)), 3, 4).unbind(3)
+    for arguments, options in (
+        ((q, k, v), {}),
+        ((q.clone(), k, v), {"is_causal": True}),
+        ((q, k[:, :, :8], v[:, :, :8]), {"is_causal": True}),
+        ((q, k, v), {"dropout_p": 0.1}),
+        ((q, k, v, torch.ones(16, 16, device=fast_device, dtype=torch.bool)), {}),
+        ((q, k, v[..., :32]), {}),
+        ((q, k[:, :2], v[:, :2]), {"enable_gqa": True}),
+        ((q, k[:1], v[:1]), {}),
+        ((q[0], k[0], v[0]), {}),
+        ((q[None], k[None], v[None]), {}),
+    ):
+        ours, theirs = (
+            f(*arguments, **options) for f in (scaled_dot_product_attention, F.scaled_dot_product_attention)
+        )
+        assert ours.shape == theirs.shape
+        assert memory_order(ours) == memory_order(theirs), ([x.shape for x in arguments], options)
 
 
 def test_it_compiles_to_one_graph(fast_device):
     def calls(q, k, v, mask):
         causal = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return causal, scaled_dot_product_attention(q[0], k[0, 0], v[0, 0], mask)
+        return causal.view(-1), scaled_dot_product_attention(q[0], k[0, 0], v[0, 0], mask)
 
     compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
-    for queries, keys in ((9, 13), (20, 7)):
+    for queries, keys in ((9, 13), (20, 7)):  # the second time, the sizes are symbols
         qkv = tensors(fast_device, (2, 4), (2, 2), queries=queries, keys=keys)
         mask = torch.rand(queries, keys, device=fast_device) > 0.3
         assert all(map(torch.equal, compiled(*qkv, mask), calls(*qkv, mask)))

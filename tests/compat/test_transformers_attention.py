@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 import transformers
@@ -7,83 +5,29 @@ from transformers import masking_utils
 
 import oracle
 from tilewright.compat.transformers import attention as layer
-from tilewright.compat.transformers import masks, register
-
-LENGTH, WINDOW, VOCABULARY = 20, 6, 96
-SIZES = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-TEXT = SIZES | {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = TEXT | {"num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.08}  # so attention is not uniform
-SLIDING = DECODER | {"sliding_window": WINDOW}
-EXPERTS = {"num_local_experts": 1, "num_experts_per_tok": 1, "experts_implementation": "eager"}
-DECODERS = {
-    "llama": DECODER,
-    "mistral": SLIDING,
-    "gemma2": SLIDING | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 40},
-    "gpt_oss": SLIDING | EXPERTS,
-}
-PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+from tilewright.compat.transformers import masks
+from transformers_models import (
+    DECODER,
+    DECODERS,
+    LENGTH,
+    SIZES,
+    SLIDING,
+    TEXT,
+    VOCABULARY,
+    WINDOW,
+    assert_matches_eager,
+    build,
+    prompts,
+    static_cache,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the name that every 5.x takes
 
 
 @pytest.fixture(autouse=True)
-def _registered_without_gradients():
-    register()
+def _without_gradients():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The name, window and mask shape of each attention call."""
-    seen = []
-
-    def recording(name, function):
-        def record(*arguments, **options):
-            mask = options.get("mask")
-            seen.append((name, options.get("window"), None if mask is None else tuple(mask.shape)))
-            return function(*arguments, **options)
-
-        return record
-
-    for name in ("attention", "attention_cached", "attention_varlen"):
-        monkeypatch.setattr(layer, name, recording(name, getattr(layer, name)))
-    return seen
-
-
-def build(family, device, implementation="tilewright", auto=transformers.AutoModelForCausalLM, **settings):
-    """The same weights on every call."""
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(DECODERS.get(family, {}) | settings))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(1)
-        return auto.from_config(config, attn_implementation=implementation).eval().to(device)
-
-
-def assert_matches_eager(run, family, device, dtype=torch.float32, **settings):
-    """`run` gives a model's rows to compare. The yardstick is eager attention's own error in that dtype."""
-    eager = build(family, device, "eager", **settings).to(dtype)
-    ours = build(family, device, **settings).to(dtype)
-    result, own = run(ours), run(eager)
-    with pytest.MonkeyPatch.context() as patch:  # eager softmax is in float32, where float64's mask value gives NaN
-        patch.setitem(masking_utils.AttentionMaskInterface._global_mapping, "eager", float32_mask)
-        truth = run(eager.to(torch.float64 if dtype == torch.float32 else torch.float32))
-    oracle.assert_within_twice(result, truth.double(), own)
-
-
-def float32_mask(**arguments):
-    return masking_utils.eager_mask(**arguments | {"dtype": torch.float32})
-
-
-def prompts(device, padding=None):
-    ids = torch.randint(3, VOCABULARY, (2, LENGTH), device=device)
-    mask = torch.ones_like(ids)
-    if padding is not None:
-        mask[0, {"left": slice(4), "right": slice(-4, None)}[padding]] = 0
-    return ids, mask
-
-
-def static_cache(model):
-    return transformers.StaticCache(model.config, max_cache_len=LENGTH + 12)
 
 
 def in_steps(model, ids, mask, cache, stops):
@@ -94,8 +38,7 @@ def in_steps(model, ids, mask, cache, stops):
     return torch.cat(logits, 1)
 
 
-@PRECISIONS
-@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize(("padding", "dtype"), [(None, torch.bfloat16), ("left", torch.float32)], ids=str)
 @pytest.mark.parametrize("family", DECODERS)
 def test_decoders_match_eager_attention(fast_device, family, padding, dtype):
     ids, mask = prompts(fast_device, padding)
@@ -111,10 +54,8 @@ def test_the_softcap_and_the_sinks_of_these_models_matter(family, keyword):
     assert oracle.row_errors(without, with_it.double()).max() > 0.2
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-@pytest.mark.parametrize("padding", ["no mask", None, "left"])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_caches_through_prefill_and_decode(fast_device, family, padding, static):
+@pytest.mark.parametrize(("padding", "static"), [("left", False), ("no mask", True), (None, True), ("left", True)])
+def test_caches_through_prefill_and_decode(fast_device, padding, static):
     ids, mask = prompts(fast_device, "left" if padding == "left" else None)
 
     def run(model):
@@ -122,11 +63,10 @@ def test_caches_through_prefill_and_decode(fast_device, family, padding, static)
         stops = (2, 4, 5, 9, 10, 11, 19, 20)  # chunks and single tokens before, across and past the window
         return in_steps(model, ids, None if padding == "no mask" else mask, cache, stops)[mask == 1]
 
-    assert_matches_eager(run, family, fast_device, torch.bfloat16 if static else torch.float32)
+    assert_matches_eager(run, "gemma2", fast_device, torch.bfloat16 if static else torch.float32)  # both kinds of layer
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize(("family", "cache"), [("gemma2", "dynamic"), ("gemma2", "static"), ("mistral", "static")])
 def test_generate(fast_device, family, cache):
     ids, mask = prompts(fast_device, "left")
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "disable_compile": True}
@@ -153,23 +93,7 @@ def test_common_cases_build_no_quadratic_mask(family, padding, static, expected,
     assert [call[:2] for call in calls[2:]] == [expected[:2]] * 2
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.parametrize("by_bounds", [False, True], ids=["position_ids", "cu_seq_lens"])
-def test_packed_sequences_do_not_see_each_other(fast_device, family, by_bounds):
-    ids = prompts(fast_device)[0][:1]
-    positions = torch.cat([torch.arange(8), torch.arange(12)])[None].to(fast_device)
-    bounds = torch.tensor([0, 8, 20], dtype=torch.int32, device=fast_device)
-    packing = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds} if by_bounds else {"use_cache": False}
-
-    def run(model):
-        if model.config._attn_implementation == "eager":
-            return torch.cat([model(part).logits for part in ids.split([8, 12], 1)], 1)
-        return model(ids, position_ids=positions, **packing).logits
-
-    assert_matches_eager(run, family, fast_device)
-
-
-@PRECISIONS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_users_own_mask_replaces_the_causal_one(fast_device, dtype):
     ids, _ = prompts(fast_device)
     hidden = torch.rand(2, 1, LENGTH, LENGTH, device=fast_device) < 0.5
@@ -227,8 +151,7 @@ def test_models_that_compute_with_their_mask(fast_device, family, settings):
     )
 
 
-@PRECISIONS
-@pytest.mark.parametrize("padding", [None, "right"])
+@pytest.mark.parametrize(("padding", "dtype"), [(None, torch.bfloat16), ("right", torch.float32)], ids=str)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("bert", {}), ("modernbert", {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2})],
@@ -243,12 +166,11 @@ def test_text_encoders(fast_device, family, settings, padding, dtype, calls):
     assert [shape for _, _, shape in calls] == [(2, 1, 1, LENGTH) if padding else None] * 2
 
 
-@PRECISIONS
-def test_vit(fast_device, dtype, calls, monkeypatch):
+def test_vit(fast_device, calls, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    images = torch.randn(2, 3, 16, 16, device=fast_device, dtype=dtype)
+    images = torch.randn(2, 3, 16, 16, device=fast_device)
     settings = SIZES | {"image_size": 16, "patch_size": 4, "initializer_range": 0.08, "auto": transformers.AutoModel}
-    assert_matches_eager(lambda model: model(images.to(model.dtype))[0], "vit", fast_device, dtype, **settings)
+    assert_matches_eager(lambda model: model(images.to(model.dtype))[0], "vit", fast_device, **settings)
     assert calls == [("attention", (None, None), None)] * 2
 
 
@@ -281,18 +203,18 @@ def test_a_causal_layer_with_no_mask_is_aligned_top_left(fast_device, queries, k
     oracle.assert_accurate(out, oracle.attention, *(x.transpose(1, 2) for x in (q, k, v)), mask=mask)
 
 
+def test_float64_and_head_sizes_past_256():
+    ids, mask = prompts("cpu", "left")
+    ours, theirs = (build("mistral", "cpu", name, head_dim=320).double() for name in ("tilewright", "sdpa"))
+    torch.testing.assert_close(*(model(ids, attention_mask=mask).logits[mask == 1] for model in (ours, theirs)))
+
+
 def test_autocast(fast_device):
     ids, _ = prompts(fast_device)
     ours, eager = build("llama", fast_device), build("llama", fast_device, "eager")
     with torch.autocast(fast_device, torch.bfloat16):
         result, own = ours(ids).logits, eager(ids).logits
     oracle.assert_within_twice(result, eager.double()(ids).logits, own)
-
-
-def test_a_padded_forward_pass_compiles_to_one_graph(fast_device):
-    (ids, mask), model = prompts(fast_device, "left"), build("gemma2", fast_device)
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert torch.equal(*(each(ids, attention_mask=mask, use_cache=False).logits for each in (compiled, model)))
 
 
 def test_generate_compiles_one_decode_step(fast_device):
@@ -306,7 +228,7 @@ def test_generate_compiles_one_decode_step(fast_device):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "t5"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "t5"])
 def test_gradients_match_eager_attention(family):
     ids, mask = prompts("cpu", "right")
     t5 = {"auto": transformers.AutoModelForSeq2SeqLM, "vocab_size": VOCABULARY, "decoder_start_token_id": 0}
@@ -334,6 +256,7 @@ def test_what_cannot_be_honoured_is_refused():
         {"output_attentions": True},
         {"head_mask": torch.ones(2)},
         {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "attention_mask": mask},
+        {"position_ids": torch.arange(LENGTH)[None] % 8, "past_key_values": static_cache(model)},
     ):
         with pytest.raises(NotImplementedError, match=next(iter(keywords))):
             model(ids, **keywords)

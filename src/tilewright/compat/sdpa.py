@@ -1,15 +1,22 @@
 """In place of `torch.nn.functional.scaled_dot_product_attention`."""
 
+import functools
 import math
 from typing import Any
 
 import torch
+from torch._C import _SDPBackend as Backend
 
-from tilewright.ops import checks
-from tilewright.ops.attention.api import attention
-from tilewright.ops.attention.options import Window
+from tilewright.compat.arguments import attention_heads_first, autocast, number, top_left_causal
+from tilewright.ops import checks, shards
+from tilewright.ops.attention.api import Window
+from tilewright.ops.mixed_precision import any_autocast
 
 __all__ = ["scaled_dot_product_attention"]
+
+_LARGEST_DIM = 256
+_HALVES = (torch.float16, torch.bfloat16)
+_pytorch = torch._C._nn.scaled_dot_product_attention  # the public name may have been patched with ours
 
 
 def scaled_dot_product_attention(
@@ -27,58 +34,157 @@ def scaled_dot_product_attention(
 
     If `is_causal`, query i sees keys 0 to i, however many keys there are.
     """
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    _check_tensors(query, key, value, enable_gqa)
-    leading = _leading_shape(query, key, value, enable_gqa)
-    queries, keys = query.shape[-2], key.shape[-2]
+    if any_autocast():
+        query, key, value, attn_mask = autocast(query), autocast(key), autocast(value), autocast(attn_mask)
+    if type(dropout_p) is not float or (scale is not None and type(scale) is not float):
+        dropout_p, scale = number(dropout_p), number(scale)
+    if attn_mask is None and _is_common(query, key, value, is_causal, enable_gqa):
+        dropout = {"dropout": dropout_p} if dropout_p else {}  # a call with no options takes a shorter way
+        return _attend(
+            query, key, value, query.stride(), window=(None, 0) if is_causal else None, scale=scale, **dropout
+        )
+
+    options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    if _is_causal_bias(attn_mask) and is_causal:
+        raise ValueError("a causal attn_mask cannot go with is_causal=True")
+    if shards.is_distributed(query):
+        if _is_causal_bias(attn_mask):  # it is the same for every shard
+            return shards.on_shards(_with_options(attn_mask=attn_mask, **options), query, key, value, whole_axes=2)
+        return shards.on_shards(_with_options(**options), query, key, value, attn_mask, whole_axes=2)
+    if any(isinstance(x, torch.Tensor) and x.is_nested for x in (query, key, value)):
+        return _pytorch(query, key, value, attn_mask, **options)
+    return _in_any_form(query, key, value, attn_mask, options)
+
+
+def _with_options(**options: Any) -> Any:
+    return functools.partial(scaled_dot_product_attention, **options)
+
+
+def _is_common(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool, enable_gqa: bool) -> bool:
+    """Whether nothing has to be reshaped, and PyTorch would lay its result out like the query."""
+    if not (type(query) is type(key) is type(value) is torch.Tensor) or query.is_nested:
+        return False
+    q_shape, k_shape = query.shape, key.shape
+    if not (len(q_shape) == len(k_shape) == 4 and query.is_cuda and query.dtype in _HALVES and k_shape == value.shape):
+        return False
+    batch, heads, queries, dim = q_shape
+    return (
+        batch == k_shape[0]
+        and (heads == k_shape[1] or (enable_gqa and heads > k_shape[1] > 0))
+        and (queries == k_shape[2] or not is_causal)
+        and heads > 0
+        and 0 < dim <= _LARGEST_DIM
+        and dim % 8 == 0
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+    )
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, like: tuple[int, ...], **options: Any) -> torch.Tensor:
+    """On (batch, heads, sequence, dim). The result's axes lie in the order of the strides `like`."""
+    batch_stride, head_stride, row_stride, _ = like
+    heads_inside = 0 < head_stride < row_stride
+    out = attention_heads_first(q, k, v, heads_first_out=not heads_inside, **options)
+    out = out.transpose(1, 2) if heads_inside else out
+    if 0 < batch_stride < head_stride or 0 < batch_stride < row_stride:  # rare, and the kernels write batch first
+        outer, inner = (2, 1) if heads_inside else (1, 2)
+        order = (outer, inner, 0, 3) if batch_stride < like[inner] else (outer, 0, inner, 3)
+        return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    return out
+
+
+def _in_any_form(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+) -> torch.Tensor:
+    _check_tensors(query, key, value, options["enable_gqa"])
+    leading = _leading_shape(query, key, value, options["enable_gqa"])
+    queries, keys, dims = query.shape[-2], key.shape[-2], (query.shape[-1], value.shape[-1])
+    is_causal = options["is_causal"]
     window: Window | None = None
-    if attn_mask is not None and is_causal:
-        raise ValueError("attn_mask cannot go with is_causal=True; put the causal pattern in the mask")
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing its module takes seconds
-        is_causal, attn_mask = _is_top_left(attn_mask, queries, keys), None
-        window = (None, 0)
+    if _is_causal_bias(mask):
+        is_causal, window, mask = _is_top_left(mask, queries, keys), (None, 0), None
+    elif mask is not None:
+        _check_mask(mask, query, (*leading, queries, keys))
+        mask = mask if mask.dim() >= 2 else mask.reshape(1, -1)
+        if is_causal and len(leading) != 2:  # PyTorch's fused kernels take both
+            raise ValueError("attn_mask cannot go with is_causal=True here; put the causal pattern in the mask")
+
+    has_kernel = query.dtype != torch.float64 and (query.is_cuda or query.is_cpu)
+    if not has_kernel or max(dims) > _LARGEST_DIM or 0 in dims or 0 in leading:
+        if window is not None and not is_causal:
+            mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+        return _pytorch(query, key, value, mask, **options | {"is_causal": is_causal})
+
+    like = _result_strides(query, key, value, mask, options)
     if is_causal:
-        keys, window = top_left_causal(queries, keys)
-        key, value = key[..., :keys, :], value[..., :keys, :]
-
+        key, value, mask, window = _causal(queries, key, value, mask)
     batch, heads = leading[:-1], leading[-1] if leading else 1
-    if attn_mask is not None:
-        attn_mask = autocast(attn_mask)
-        _check_mask(attn_mask, query, (*leading, queries, keys))
-        attn_mask = attn_mask.reshape((1,) * max(3 - attn_mask.dim(), 0) + attn_mask.shape)
-        shared = math.prod(attn_mask.shape[:-3]) == 1
-        attn_mask = attn_mask.reshape(attn_mask.shape[-3:]) if shared else _folded(attn_mask, batch, _heads(attn_mask))
-    if heads == 0:
-        return query.new_zeros(*leading, queries, value.shape[-1])
+    if mask is not None and not (len(batch) == 1 and mask.dim() == 4):
+        mask = mask.reshape((1,) * max(3 - mask.dim(), 0) + mask.shape)
+        shared = math.prod(mask.shape[:-3]) == 1
+        mask = mask.reshape(mask.shape[-3:]) if shared else _folded(mask, batch, _heads(mask))
     kv_heads = _heads(key) if _heads(key) == _heads(value) else heads
-    q = _folded(query, batch, heads).transpose(1, 2)
-    k, v = (_folded(x, batch, kv_heads).transpose(1, 2) for x in (key, value))
-    out = attention(q, k, v, scale=scale, window=window, mask=attn_mask, dropout=dropout_p).transpose(1, 2)
-    # PyTorch's fused kernels, which take four axes only, leave the heads inside the sequence too.
-    return out if len(leading) == 2 else out.contiguous().view(*leading, queries, value.shape[-1])
+    q, k, v = _folded(query, batch, heads), _folded(key, batch, kv_heads), _folded(value, batch, kv_heads)
+    out = _attend(q, k, v, like, window=window, mask=mask, scale=options["scale"], dropout=options["dropout_p"])
+    return out if len(leading) == 2 else out.view(*leading, queries, dims[1])
 
 
-def top_left_causal(queries: int, keys: int) -> tuple[int, Window]:
-    """How many keys to keep, and the window over those in which query i sees keys 0 to i."""
-    return (queries, (None, 0)) if queries <= keys else (keys, (None, queries - keys))
+def _causal(
+    queries: int, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Window]:
+    keys, window = top_left_causal(queries, key.shape[-2])
+    if keys == key.shape[-2]:
+        return key, value, mask, window
+    return key[..., :keys, :], value[..., :keys, :], None if mask is None else mask[..., :keys], window
 
 
-def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch's attention runs in autocast's dtype, so its callers pass a mix."""
-    if isinstance(tensor, torch.Tensor) and tensor.dtype in checks.FLOATS:
-        device_type = "cuda" if tensor.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type):
-            return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+def _result_strides(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+) -> tuple[int, ...]:
+    """Four strides in the order of those of PyTorch's result, which decides what `.view` of it is allowed."""
+    contiguous, heads_inside = (4, 3, 2, 1), (4, 2, 3, 1)
+    if query.dim() == key.dim() == value.dim() == 3 and _FUSES_THREE_AXES:
+        query, key, value = query[None], key[None], value[None]
+        mask = mask[None] if mask is not None and mask.dim() == 3 else mask
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return contiguous
+    backend = _backend(query, key, value, mask, options)
+    if backend == Backend.EFFICIENT_ATTENTION:
+        return heads_inside
+    is_padded = query.is_cuda and query.shape[3] % 8 != 0
+    return contiguous if backend == Backend.MATH or is_padded else query.stride()
+
+
+def _backend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+) -> Backend:
+    """The one that PyTorch would choose. It cannot be asked while compiling or under vmap."""
+    if not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
+        return Backend(torch._fused_sdp_choice(query, key, value, mask, **options))
+    broadcasts = key.shape[0] != query.shape[0] or (key.shape[1] != query.shape[1] and not options["enable_gqa"])
+    if broadcasts or key.shape[:2] != value.shape[:2] or not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        return Backend.MATH
+    if query.is_cuda:
+        unfused = Backend.EFFICIENT_ATTENTION if key.shape[1] == query.shape[1] else Backend.MATH
+        return Backend.FLASH_ATTENTION if query.dtype in _HALVES else unfused
+    takes_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
+    is_fused = takes_mask and not options["dropout_p"] and query.shape[3] == value.shape[3]
+    return Backend.FLASH_ATTENTION if is_fused else Backend.MATH
+
+
+def _fuses_three_axes() -> bool:
+    """Newer versions of PyTorch do, and the result then lies like the query."""
+    x = torch.zeros(2, 2, 8, dtype=torch.float32, device="cpu").transpose(0, 1)
+    return not _pytorch(x, x, x).is_contiguous()
+
+
+_FUSES_THREE_AXES = _fuses_three_axes()
 
 
 def _check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> None:
-    checks.require_tensor("query", query)
+    checks.require_tensor("query", query, (*checks.FLOATS, torch.float64))
     axes = ("heads", "sequence", "dim") if enable_gqa else ("sequence", "dim")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.require_beside(name, tensor, "query", query)
-        if tensor.is_nested:
-            raise TypeError(f"{name} is a nested tensor; give its values and offsets to tilewright.attention_varlen")
         checks.require_axes(name, tensor, *axes)
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value has {value.shape[-2]} rows; it must have {key.shape[-2]}, as key has")
@@ -108,6 +214,10 @@ def _check_mask(mask: torch.Tensor, query: torch.Tensor, scores: tuple[int, ...]
     sizes = zip(mask.shape[::-1], scores[::-1], strict=False)
     if mask.dim() > len(scores) or any(size != 1 and size != wanted for size, wanted in sizes):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {scores}")
+
+
+def _is_causal_bias(mask: object) -> bool:
+    return type(mask).__name__ == "CausalBias"  # importing its module takes seconds
 
 
 def _is_top_left(bias: Any, queries: int, keys: int) -> bool:

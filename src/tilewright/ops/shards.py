@@ -1,4 +1,4 @@
-"""Runs an op on the local shards of DTensors. `torch.distributed.tensor` takes a second to import, so it is not here."""
+"""Runs an op on the local shards of DTensors. Their module takes a second to import, so it loads with the first one."""
 
 import math
 from collections.abc import Callable
@@ -62,5 +62,6 @@ def _spans(x: torch.Tensor, leader: torch.Tensor, axis: int) -> bool:
 
 def _strides_like(shard: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Of the whole tensor, with its axes in the order that the shard's have in memory."""
-    order = sorted(range(shard.dim()), key=lambda axis: (-shard.stride(axis), shard.shape[axis] == 1))
+    strides = shard.stride()
+    order = sorted(range(shard.dim()), key=lambda axis: (-strides[axis], shard.shape[axis] == 1))
     return tuple(math.prod([shape[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(shard.dim()))

@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
-from tilewright.compat.sdpa import autocast, top_left_causal
+from tilewright.compat.arguments import attention_heads_first, autocast, top_left_causal
+from tilewright.compat.transformers import packing
 from tilewright.compat.transformers.masks import EVERYTHING, BandMask
-from tilewright.ops.attention.api import attention, attention_cached, attention_varlen
+from tilewright.compat.transformers.packing import Documents, unsupported
+from tilewright.ops.attention.api import Window, attention_cached
+from tilewright.ops.mixed_precision import any_autocast
 
 # A layer also passes on whatever the model was called with, so other keywords cannot be refused.
 _UNSUPPORTED = {
@@ -33,56 +36,91 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, sequence, dim) and gives (batch, sequence, heads, dim), with no attention weights."""
     _refuse_unsupported(module, keywords)
-    q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
-    if q.shape[0] != k.shape[0]:  # learned queries are a batch of one
-        (batch,) = torch.broadcast_shapes(q.shape[:1], k.shape[:1])
+    q, k, v = (autocast(query), autocast(key), autocast(value)) if any_autocast() else (query, key, value)
+    (batch, _, queries, _), (kv_batch, _, keys, _) = q.shape, k.shape
+    if batch != kv_batch:  # learned queries are a batch of one
+        (batch,) = torch.broadcast_shapes((batch,), (kv_batch,))
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout": dropout}
+    options: dict[str, Any] = {"scale": scaling}
+    if softcap or dropout or s_aux is not None:  # a call with no options takes a shorter way
+        options |= {"softcap": softcap or None, "sinks": s_aux, "dropout": dropout}
 
-    if isinstance(attention_mask, BandMask) and attention_mask.built is not None:
-        attention_mask = attention_mask.built
-    if isinstance(attention_mask, torch.Tensor):
-        if attention_mask.dim() != 4:  # a 2-D one is a row for each sequence, but would broadcast as one for each query
-            raise ValueError(
-                f"attention_mask has shape {tuple(attention_mask.shape)}; it must be (batch, 1 or heads, queries, keys)"
-            )
-        return attention(q, k, v, mask=_with_bias(attention_mask, position_bias), **options), None
+    band, mask, window = _pattern(attention_mask, queries, keys)
+    if attention_mask is None:
+        if (size := keywords.get("sliding_window")) is not None and size < keys:
+            raise unsupported(f"sliding_window={size} from a layer that has no mask")
+        if queries > 1 and _is_causal(module, keywords):
+            kept, window = top_left_causal(queries, keys)
+            if kept < keys:
+                k, v = k[:, :, :kept], v[:, :, :kept]
+                position_bias = None if position_bias is None else position_bias[..., :kept]
 
-    window, lengths, mask = EVERYTHING, None, None
-    if attention_mask is not None:
-        window, lengths, mask = attention_mask.window, attention_mask.lengths, attention_mask.real_keys
-        if window != EVERYTHING and attention_mask.shape[2:] != (q.shape[1], k.shape[1]):
-            return attention(q, k, v, mask=_with_bias(attention_mask.tensor(), position_bias), **options), None
-    elif (size := keywords.get("sliding_window")) is not None and size < k.shape[1]:
-        raise _unsupported(f"sliding_window={size} from a layer that has no mask")
-    elif q.shape[1] > 1 and _is_causal(module, keywords):
-        keys, window = top_left_causal(q.shape[1], k.shape[1])
-        k, v = k[:, :keys], v[:, :keys]
-        position_bias = None if position_bias is None else position_bias[..., :keys]
-    options["window"] = window
-    mask = _with_bias(None if mask is None else mask.to(q.device), position_bias)
+    documents: packing.Packing | None = None
+    is_full_mask = band is None and mask is not None
+    if keywords.get("cu_seq_lens_q") is not None and (queries == keys or not is_full_mask):
+        documents = _stated_documents(keywords, band, is_self_attention=queries == keys)
+        mask = mask if band is None else None  # it holds no padding
+    elif queries == keys and not is_full_mask:
+        documents = _documents_by_position(keywords.get("position_ids"), band, batch, queries)
 
-    if keywords.get("cu_seq_lens_q") is not None:
-        if mask is not None or lengths is not None or q.shape[:2] != k.shape[:2]:
-            raise _unsupported("cu_seq_lens_q together with padding, a position bias or cached keys")
-        bounds = (keywords[name].to(q.device) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
-        out = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *bounds, **options)
-        return out.unflatten(0, q.shape[:2]), None
-    if lengths is not None:
-        return attention_cached(q, k, v, lengths.to(q.device), mask=mask, **options), None
-    return attention(q, k, v, mask=mask, **options), None
+    if isinstance(documents, Documents) and position_bias is None and not is_full_mask:
+        return documents.attend(q, k, v, window, **options), None
+    mask = None if mask is None else mask.to(q.device)
+    if documents is not None:
+        mask = _both(packing.as_mask(documents, batch, queries).to(q.device), mask)
+    if position_bias is not None:
+        mask = _both(mask, position_bias)
+    if mask is not None:
+        options["mask"] = mask
+    if band is not None and band.lengths is not None:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attention_cached(q, k, v, band.lengths.to(q.device), window=window, **options), None
+    return attention_heads_first(q, k, v, heads_first_out=False, window=window, **options), None
+
+
+def _pattern(
+    given: torch.Tensor | BandMask | None, queries: int, keys: int
+) -> tuple[BandMask | None, torch.Tensor | None, Window]:
+    """The band, if that is still all there is to the mask; the tensor for the kernel; and the window."""
+    if isinstance(given, BandMask):
+        if given.built is None and (given.window == EVERYTHING or given.shape[2:] == (queries, keys)):
+            return given, given.real_keys, given.window
+        return None, given.tensor(), EVERYTHING
+    if given is not None and given.dim() != 4:  # a 2-D one has a row for each sequence, not for each query
+        raise ValueError(
+            f"attention_mask has shape {tuple(given.shape)}; it must be (batch, 1 or heads, queries, keys)"
+        )
+    return None, given, EVERYTHING
+
+
+def _stated_documents(keywords: dict[str, Any], band: BandMask | None, is_self_attention: bool) -> Documents:
+    what = "cu_seq_lens_q together with padding or cached keys"
+    if not is_self_attention or (band is not None and band.lengths is not None):
+        raise unsupported(what)
+    if band is not None and band.real_keys is not None:  # a compiled pass has not looked whether they are all real
+        packing.refuse_any(~band.real_keys, what)
+    bounds, key_bounds = keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k")
+    key_bounds = bounds if key_bounds is None else key_bounds
+    return Documents(bounds, key_bounds, keywords.get("max_length_q"))
+
+
+def _documents_by_position(positions: Any, band: BandMask | None, batch: int, length: int) -> packing.Packing | None:
+    """Some models give the positions to their layers alone, and not to their masks."""
+    if band is not None and (band.knows_packing or positions is None):
+        return band.documents
+    real = None if band is None else band.real
+    documents = packing.from_starts(packing.restarts(positions, batch, length, real), real)
+    if band is not None and not torch.compiler.is_compiling():  # a compiled checkpoint must change nothing outside it
+        band.knows_packing, band.documents = True, documents
+    return documents
 
 
 def _refuse_unsupported(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     if keywords.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)):
-        raise _unsupported("output_attentions, since it never forms the attention weights")
-    for name, meaning in _UNSUPPORTED.items():
-        if keywords.get(name) is not None:
-            raise _unsupported(f"{name} ({meaning})")
-
-
-def _unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f'attn_implementation="tilewright" does not support {what}; use "eager"')
+        raise unsupported("output_attentions, since it never forms the attention weights")
+    for name in _UNSUPPORTED:
+        if name in keywords and keywords[name] is not None:
+            raise unsupported(f"{name} ({_UNSUPPORTED[name]})")
 
 
 def _is_causal(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
@@ -91,7 +129,10 @@ def _is_causal(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     return getattr(module, "is_causal", False) if stated is None else stated
 
 
-def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+def _both(mask: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
+    """`other` is boolean only if `mask` is."""
+    if mask is None or other is None:
+        return other if mask is None else mask
+    if other.dtype == torch.bool:
+        return mask & other
+    return torch.where(mask, other, -torch.inf) if mask.dtype == torch.bool else other + mask

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
-from tilewright.ops.attention.options import Window
+from tilewright.compat.transformers import packing
+from tilewright.ops.attention.api import Window
 
+NAME = "tilewright"
 EVERYTHING: Window = (None, None)
+_their_mask_arguments = masking_utils._preprocess_mask_arguments
 
 
 @dataclass(eq=False)
 class BandMask:
-    """A (batch, 1, queries, keys) mask that is a window around each query, less the padding.
+    """A (batch, 1, queries, keys) mask that is a window around each query, less padding and other documents.
 
     Some models compute with their mask before attention, or instead of calling ours. To them this acts as the
     additive tensor that eager attention gets, which is built on first use and from then on is the mask.
@@ -28,12 +30,18 @@ class BandMask:
     window: Window
     lengths: torch.Tensor | None  # (batch): how much of a static cache is filled, these queries' keys included
     real_keys: torch.Tensor | None  # (batch, 1, 1, keys): False for padding
+    knows_packing: bool = False  # it is looked for once in a forward pass, since that waits for the GPU
+    documents: packing.Packing | None = None
     built: torch.Tensor | None = None
     ndim = 4
 
+    @property
+    def real(self) -> torch.Tensor | None:
+        return None if self.real_keys is None else self.real_keys[:, 0, 0]
+
     def tensor(self) -> torch.Tensor:
         if self.built is None:
-            _, _, queries, keys = self.shape
+            batch, _, queries, keys = self.shape
             ends = keys if self.lengths is None else self.lengths[:, None, None, None]
             places = torch.arange(-queries, 0, device=self.device)[:, None] + ends
             ahead = torch.arange(keys, device=self.device) - places
@@ -43,6 +51,8 @@ class BandMask:
                 hidden = hidden | (ahead > right)
             if self.real_keys is not None:
                 hidden = hidden | ~self.real_keys
+            if self.documents is not None:
+                hidden = hidden | ~packing.as_mask(self.documents, batch, queries)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.built = zeros.masked_fill_(hidden, torch.finfo(self.dtype).min)
         return self.built
@@ -67,11 +77,36 @@ for _operator in ("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "add
     setattr(BandMask, f"__{_operator}__", _on_the_tensor(f"__{_operator}__"))
 
 
+class Queries(NamedTuple):
+    """What `make_mask` gets as its `q_offset`, the one argument that transformers passes on unread."""
+
+    offset: int | torch.Tensor
+    positions: torch.Tensor | None  # None in cross-attention, where they say nothing about the keys
+
+
+def mask_arguments(config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """In place of transformers' `_preprocess_mask_arguments`, which it is for every other implementation.
+
+    That looks for packing only with neither a cache nor an `attention_mask`, and hides what it finds in a closure.
+    """
+    if config._attn_implementation != NAME or keywords:
+        return _their_mask_arguments(config, *arguments, **keywords)
+    embeds, attention_mask, cache, positions, layer, *encoded = arguments
+    is_final, mask, packed, q_length, kv_length, q_offset, kv_offset = _their_mask_arguments(
+        config, embeds, attention_mask, cache, None, layer, *encoded
+    )
+    if encoded and encoded[0] is not None:
+        q_offset = Queries(q_offset, None)
+    elif positions is not None:
+        q_offset = Queries(q_offset, positions.to(embeds.device))
+    return is_final, mask, packed, q_length, kv_length, q_offset, kv_offset
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | torch.Tensor = 0,
+    q_offset: int | torch.Tensor | Queries = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., torch.Tensor] = masking_utils.causal_mask_function,
     attention_mask: torch.Tensor | BandMask | None = None,
@@ -82,28 +117,75 @@ def make_mask(
     """What `AttentionMaskInterface` calls. Never None, which would leave causality to a guess."""
     if isinstance(attention_mask, BandMask):  # `generate` makes a static cache's masks before it calls the model
         return attention_mask
+    offset, positions = q_offset if isinstance(q_offset, Queries) else (q_offset, None)
     window = _window(mask_function, options)
-    end = q_offset - kv_offset + q_length  # the slot after the last query's; a tensor, from some static caches
+    end = offset - kv_offset + q_length  # the slot after the last query's; a tensor, from some static caches
     lengths = None
     if window is not None and window != EVERYTHING and (isinstance(end, torch.Tensor) or end != kv_length):
         if window[1] == 0 and (isinstance(end, torch.Tensor) or 0 <= end < kv_length):
             lengths = torch.zeros(batch_size, dtype=torch.int32, device=device) + end
         else:
             window = None
-    if window is None:
-        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        options["allow_is_bidirectional_skip"] = False
-        return masking_utils.eager_mask(*sizes, mask_function, attention_mask, dtype=dtype, device=device, **options)
 
-    real_keys = None
+    real = None
     if attention_mask is not None:
         columns = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         columns = columns[:, kv_offset : kv_offset + kv_length]
         # A static cache's decode steps are compiled and replayed, so they must not wait for the GPU or change form.
-        if is_tracing(columns) or (lengths is not None and q_length == 1) or _has_padding(columns, lengths):
-            real_keys = columns[:, None, None].contiguous()
+        if not packing.can_read(columns) or (lengths is not None and q_length == 1) or _has_padding(columns, lengths):
+            real = columns.bool()
+    starts = None if positions is None else _starts(positions, (batch_size, q_length, kv_length), real, end)
+
+    if starts is not None and _is_chunked(options):
+        starts, window = packing.in_chunks(starts, real, options["local_size"]), (None, 0)
+    if window is None:
+        if starts is not None:
+            within = masking_utils.packed_sequence_mask_function(starts.cumsum(1))
+            mask_function = masking_utils.and_masks(mask_function, within)
+        return masking_utils.eager_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            dtype=dtype,
+            device=device,
+            **options | {"allow_is_bidirectional_skip": False},
+        )
     shape = torch.Size((batch_size, 1, q_length, kv_length))
-    return BandMask(shape, dtype, torch.device(device), window, lengths, real_keys)
+    real_keys = None if real is None else real[:, None, None].contiguous()
+    return BandMask(
+        shape,
+        dtype,
+        torch.device(device),
+        window,
+        lengths,
+        real_keys,
+        knows_packing=isinstance(q_offset, Queries),
+        documents=packing.from_starts(starts, real),
+    )
+
+
+def _starts(
+    positions: Any, sizes: tuple[int, int, int], real: torch.Tensor | None, end: int | torch.Tensor
+) -> torch.Tensor | None:
+    """`sizes` are (batch, queries, keys), and the queries' own keys lie just before `end`."""
+    batch, queries, keys = sizes
+    if queries == keys:
+        return packing.restarts(positions, batch, queries, real)
+    if 1 < queries < keys:
+        own = None if real is None else real[:, torch.arange(-queries, 0, device=real.device) + end]
+        if (starts := packing.restarts(positions, batch, queries, own)) is not None:
+            packing.refuse_any(starts, "packed position_ids together with cached keys or a static cache")
+    return None
+
+
+def _is_chunked(options: dict[str, Any]) -> bool:
+    size, config = options.get("local_size"), options.get("config")
+    sizes = (getattr(config, "attention_chunk_size", None), getattr(config, "sliding_window", None))
+    return size is not None and size == sizes[0] != sizes[1] and bool(options.get("allow_is_causal_skip"))
 
 
 def _window(mask_function: Callable[..., torch.Tensor], options: dict[str, Any]) -> Window | None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from tilewright.compat.mmcv import MultiScaleDeformableAttnFunction
 from tilewright.compat.transformers import patch_deformable
 from tilewright.ops.deformable import api
 
@@ -53,3 +54,11 @@ def test_a_patched_model_gives_the_same_outputs_and_gradients(fast_device, make,
 def test_a_model_with_nothing_to_patch_is_refused():
     with pytest.raises(ValueError, match="Linear has no deformable attention"):
         patch_deformable(torch.nn.Linear(1, 1))
+
+
+def test_the_mmcv_function_passes_gradcheck_in_float64(fast_device):
+    shapes, starts = torch.tensor([[3, 2], [2, 1]], device=fast_device), torch.tensor([0, 6], device=fast_device)
+    sizes = (1, 8, 1, 2), (1, 2, 1, 2, 2, 2), (1, 2, 1, 2, 2)
+    value, locations, weights = (torch.rand(x, dtype=torch.float64, device=fast_device).requires_grad_() for x in sizes)
+    arguments = (value, shapes, starts, locations, weights, 2)
+    assert torch.autograd.gradcheck(MultiScaleDeformableAttnFunction.apply, arguments, nondet_tol=1e-12)
