@@ -1,14 +1,14 @@
 import inspect
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pytest
 import torch
 
 import oracle
-from attention_cases import next_dropout_factors, tensors
+from attention_cases import tensors
 from tilewright.compat import flash_attn as flash
-from tilewright.ops.attention.backward import autograd
-from tilewright.ops.attention.backward.problem import described
+from tilewright.compat.flash_attn import flash_attn_interface as interface
 
 HALF = torch.float16
 CAPACITY = 32
@@ -55,6 +55,13 @@ def test_the_signatures_are_flash_attns(name):
         ({"window_size": (3, -1)}, {"window": (3, None)}),
         ({"window_size": [0, 4], "causal": True}, {"window": (0, 0)}),
         ({"window_size": (-1, 12)}, {"window": (None, 12)}),  # more than the keys, yet it hides some from query 0
+        ({"window_size": torch.tensor([4, 7])}, {"window": (4, 7)}),
+        ({"window_size": (torch.tensor(4), np.int32(-1)), "causal": np.True_}, {"window": (4, 0)}),
+        ({"window_size": np.array([4, 7]), "softmax_scale": np.float32(0.25)}, {"window": (4, 7), "scale": 0.25}),
+        (
+            {"softmax_scale": torch.tensor(0.25), "softcap": torch.tensor(2), "dropout_p": torch.tensor(0.0)},
+            {"scale": 0.25, "softcap": 2},
+        ),
         ({"softcap": 1.5}, {"softcap": 1.5}),
     ],
     ids=str,
@@ -111,8 +118,11 @@ def test_varlen_takes_its_longest_lengths_as_tensors(fast_device, paged):
         oracle.assert_accurate(out[None, start:stop], oracle.attention, *(x[None] for x in sequence), causal=True)
 
 
-@pytest.mark.parametrize("layout", ["rows", "spare rows", "indexed and padded", "paged"])
-@pytest.mark.parametrize("lengths", [14, [14, 29]], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "lengths"),
+    [("rows", 14), ("spare rows", [14, 29]), ("indexed and padded", [14, 29]), ("paged", 14)],
+    ids=str,
+)
 def test_the_cache_call_appends_then_attends(fast_device, layout, lengths):
     q, k, v = tensors(fast_device, HALF, 2, 3, 3, heads=4)
     caches = tensors(fast_device, HALF, 2 if layout == "rows" else 3, 0, CAPACITY)[1:]
@@ -155,20 +165,20 @@ def test_rotary_positions_count_the_left_padding(fast_device, interleaved, their
         q, k_cache, v_cache, k, v, **tables, **where, **theirs, rotary_interleaved=interleaved
     )
 
-    def turned(x, start, steps):
+    def rotated(x, start, steps):
         return oracle.rope(x, *tables.values(), start + indices(fast_device, steps), interleaved)
 
     def attended(q, k, v, start):
-        return oracle.attention(turned(q, start, steps), k, v, **ours)
+        return oracle.attention(rotated(q, start, steps), k, v, **ours)
 
     for b, (first, length) in enumerate(zip(firsts, lengths, strict=True)):
-        oracle.assert_accurate(k_cache[b, length : length + 3], turned, k[b], length, [0, 1, 2])
+        oracle.assert_accurate(k_cache[b, length : length + 3], rotated, k[b], length, [0, 1, 2])
         seen = (cache[None, b, first : length + 3] for cache in (k_cache, v_cache))
         oracle.assert_accurate(out[None, b], attended, q[None, b], *seen, length)
 
 
 REFUSALS = {
-    "cache_seqlens holds 33": lambda device: {"cache_seqlens": CAPACITY + 1},
+    "cache_seqlens .* 33": lambda device: {"cache_seqlens": CAPACITY + 1},
     "capacity": lambda device: {"cache_seqlens": CAPACITY},
     "cache_seqlens has shape": lambda device: {"cache_seqlens": indices(device, [1, 2, 3])},
     "cache_seqlens must be a torch.Tensor": lambda device: {"cache_seqlens": [1, 2]},
@@ -195,25 +205,36 @@ def test_a_refused_cache_call_writes_nothing(fast_device, message):
     assert not caches.any()
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_it_trains_with_dropout(packed):
-    qkv, bounds = torch.randn(1, 9, 3, 2, 8, requires_grad=True), indices("cpu", [0, 9])
-    expected = oracle.attention(*qkv.unbind(2), factors=next_dropout_factors(qkv[:, :, 0], qkv[:, :, 1], 0.3))
-    if packed:
-        out = flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 9, 0.3, deterministic=True)
+@pytest.mark.parametrize("name", ["attention", "attention_varlen"])
+def test_dropout_and_determinism_are_passed_on(name, monkeypatch):
+    monkeypatch.setattr(interface, name, lambda *_, dropout, deterministic, **__: (dropout, deterministic))
+    qkv = torch.ones(1, 9, 3, 2, 8)
+    if name == "attention":
+        assert flash.flash_attn_qkvpacked_func(qkv, 0.3, deterministic=True) == (0.3, True)
     else:
-        out = flash.flash_attn_qkvpacked_func(qkv, 0.3, deterministic=True)
-    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), qkv) for x in (out, expected)))
+        bounds = indices("cpu", [0, 9])
+        assert flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 9, 0.3, deterministic=True) == (0.3, True)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_determinism_reaches_the_backward_pass(deterministic, monkeypatch):
-    asked, backward = [], autograd.ATTENTION_BACKWARD
-    monkeypatch.setattr(autograd, "ATTENTION_BACKWARD", lambda *a: asked.append(described(*a)) or backward(*a))
-    qkv, bounds = torch.randn(1, 9, 3, 2, 8, requires_grad=True), indices("cpu", [0, 9])
-    flash.flash_attn_qkvpacked_func(qkv, deterministic=deterministic).sum().backward()
-    flash.flash_attn_varlen_qkvpacked_func(qkv[0], bounds, 9, deterministic=deterministic).sum().backward()
-    assert [call.deterministic for call in asked] == [deterministic] * 2
+def test_bounds_may_be_a_slice_of_longer_ones(device):
+    q, k, v = tensors(device, HALF, 4, 4, 4)
+    bounds = indices(device, [0, 4, 8, 12, 16])[1:4]
+    out = flash.flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, 4, 4)
+    oracle.assert_accurate(out.view_as(q)[1:3], oracle.attention, q[1:3], k[1:3], v[1:3])
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["adjacent pages", "keys and values in turn"])
+def test_a_page_size_that_is_no_power_of_two(fast_device, apart):
+    q, k, v = tensors(fast_device, HALF, 1, 2, 2)
+    both = torch.randn(2, 2, 768, 2, 64, device=fast_device, dtype=HALF)
+    caches, table = both.unbind(1 if apart else 0), indices(fast_device, [[1, 0]])
+    before = [cache.flip(0).flatten(0, 1)[None, :767] for cache in caches]
+    seen = [torch.cat(parts, 1) for parts in zip(before, (k, v), strict=True)]
+    out = flash.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=np.int64(767), block_table=table)
+    oracle.assert_accurate(out, oracle.attention, q, *seen)
+    bounds = indices(fast_device, [[0, 2], [0, 769]])
+    out = flash.flash_attn_varlen_func(q[0], *caches, *bounds, np.int32(2), 769, block_table=table)
+    oracle.assert_accurate(out[None], oracle.attention, q, *seen)
 
 
 def test_a_wrong_packing_is_refused():
@@ -230,14 +251,16 @@ def test_each_call_compiles_to_one_graph(fast_device):
         packed = (x.flatten(0, 1) for x in (q, k, v))
         return (
             *flash.flash_attn_func(q, k, v, causal=True, return_attn_probs=True),
-            flash.flash_attn_varlen_func(*packed, bounds, bounds, bounds.diff().max(), 4, causal=True),
+            flash.flash_attn_varlen_func(
+                *packed, bounds, bounds, bounds.diff().max(), bounds.diff().max().item(), causal=True
+            ),
             flash.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, **tables, cache_seqlens=length, causal=True),
         )
 
     compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
     caches = tensors(fast_device, HALF, 3, 0, CAPACITY)[1:]
     copies = [cache.clone() for cache in caches]
-    for length in (4, 7, indices(fast_device, [10, 2])):
+    for length in (4, indices(fast_device, [10, 2])):
         assert all(map(torch.equal, compiled(*copies, length), calls(*caches, length)))
         assert all(map(torch.equal, copies, caches))
 

@@ -3,8 +3,12 @@
 from importlib import import_module
 from types import ModuleType
 
+from tilewright.compat.installation import install
+
+__all__ = ["install"]
+
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("flash_attn", "mmcv", "sdpa", "transformers"):
+    if name not in ("flash_attn", "flash_attn_interface", "mmcv", "sdpa", "transformers"):
         raise AttributeError(f"module 'tilewright.compat' has no attribute {name!r}")
     return import_module(f"tilewright.compat.{name}")

@@ -1,0 +1,1 @@
+from tilewright.compat.flash_attn.layers import rotary as rotary
