@@ -68,7 +68,9 @@ def test_all_goes_on_past_a_failure_and_writes_results_and_plots(tmp_path, monke
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_results_as_windows_saves_them(tmp_path, encoding):
     (tmp_path / "results.json").write_text(RESULTS.read_text(), encoding=encoding, newline="\r\n")
-    assert run("bench", "report", tmp_path / "results.json") == run("bench", "report", RESULTS)
+    assert run("bench", "report", tmp_path / "results.json", "--markdown") == run(
+        "bench", "report", RESULTS, "--markdown"
+    )
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"benchmark": "tma"}', '{"benchmark": "plots", "device": ""}', "[3]"])

@@ -9,12 +9,14 @@ import pytest
 import typer
 
 import tilewright as tw
+import tiny_models
 from command_line import run
 from tilewright.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs (?P<needs>[^>]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)```", re.DOTALL)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDS = {"a GPU": pytest.mark.gpu}
 
 
@@ -29,9 +31,8 @@ def blocks(language):
 def examples():
     for place, block in blocks("python"):
         marks = [NEEDS[block["needs"]]] if block["needs"] else []
-        yield pytest.param(
-            block["code"], id=place, marks=marks + [pytest.mark.real_weights] * ("SmolLM2" in block["code"])
-        )
+        marks += [pytest.mark.real_weights] if place.startswith("README") and MODEL in block["code"] else []
+        yield pytest.param(block["code"], id=place, marks=marks)
 
 
 def commands():
@@ -42,7 +43,11 @@ def commands():
 
 
 @pytest.mark.parametrize("code", list(examples()))
-def test_an_example_runs(code, tmp_path, monkeypatch):
+def test_an_example_runs(code, tmp_path, monkeypatch, request):
+    """The README's runs on the model that it names. For the rest a tiny one stands in, since a CPU is slow."""
+    if MODEL in code and not request.node.get_closest_marker("real_weights"):
+        tiny_models.save(tmp_path / "model", vocab_size=4096)
+        code = code.replace(MODEL, (tmp_path / "model").as_posix())
     if "tw.tune" in code:
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     (tmp_path / "example.py").write_text(code, encoding="utf-8")

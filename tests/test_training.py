@@ -1,6 +1,5 @@
 import functools
 import math
-import os
 import runpy
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oracle
 import tilewright as tw
+import train_rank
 from oracle_gradients import assert_accurate_gradients
 
 TESTS = Path(__file__).parent
@@ -102,17 +102,18 @@ def test_the_example_follows_sdpa_for_all_its_steps(example):
     assert ours.losses[-1] < math.log(example.VOCABULARY) - 0.5
 
 
-def test_two_ranks_train_as_one(example, tmp_path):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-    commands = ([sys.executable, TESTS / "train_rank.py", rank, str(FEW_STEPS), tmp_path] for rank in "01")
-    ranks = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        model = example.make_model("tilewright", "cpu")
-        alone = example.train(model, example.make_batches("cpu", FEW_STEPS))
-        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_two_ranks_train_as_one(example, tmp_path, monkeypatch):
+    """This process is the first, which spares one import of torch and transformers."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with subprocess.Popen([sys.executable, train_rank.__file__, str(FEW_STEPS), tmp_path]) as second:
+        try:
+            model = example.make_model("tilewright", "cpu")
+            alone = example.train(model, example.make_batches("cpu", FEW_STEPS))
+            train_rank.train(0, FEW_STEPS, tmp_path)
+            assert second.wait(timeout=train_rank.PATIENCE.seconds) == 0
+        finally:
+            second.kill()
     losses, gradients = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in "01"), strict=True)
     assert torch.tensor(losses).mean(0).tolist() == pytest.approx(alone.losses, abs=1e-4)
     assert all(map(torch.equal, *gradients))

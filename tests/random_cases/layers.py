@@ -67,7 +67,7 @@ def deformable(case, through_tma=False):
     dtype, fixed = case.dtype(), case.fixed
     channels = fixed.choice([16, 32, 48, 64] if through_tma else [3, 8, 20, 32, 32, 64])
     levels, points = fixed.randint(1, case.most(4, 2)), fixed.choice([1, 2, 3, 4, 4, 9])
-    pixels = case.size(40, 600)
+    pixels = case.size(40, case.most(600, 80))
     shapes = [(case.length(1, 3), case.length(1, 4)) for _ in range(levels - 1)]
     rest = pixels - sum(height * width for height, width in shapes)
     height = case.free.choice([side for side in range(1, rest + 1) if rest % side == 0])

@@ -16,7 +16,21 @@ from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
 
 SUITE: Suite = {"the mma kernel": {}}
-PLAIN = tw.FlashForwardKernelConfig(torch.bfloat16, 128, 64, 64, 4, False, False, False, 0, 0, 0, False, False)
+PLAIN = tw.FlashForwardKernelConfig(
+    dtype=torch.bfloat16,
+    d_head=128,
+    B_r=64,
+    B_c=64,
+    n_warps=4,
+    async_copy=False,
+    eager_load_blocks=False,
+    swizzled=False,
+    Q_mma_load_K_tiles=0,
+    K_mma_load_K_tiles=0,
+    V_mma_load_K_tiles=0,
+    mma_double_buffer_loads=False,
+    optimized_softmax=False,
+)
 CHANGES: list[tuple[str, Any]] = [
     ("async_copy", True),
     ("swizzled", True),
