@@ -41,41 +41,41 @@ class _Rows:
             pieces = [piece for piece in pieces if piece.stop - piece.start == 1] + self.chunks
 
         tokens: list[int] = []
+        sources: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        tables: list[bytes] = []
-        awaited: dict[int, int] = {}  # the sources of the tokens that are still on the GPU
+        tables: list[bytes] = []  # one for each piece
         sampled: dict[Job, int] = {}  # the last tokens of the jobs that sample
-        width = shape.pages * WORD
-        for job, start, stop, samples in pieces:
-            pages = job.pages
-            tables += [pages.tobytes()[:width].ljust(width, b"\0")] * (stop - start if shape.rows else 1)
-            tokens += job.tokens[start:stop]
-            if stop > len(job.tokens):
-                awaited[len(tokens)] = previous[job]
-                tokens.append(0)
-            for position in range(start, stop):
+        width, row = shape.pages * WORD, 0
+        for job, position, stop, samples in pieces:
+            known, pages = job.tokens, job.pages
+            table = pages.tobytes()[:width].ljust(width, b"\0")
+            tables.append(table * (stop - position) if shape.rows else table)
+            while position < stop:
+                is_known = position < len(known)
+                tokens.append(known[position] if is_known else 0)
+                sources.append(origin + row if is_known else previous[job])
                 positions.append(position)
                 slots.append(pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+                position, row = position + 1, row + 1
             if samples:
-                sampled[job] = len(tokens) - 1
+                sampled[job] = row - 1
 
-        self.count = len(tokens)
-        decoded = self.count - sum(piece.size for piece in self.chunks)
-        spare = shape.rows - self.count if shape.rows else 0  # they see no key and write none
-        self.tokens, self.positions, self.slots = tokens + [0] * spare, positions + [0] * spare, slots + [-1] * spare
-        self.sources = [awaited.get(row, origin + row) for row in range(len(self.tokens))]
-        self.lengths = [position + 1 for position in positions[:decoded]] + [0] * spare
-        self.block_table = b"".join(tables) + bytes(width * spare)
+        self.count, decoded = row, row - sum([piece.size for piece in self.chunks])
+        spare = [0] * (shape.rows - row if shape.rows else 0)  # they see no key and write none
+        self.tokens, self.sources, self.positions = tokens + spare, sources + [origin] * len(spare), positions + spare
+        self.slots = slots + [-1] * len(spare)
+        self.lengths = [position + 1 for position in positions[:decoded]] + spare
+        self.block_table = b"".join(tables) + bytes(width * len(spare))
 
         # A graph has logits for every token, and any other step only for those wanted.
         self.wanted = [] if shape.rows else list(sampled.values())
         self.logits_row = sampled if shape.rows else {job: row for row, job in enumerate(sampled)}
-        self.drawing = [_NOBODY] * (shape.rows or len(sampled))
-        self.offsets = [0] * len(self.drawing)
+        self.drawing = drawing = [_NOBODY] * (shape.rows or len(sampled))
+        self.offsets = offsets = [0] * len(drawing)
         for job, row in self.logits_row.items():
-            self.drawing[row], self.offsets[row] = job, positions[sampled[job]] + 1 - job.prompt_length
-        self.params = [job.params for job in self.drawing]
+            drawing[row], offsets[row] = job, positions[sampled[job]] + 1 - job.prompt_length
+        self.params = [job.params for job in drawing]
         self.scored = [] if shape.rows else [row for row, params in enumerate(self.params) if params.wants_logprobs]
 
 

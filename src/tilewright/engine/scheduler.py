@@ -1,5 +1,6 @@
 """Decides what each step computes, and takes in the tokens that it gives. It never touches a tensor."""
 
+import functools
 from collections.abc import Sequence
 
 from tilewright.engine.block_pool import PAGE_SIZE, BlockPool, page_name, pages_for
@@ -12,6 +13,7 @@ SHORT_PROMPT = 256
 # When nobody has been admitted for so many steps, callers take turns. The wait grows by a step for so many tokens of
 # the job that would give way, so that computing it again stays a small part of the work.
 PATIENCE, TOKENS_A_STEP = 32, 64
+_piece = functools.partial(tuple.__new__, Piece)  # quicker than `Piece(...)`
 
 
 class Scheduler:
@@ -36,7 +38,10 @@ class Scheduler:
         for job in self.running:
             length = len(job.tokens) + job.awaited
             if job.computed + 1 == length < job.limit:  # at the limit, its last token is on its way
-                pieces.append(self._advance(job, length))
+                pieces.append(_piece((job, job.computed, length, True)))
+                job.computed, job.awaited = length, job.awaited + 1
+                if length // PAGE_SIZE > job.published:
+                    self._publish(job)
 
         budget = self._budget
         for _ in self._prefilling[:]:  # in turns from step to step
@@ -160,19 +165,14 @@ class Scheduler:
 
     def _prefill(self, job: Job, budget: int, pieces: list[Piece]) -> int:
         """Adds its next chunk to the pieces. How much of the budget that takes."""
-        piece = self._advance(job, min(len(job.tokens), job.computed + budget))
-        pieces.append(piece)
-        if job.computed + 1 < len(job.tokens):
+        start, stop = job.computed, min(len(job.tokens), job.computed + budget)
+        samples = stop == len(job.tokens)
+        pieces.append(Piece(job, start, stop, samples))
+        job.computed, job.awaited = stop, job.awaited + samples
+        self._publish(job)
+        if stop + 1 < len(job.tokens):
             self._prefilling.append(job)
-        return piece.size
-
-    def _advance(self, job: Job, stop: int) -> Piece:
-        piece = Piece(job, job.computed, stop, stop >= len(job.tokens))
-        job.computed = stop
-        job.awaited += piece.samples
-        if stop // PAGE_SIZE > job.published:
-            self._publish(job)
-        return piece
+        return stop - start
 
     def _preempt(self, job: Job, *, last: bool) -> None:
         self._release(job)

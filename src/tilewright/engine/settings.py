@@ -1,12 +1,11 @@
 """The engine's options, listed once for `LLM` and the commands. The command line reads this, so it needs no torch."""
 
-import functools
 import math
 import numbers
 import os
 import sys
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, cast
 
 if TYPE_CHECKING:
     import torch
@@ -33,18 +32,17 @@ class Option(NamedTuple):
             return value
         if is_bool or not isinstance(value, numbers.Integral if self.kind is int else numbers.Real):
             raise TypeError(f"{name} is {value!r:.60}; it must be {'an integer' if self.kind is int else 'a number'}")
-        if not self.lowest <= value <= min(self.highest, sys.float_info.max):
+        if not self.lowest <= cast(float, value) <= min(self.highest, sys.float_info.max):
             bounded = self.highest < math.inf
             allowed = f"from {self.lowest} to {self.highest}" if bounded else f"at least {self.lowest}, and finite"
             raise ValueError(f"{name} is {value!s:.60}; it must be {allowed}")
         return self.kind(value)
 
 
-@functools.cache
 def options_of(group: type[Any]) -> dict[str, tuple[Option, Any]]:
     """Each annotated field's option and default."""
-    notes = ((field, note) for field in fields(group) for note in get_args(field.type))
-    return {field.name: (note, field.default) for field, note in notes if isinstance(note, Option)}
+    notes = ((field, note) for field in fields(group) for note in getattr(field.type, "__metadata__", ()))
+    return {field.name: (note, field.default) for field, note in notes}
 
 
 def check_options(group: Any) -> None:

@@ -80,7 +80,9 @@ class Graphs:
         return torch.cuda.graph_pool_handle()
 
     def _capture(self, work: Callable[[], Any]) -> "tuple[_Graph, Any]":
-        from tilewright.hardware.driver import check, driver
+        from cuda.bindings import driver
+
+        from tilewright.hardware.driver import check
 
         stream, index = _capture_stream(self._device), self._device.index
         with capturing, torch.cuda.device(self._device):
@@ -101,7 +103,9 @@ class Graphs:
 
 class _Graph:
     def __init__(self, captured: Any, device_index: int) -> None:
-        from tilewright.hardware.driver import check, driver
+        from cuda.bindings import driver
+
+        from tilewright.hardware.driver import check
 
         flags = driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH  # for cudaMallocAsync
         instantiated = driver.cuGraphInstantiate(captured, int(flags))
