@@ -109,6 +109,8 @@ def test_what_is_printed_is_valid_json_whatever_a_line_holds(folder):
         ("-", b'[\n  "a",\n  "b",\n]', "a JSON array"),
         ("-", b"['a', 'b']", "a JSON array"),
         ("-", b"[[1, 2], [3]]", "a JSON array"),
+        ("-", b'```json\n["a"]\n```', "a JSON array"),
+        ("-", b"id,prompt", "header of a CSV"),
         ("-", b"[]", "a JSON array"),
         ("-", b'{\n  "prompt": "a"\n}\n{\n  "prompt": "b"\n}', "object over several lines"),
         ("p.csv", b"a\nb", "a CSV table"),

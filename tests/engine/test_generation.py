@@ -105,6 +105,10 @@ def test_max_length_ends_a_completion_and_refuses_a_prompt(llm):
     assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
     with pytest.raises(ValueError, match="too long: 64 tokens, where max_length is 64"):
         llm.stream([1] * 64)
+    endless = "word " * 10**6
+    for call, prompt in ((llm.generate, endless), (llm.chat, [{"role": "user", "content": endless}])):
+        with pytest.raises(ValueError, match="too long: over"):  # it gave up before it had counted them
+            call(prompt)
 
 
 def test_a_seed_repeats_and_no_seed_follows_torch(llm):

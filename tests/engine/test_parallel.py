@@ -290,20 +290,22 @@ def test_a_rank_that_goes_while_idle_is_named(folder, ranks_in_threads):
             llm.generate("a")
 
 
-def test_followers_do_not_outlive_a_program_that_is_killed(folder):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, PROGRAM, folder], **pipes) as program:
-        _, (child,) = json.loads(program.stdout.readline())
-        store = Path(psutil.Process(child).cmdline()[-1])
-        program.kill()
-        program.communicate(timeout=PATIENCE)  # the follower has the same pipe for its errors, until it ends
-    assert not store.parent.exists()
+def test_a_follower_ends_and_tidies_up_when_rank_0_goes_without_a_word():
+    team = Team(on_failure=lambda: None)
+    team.failure = EngineError("killed")  # so that it ends nobody
+    team.start(2)
+    team._links[0].close()  # as the system does for a program that is killed
+    try:
+        assert team.processes[1].wait(PATIENCE) == 0
+        assert not team._folder.exists()
+    finally:
+        team.close()
 
 
 def test_under_torchrun(folder):
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, PROGRAM, folder]
-    result = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 0, result.stderr
     (expected,) = tw.LLM(folder, device="cpu").generate([[1, 2, 3]], GREEDY)
     assert json.loads(result.stdout) == [expected.token_ids, []]

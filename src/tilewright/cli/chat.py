@@ -43,7 +43,7 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                stream = llm.stream(llm.encode_chat(asked), params)
+                stream = llm.stream(llm.encode_chat(asked, limit=llm.max_length), params)
             except ValueError as error:  # the conversation stands as it was
                 note(f"error: {error}; /clear starts afresh")
                 continue

@@ -49,7 +49,9 @@ def generate(
             raw = True
 
         def encode(text: "Prompt") -> "Prompt":
-            return text if raw or not isinstance(text, str) else llm.encode_chat([{"role": "user", "content": text}])
+            if raw or not isinstance(text, str):
+                return text
+            return llm.encode_chat([{"role": "user", "content": text}], limit=llm.max_length)
 
         if prompt is None:
             _answer_all(llm, entries, encode)
@@ -101,8 +103,10 @@ def _records(
         try:
             if entry.error is not None:
                 raise entry.error
-            prompt = encode(entry.prompt) if entry.messages is None else llm.encode_chat(entry.messages)
-            ready.append(entry._replace(prompt=prompt))
+            if entry.messages is None:
+                ready.append(entry._replace(prompt=encode(entry.prompt)))
+            else:
+                ready.append(entry._replace(prompt=llm.encode_chat(entry.messages, limit=llm.max_length)))
         except (ValueError, TypeError) as error:
             yield {**entry.label, "error": str(error)}
     for index, result in llm.as_completed([entry.prompt for entry in ready], [entry.params for entry in ready]):

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import math
 import re
@@ -19,6 +20,7 @@ _KEYS = ["prompt", "messages", "id", *_SETTINGS]
 # Even broken JSON, or what Python prints, must not pass for prompts.
 _STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")
 _STARTS_ARRAY = re.compile(r"""\s*\[[\s\[]*(["'{]|[\d\s,]*,[\d\s,]*\]|\]\s*$)""")
+_PREAMBLE = re.compile(r"\s*(```|//|#)")  # a Markdown fence or a comment does not say what the format is
 _PROMPT_COLUMN = re.compile(r"\s*(prompt|text|question|query|input|instruction|message|content)s?\s*", re.IGNORECASE)
 _ANY_COLUMN = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 
@@ -45,7 +47,7 @@ def read(name: str, params: SamplingParams) -> list[Entry]:
     if not lines:
         raise ValueError(f"{name} holds no prompts")
 
-    texts = list(lines.values())
+    texts = list(itertools.dropwhile(_PREAMBLE.match, lines.values())) or list(lines.values())
     is_json = suffix in (".json", ".jsonl", ".ndjson") or bool(_STARTS_OBJECT.match(texts[0]))
     if found := _json_document(texts, suffix) or (not is_json and _table(texts, suffix)):
         raise ValueError(
@@ -81,14 +83,14 @@ def _table(lines: list[str], suffix: str) -> str | None:
             rows.extend(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True))
         if any("\n" in cell for row in rows for cell in row):
             return "it has a quoted CSV cell over several lines"
-        for index, header in enumerate(rows[:-1][:5]):  # a title may stand above it
-            if len(header) == 1:
-                is_header = index == 0 and bool(_PROMPT_COLUMN.fullmatch(header[0]))
-            elif all(len(row) == len(header) for row in rows[index:]):
-                is_header = any(map(_PROMPT_COLUMN.fullmatch, header)) or all(map(_ANY_COLUMN.fullmatch, header))
-            else:
-                is_header = any(map(_PROMPT_COLUMN.fullmatch, header)) and all(map(_ANY_COLUMN.fullmatch, header))
-            if is_header:
+        for index, header in enumerate(rows[:5]):  # a title may stand above it
+            has_prompts, is_names = any(map(_PROMPT_COLUMN.fullmatch, header)), all(map(_ANY_COLUMN.fullmatch, header))
+            is_even = {len(row) for row in rows[index + 1 :]} == {len(header)}
+            if (
+                (has_prompts + is_names + is_even >= 2)
+                if len(header) > 1
+                else (has_prompts and index == 0 and rows[1:])
+            ):
                 return f"{delimiter.join(header)!r:.80} looks like the header of a CSV table"
     return None
 

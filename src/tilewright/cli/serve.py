@@ -11,6 +11,7 @@ import typer
 from tilewright.cli import options
 from tilewright.cli.output import note, require_extra
 from tilewright.engine.settings import Settings
+from tilewright.runtime.terminal import visible
 from tilewright.serve.options import Options, is_loopback, listen, url_of
 
 KEY_VARIABLE = "TILEWRIGHT_API_KEY"
@@ -24,7 +25,9 @@ def serve(
     api_key: Annotated[
         list[str] | None, typer.Option(help=f"Clients must send it; repeat it for several.  [default: ${KEY_VARIABLE}]")
     ] = None,
-    max_queue: Annotated[int, typer.Option(min=0, help="The most completions behind those.")] = Options.max_queue,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="The most completions that wait for the batch.")
+    ] = Options.max_queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Options.max_body_bytes,
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
@@ -57,7 +60,7 @@ def serve(
             server = Server(engine, chosen)
             for number in (signal.SIGINT, signal.SIGTERM):  # from the moment that it says it is ready
                 signal.signal(number, server.handle_exit)
-            print(f"Serving {chosen.name} at {url_of(listener)}/v1", flush=True)
+            print(f"Serving {visible(chosen.name)} at {url_of(listener)}/v1", flush=True)
             server.run_on(listener)
             for number in (signal.SIGINT, signal.SIGTERM):  # or Python's exit would bring the defaults back
                 signal.signal(number, signal.SIG_IGN)

@@ -48,13 +48,12 @@ class _Rows:
         sampled: dict[Job, int] = {}  # the last tokens of the jobs that sample
         width, row = shape.pages * WORD, 0
         for job, position, stop, samples in pieces:
-            known, pages = job.tokens, job.pages
+            known, pages, count = job.tokens, job.pages, len(job.tokens)
             table = pages.tobytes()[:width].ljust(width, b"\0")
             tables.append(table * (stop - position) if shape.rows else table)
             while position < stop:
-                is_known = position < len(known)
-                tokens.append(known[position] if is_known else 0)
-                sources.append(origin + row if is_known else previous[job])
+                tokens.append(known[position] if position < count else 0)
+                sources.append(origin + row if position < count else previous[job])
                 positions.append(position)
                 slots.append(pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
                 position, row = position + 1, row + 1

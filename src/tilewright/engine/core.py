@@ -16,7 +16,7 @@ from tilewright.engine.parallel.leader import Leader
 from tilewright.engine.parallel.link import torchrun_world
 from tilewright.engine.request import Caller, Job, SamplingParams
 from tilewright.engine.scheduler import Scheduler
-from tilewright.engine.settings import Settings as Settings  # TRANSITIONAL
+from tilewright.engine.settings import Settings
 from tilewright.engine.text import ChatPrompt, PromptTooLongError, Tokenizer
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.ops.sample.api import as_int64

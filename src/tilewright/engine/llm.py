@@ -75,11 +75,11 @@ class LLM:
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
         """The assistant's answer to messages like `[{"role": "user", "content": "Hello"}]`."""
-        return self.generate([self._tokenizer.encode_chat(messages, limit=self.max_length)], params)[0]
+        return self.generate([self.encode_chat(messages, limit=self.max_length)], params)[0]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The prompt that `chat` makes of the messages, for `stream` and `generate`."""
-        return self._tokenizer.encode_chat(messages)
+    def encode_chat(self, messages: Messages, *, limit: int | None = None) -> list[int]:
+        """The prompt that `chat` makes of the messages. Text far over `limit` tokens is refused early."""
+        return self._tokenizer.encode_chat(messages, limit=limit)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Pieces that join to `generate`'s text."""
