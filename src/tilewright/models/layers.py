@@ -114,12 +114,12 @@ class Attention(Layer):
 
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step) -> torch.Tensor:
         """Decode and prefill suit different kernels, so each is a call of its own."""
-        q, decoding = q.unflatten(1, (-1, self.head_dim)), len(step.lengths)
+        q, decoding = q.unflatten(1, (-1, self.head_dim)), step.lengths.shape[0]
         causal = functools.partial(Call, k=k, v=v, left=None if self.window is None else self.window - 1, right=0)
         calls = []
         if decoding > 0:
             calls.append(causal(q[:decoding, None], block_table=step.block_table[:decoding], lengths=step.lengths))
-        if decoding < len(q):
+        if decoding < q.shape[0]:
             chunks, table = q[None, decoding:], step.block_table[decoding:]
             calls.append(causal(chunks, block_table=table, query_bounds=step.query_bounds, key_bounds=step.key_bounds))
         outs = [self.rank.attention(*call)[0].flatten(0, 1) for call in calls]

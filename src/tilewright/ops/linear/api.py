@@ -74,7 +74,7 @@ class FusedLinear(Protocol):
 def fused_linear_for(like: torch.Tensor) -> FusedLinear:
     """For tensors on this one's device."""
     if not LINEAR.takes_kernel(like):
-        return reference.fused_linear
+        return reference.UnfusedLinear(like)
     with gpu_packages():
         from tilewright.ops.linear import dispatch
     return dispatch.fused_linear

@@ -23,34 +23,37 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
     return torch_linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
-def fused_linear(
-    x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
-) -> torch.Tensor:
-    out = linear(x if norm is None else _normed(x, norm), weight.data, weight.bias)
-    match then:
-        case Residual(residual):
-            return residual.add_(out)
-        case SwiGlu():
-            gate, up = out.chunk(2, -1)
-            return SWIGLU.implementation(x)(gate, up)
-        case Rotation():
-            return _rotate_and_cache(out, then)
-    return out
+class UnfusedLinear:
+    """A `FusedLinear` out of the other ops' references, which it finds once for all its calls."""
 
+    def __init__(self, like: torch.Tensor) -> None:
+        self._rms_norm, self._rope, self._swiglu = (op.implementation(like) for op in (RMS_NORM, ROPE, SWIGLU))
 
-def _normed(x: torch.Tensor, norm: Norm) -> torch.Tensor:
-    return RMS_NORM.implementation(x)(x, norm.weight, norm.eps, None)[0]
+    def __call__(
+        self, x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+    ) -> torch.Tensor:
+        if norm is not None:
+            (x,) = self._rms_norm(x, norm.weight, norm.eps, None)
+        out = linear(x, weight.data, weight.bias)
+        match then:
+            case Residual(residual):
+                return residual.add_(out)
+            case SwiGlu():
+                gate, up = out.chunk(2, -1)
+                return self._swiglu(gate, up)
+            case Rotation():
+                return self._rotate_and_cache(out, then)
+        return out
 
-
-def _rotate_and_cache(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    kv_heads, dim = rotation.k_cache.shape[2:]
-    qk, v = qkv.view(len(qkv), -1, dim).tensor_split([-kv_heads], 1)
-    if rotation.head_norms:
-        qk = torch.cat(list(map(_normed, qk.tensor_split([-kv_heads], 1), rotation.head_norms)), 1)
-    qk = ROPE.implementation(qk)(qk, rotation.cos, rotation.sin, rotation.positions, False)
-    q, k = qk.tensor_split([-kv_heads], 1)
-    slots = rotation.slots
-    if min(slots.tolist()) < 0:
-        slots, k, v = (tensor[rotation.slots >= 0] for tensor in (slots, k, v))
-    store(rotation.k_cache.flatten(0, 1), rotation.v_cache.flatten(0, 1), (slots,), k, v)
-    return q.flatten(1)
+    def _rotate_and_cache(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        kv_heads, dim = rotation.k_cache.shape[2:]
+        qk, v = qkv.view(qkv.shape[0], -1, dim).tensor_split([-kv_heads], 1)
+        if rotation.head_norms:
+            parts = zip(qk.tensor_split([-kv_heads], 1), rotation.head_norms, strict=True)
+            qk = torch.cat([self._rms_norm(part, norm.weight, norm.eps, None)[0] for part, norm in parts], 1)
+        q, k = self._rope(qk, rotation.cos, rotation.sin, rotation.positions, False).tensor_split([-kv_heads], 1)
+        slots = rotation.slots
+        if min(slots.tolist()) < 0:
+            slots, k, v = (tensor[rotation.slots >= 0] for tensor in (slots, k, v))
+        store(rotation.k_cache.flatten(0, 1), rotation.v_cache.flatten(0, 1), (slots,), k, v)
+        return q.flatten(1)
