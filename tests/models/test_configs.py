@@ -142,7 +142,9 @@ def test_stop_tokens_are_only_those_in_the_files(tmp_path, config, generation, e
 def test_without_a_dtype_in_the_config_it_is_that_of_the_weights(tmp_path):
     tiny_models.save(tmp_path, tokenizer=False).bfloat16().save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", dtype=None)
-    assert tw.LLM(tmp_path, device="cpu").dtype == AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+    assert (
+        tw.LLM(tmp_path, device="cpu").dtype == AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+    )
 
 
 def test_the_config_has_the_name_that_it_was_loaded_by(tmp_path):
