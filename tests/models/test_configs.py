@@ -34,6 +34,7 @@ def assert_as_transformers_loads_it(folder, prompt=PROMPT):
         ("llama", {"is_causal": True, "pretraining_tp": 2, "use_cache": False, "attention_dropout": 0.5}),
         ("llama", {"rope_interleaved": False, "logit_scale": 1.0, "partial_rotary_factor": 1.0, "trainer": "mine"}),
         ("llama", {"sliding_window": 4096}),  # which is past its context
+        ("llama", {"sliding_window": 9, "use_sliding_window": False}),
         ("llama", {"sliding_window": 9, "layer_types": ["full_attention"] * 2}),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "absent.Model"}}),  # as without trust_remote_code
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 200}}),

@@ -15,10 +15,15 @@ Config = Any  # transformers', with its defaults filled in
 
 
 def _llama(config: Config, i: int) -> list[Layer]:
-    if _window(config, i) is not None:  # transformers slides it in the cache alone, so no one result is right
-        raise ValueError(f"config.json has sliding_window {config.sliding_window}, which a Llama does not have")
-    bias = config.attention_bias
-    return [_attention(config, i, qkv_bias=bias, out_bias=bias), _mlp(config, i, bias=config.mlp_bias)]
+    attention = _attention(config, i, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    if not getattr(config, "use_sliding_window", True):  # as a Qwen that is relabelled has
+        attention.window = None
+    if attention.window is not None:  # transformers would apply it when it decodes, and not to a prompt
+        raise ValueError(
+            f"config.json has sliding_window {attention.window}, which a Llama does not take; "
+            "remove it to attend to all tokens, or relabel the model as a Mistral to apply it"
+        )
+    return [attention, _mlp(config, i, bias=config.mlp_bias)]
 
 
 def _mistral(config: Config, i: int) -> list[Layer]:

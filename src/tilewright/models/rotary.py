@@ -1,4 +1,4 @@
-"""The angles of rotary position embeddings. Each kind of scaling is a class, with transformers' names for its fields."""
+"""The angles of rotary position embeddings. Each kind of scaling is a class, whose fields have transformers' names."""
 
 import math
 from dataclasses import dataclass
