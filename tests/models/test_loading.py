@@ -24,8 +24,17 @@ def assert_same_logits(folder, model, device="cpu", dtype=torch.float32, tokens=
     assert oracle.row_errors(ours, truth).max() <= 2 * own
 
 
-def test_a_whole_model_gives_transformers_logits(tmp_path, device, dtype):
-    assert_same_logits(tmp_path, tiny_models.save(tmp_path), device, dtype, TOKENS[:18], prompt_length=14)
+def test_a_whole_model_gives_transformers_logits(tmp_path, fast_device, dtype):
+    assert_same_logits(tmp_path, tiny_models.save(tmp_path), fast_device, dtype, TOKENS[:18], prompt_length=14)
+
+
+@pytest.mark.parametrize(
+    "options", [{"family": "mistral", "sliding_window": 3}, {"family": "qwen3", "head_dim": 24}], ids=str
+)
+def test_one_layer_on_the_kernels(tmp_path, kernel_device, options):
+    """With and without the heads' norms, which decide whether the GEMV rotates."""
+    model = tiny_models.save(tmp_path, num_hidden_layers=1, **options)
+    assert_same_logits(tmp_path, model, kernel_device, torch.float16, TOKENS[:6], prompt_length=5)
 
 
 @pytest.mark.parametrize(
@@ -53,9 +62,9 @@ def test_checkpoints_as_they_are_saved(tmp_path, options):
     ],
     ids=lambda options: options["family"],
 )
-def test_other_families(tmp_path, device, options):
+def test_other_families(tmp_path, fast_device, options):
     model = tiny_models.save(tmp_path, **options)
-    assert_same_logits(tmp_path, model, device, tokens=TOKENS[:18], prompt_length=15)
+    assert_same_logits(tmp_path, model, fast_device, tokens=TOKENS[:18], prompt_length=15)
 
 
 @pytest.mark.parametrize(

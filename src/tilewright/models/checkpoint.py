@@ -90,6 +90,8 @@ class Checkpoint:
 
     def weights_dtype(self) -> torch.dtype | None:
         """That of the first floats in the first file, which transformers takes when the config names none."""
+        if not self._on_hub and not any(self.folder.glob("*.safetensors")):
+            return None  # loading will say what is missing
         with open_weights(self._fetched(self._weight_names()[0])) as file:
             dtypes = (_DTYPES.get(file.get_slice(name).get_dtype()) for name in sorted(file.keys()))
             return next(filter(None, dtypes), None)

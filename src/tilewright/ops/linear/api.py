@@ -2,7 +2,6 @@ from typing import Any, Protocol
 
 import torch
 
-from tilewright.hardware.packages import gpu_packages
 from tilewright.ops import checks
 from tilewright.ops.linear import reference
 from tilewright.ops.linear.epilogue import Epilogue, Norm
@@ -73,8 +72,8 @@ class FusedLinear(Protocol):
 
 def fused_linear_for(like: torch.Tensor) -> FusedLinear:
     """For tensors on this one's device."""
-    if not LINEAR.takes_kernel(like):
+    if LINEAR.implementation(like) is reference.linear:
         return reference.UnfusedLinear(like)
-    with gpu_packages():
-        from tilewright.ops.linear import dispatch
+    from tilewright.ops.linear import dispatch  # which needs Triton
+
     return dispatch.fused_linear
