@@ -7,6 +7,8 @@ import argparse
 import logging
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,6 +126,19 @@ class Card:
         return f"{self.gpu.target}: {count('Triton')}, {count('CUDA')}; most shared memory {room}"
 
 
+def check(name, groups):
+    logging.getLogger("tilewright").setLevel(logging.ERROR)
+    card = Card(CARDS[name])
+    card.plug_in()
+    for group in groups:
+        kernel_cases.GROUPS[group](card.gpu, card.record_cuda)
+        if group == "each_kernel":
+            card.check_coverage()
+            card.check_lengths()
+    print(f"{name}, {card.summary()}", *(f"  FAULT: {fault}" for fault in card.faults), sep="\n", flush=True)
+    return len(card.faults)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="*", default=CARDS, help=f"of {', '.join(CARDS)}; by default all")
@@ -131,20 +146,12 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cards) - set(CARDS):
         parser.error(f"{', '.join(unknown)}: the cards are {', '.join(CARDS)}")
-    logging.getLogger("tilewright").setLevel(logging.ERROR)
-    print("Triton {}, NVRTC {}.{}".format(triton.__version__, *nvrtc_version()))
-    faults = 0
-    for name in options.cards:
-        card = Card(CARDS[name])
-        card.plug_in()
-        for group in options.only or kernel_cases.GROUPS:
-            kernel_cases.GROUPS[group](card.gpu, card.record_cuda)
-            if group == "each_kernel":
-                card.check_coverage()
-                card.check_lengths()
-        print(f"{name}, {card.summary()}", *(f"  FAULT: {fault}" for fault in card.faults), sep="\n", flush=True)
-        faults += len(card.faults)
-    sys.exit(faults > 0)
+    print("Triton {}, NVRTC {}.{}".format(triton.__version__, *nvrtc_version()), flush=True)
+    # A process for each card, since an op keeps the configs that it chose for the first.
+    with ProcessPoolExecutor(max_tasks_per_child=1) as pool:
+        run = map if len(options.cards) == 1 else pool.map  # which would import torch a second time
+        faults = list(run(partial(check, groups=options.only or list(kernel_cases.GROUPS)), options.cards))
+    sys.exit(any(faults))
 
 
 if __name__ == "__main__":

@@ -57,10 +57,8 @@ def tables(run: Run) -> Iterator[Table]:
 
 def _compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any]:
     """Both sample at temperature 1. The served rate runs from the first request to the end of the last."""
-    from tilewright.serve.listener import listen
-    from tilewright.serve.options import Options
-    from tilewright.serve.server import Server
-    from tilewright.serve.warm_up import warm_up
+    from tilewright.serve.options import Options, listen
+    from tilewright.serve.server import Server, warm_up
 
     engine = llm._engine
     if decode.PROMPT_TOKENS + tokens > llm.max_length:

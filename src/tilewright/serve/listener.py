@@ -1,1 +1,0 @@
-from tilewright.serve.options import listen as listen  # TRANSITIONAL

@@ -1,1 +1,0 @@
-from tilewright.serve.server import warm_up as warm_up  # TRANSITIONAL
