@@ -170,6 +170,14 @@ def test_a_files_name_is_shown_as_text(tmp_path):
     assert "\\x1b[2J.txt holds no prompts" in result.err
 
 
+def test_flags_reach_the_engine_and_the_sampler(llm, folder):
+    text = answer(llm, "a", params=tw.SamplingParams(max_tokens=20, temperature=0))
+    stop = next(character for character in text[1:] if character.isascii() and character.isalnum())
+    result = run("generate", "a", "--model", folder, "--stop", "never", "--stop", stop, "--no-prefix-caching")
+    assert result.out == text.partition(stop)[0] + "\n"
+    assert "max_batch is 0" in run("generate", "a", "--model", folder, "--max-batch", 0).err
+
+
 def test_chat_remembers_until_it_is_cleared(llm, folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"a\n\n{'x' * 400}\n/help\nb\n/clear\nb\n/exit\nc\n"))
     result = run("chat", "--model", folder, "--max-tokens", 6)

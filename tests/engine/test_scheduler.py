@@ -228,6 +228,14 @@ def test_a_request_for_the_whole_cache_gets_past_endless_small_ones():
     assert steps_to_finish(loop, submit(loop, Caller(("b",)), prompt=490, new=20)) < 100
 
 
+def test_a_request_that_cannot_fit_beside_its_clients_other_holds_nobody_else_up():
+    loop, caller = echo_loop(pages=32), Caller(("a",))
+    submit(loop, caller, new=400)
+    submit(loop, caller, prompt=500, new=1)
+    others = submit(loop, Caller(("b",)), count=8, new=10)
+    assert steps_to_finish(loop, others) < 15
+
+
 def test_clients_come_to_even_shares_and_stay_there():
     loop = echo_loop(max_batch=12)
     jobs = []

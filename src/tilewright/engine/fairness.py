@@ -5,7 +5,7 @@ owner that holds the least of the engine goes first, and equals take turns. A ca
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -73,17 +73,20 @@ class FairQueue:
         self._waiting.add(job, last=last)
         self._waiting[job.caller].move_to_end(job, last=False)
 
-    def waiting(self, owner: Hashable = EVERYONE) -> Iterator[Job]:
+    def waiting(self, owner: Hashable = EVERYONE, *, without: Container[Hashable] = ()) -> Iterator[Job]:
         """Each caller's next job, in the order in which they are due."""
-        members = self._waiting.get(owner, ())
+        members = () if owner in without else self._waiting.get(owner, ())
         if isinstance(owner, Caller):
             yield next(iter(members))
             return
         for member in members:  # most hold nothing, and need no sorting
             if member not in self._held:
-                yield from self.waiting(member)
+                yield from self.waiting(member, without=without)
         for member in sorted(filter(self._held.__contains__, members), key=self._held.__getitem__):
-            yield from self.waiting(member)
+            yield from self.waiting(member, without=without)
+
+    def is_served(self, client: Hashable) -> bool:
+        return client in self._held
 
     def last_served(self, owner: Any = EVERYONE) -> Job:
         """The running job with the least claim to go on."""

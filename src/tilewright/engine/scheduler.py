@@ -1,7 +1,7 @@
 """Decides what each step computes, and takes in the tokens that it gives. It never touches a tensor."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tilewright.engine.block_pool import PAGE_SIZE, BlockPool, page_name, pages_for
 from tilewright.engine.fairness import FairQueue
@@ -47,10 +47,8 @@ class Scheduler:
         for _ in self._prefilling[:]:  # in turns from step to step
             if budget > 0:
                 budget -= self._prefill(self._prefilling.pop(0), budget, pieces)
-        while budget > 0 and len(self.running) < min(self._queued, self._max_batch) and not preempted:
-            if not self._admit(job := next(self._queue.waiting())):
-                break
-            budget -= self._prefill(job, budget, pieces)
+        while budget > 0 and not preempted and (admitted := self._admit_if_room()):
+            budget -= self._prefill(admitted, budget, pieces)
         return pieces
 
     def commit(self, job: Job, tokens: Sequence[int]) -> None:
@@ -135,6 +133,18 @@ class Scheduler:
             self._preempt(victim, last=True)
         if job.computed + 1 < len(job.tokens):
             self._prefilling.append(job)
+
+    def _admit_if_room(self) -> Job | None:
+        """Other clients wait behind a job that does not fit only if its client has nothing running."""
+        passed: list[Hashable] = []
+        while len(self.running) < min(self._queued, self._max_batch):
+            job = next(self._queue.waiting(without=passed), None)
+            if job is None or self._admit(job):
+                return job
+            if not self._queue.is_served(job.caller.client):
+                break
+            passed.append(job.caller.client)
+        return None
 
     def _may_start(self, job: Job) -> bool:
         """A client's long prompts go one after another, so that each can reuse the prefix of the last."""
