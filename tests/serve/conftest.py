@@ -27,9 +27,20 @@ def served(checkpoint):
         yield served
 
 
-@pytest.fixture
-def parrot(checkpoint):
-    """An engine that runs two completions at a time, and would take minutes over an endless one."""
+def parrot_engine(checkpoint):
     engine = Engine(Settings(checkpoint, device="cpu", max_batch=2))
     engine.loop.model = Parrot()
     return engine
+
+
+@pytest.fixture
+def parrot(checkpoint):
+    """An engine that runs two completions at a time, and would take minutes over an endless one."""
+    return parrot_engine(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def echo(checkpoint):
+    """A server on such an engine, for tests that leave it as they found it."""
+    with serving(parrot_engine(checkpoint)) as served:
+        yield served

@@ -17,7 +17,7 @@ from tilewright.bench import decode
 from tilewright.engine.core import Engine
 from tilewright.engine.settings import Settings
 from tilewright.serve import stepper
-from tilewright.serve.options import listen
+from tilewright.serve.options import Options, listen
 
 
 def test_a_real_process_runs_none_of_the_checkpoints_code_and_drains_on_sigterm(tmp_path):
@@ -82,6 +82,15 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for():
 def test_without_the_extra(monkeypatch, command):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert run(*command) == (1, "", "error: this needs uvicorn; in tilewright's folder, run: pip install '.[serve]'\n")
+
+
+@pytest.mark.parametrize(("flags", "variable"), [(["--api-key", "a,b", "--api-key", "c"], "d"), ([], "a,b\r\n\r\nc\r\n")])
+def test_several_keys(monkeypatch, flags, variable):
+    made = []
+    monkeypatch.setattr("tilewright.cli.serve.Options", lambda *given: made.append(Options(*given)))
+    monkeypatch.setenv("TILEWRIGHT_API_KEY", variable)
+    run("serve", "--model", "./absent", "--port", 0, *flags)
+    assert made[0].api_keys == ("a,b", "c")
 
 
 def test_an_empty_key_is_a_mistake(monkeypatch):

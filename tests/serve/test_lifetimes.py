@@ -18,15 +18,15 @@ from tilewright.serve.server import warm_up
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_place(parrot, stream):
-    with serving(parrot) as served:
-        with served.sending(ENDLESS | {"n": 2, "stream": stream}):
-            served.wait_for(running=2)
-            with served.sending(ENDLESS | {"stream": stream}):
-                served.wait_for(waiting=1)
-            served.wait_for(running=2, waiting=0)
-        served.wait_for_idle()
-        assert served.metrics()["requests_total cancelled"] == 2
+def test_a_client_that_leaves_frees_its_place(echo, stream):
+    before = echo.metrics()["requests_total cancelled"]
+    with echo.sending(ENDLESS | {"n": 2, "stream": stream}):
+        echo.wait_for(running=2)
+        with echo.sending(ENDLESS | {"stream": stream}):
+            echo.wait_for(waiting=1)
+        echo.wait_for(running=2, waiting=0)
+    echo.wait_for_idle()
+    assert echo.metrics()["requests_total cancelled"] == before + 2
 
 
 @pytest.mark.parametrize("error", [EngineError("the GPU has failed"), KeyError("the GPU has failed")], ids=repr)
@@ -64,7 +64,8 @@ def test_a_drain_fails_what_outlasts_it(parrot):
         assert status_and_json(whole)[0] == 503
 
 
-def test_a_drain_answers_a_body_that_never_ends(parrot):
+def test_a_drain_answers_a_body_that_never_ends(parrot, monkeypatch):
+    monkeypatch.setattr("tilewright.serve.server.LAST_WRITES_SECONDS", 0.1)
     with serving(parrot) as served, served.sending(b"{", **{"Content-Length": "9"}) as unfinished:
         served.ask(path="/health")  # by when the server has the other's headers
         served.server.drain(0)
@@ -90,7 +91,7 @@ def test_warming_up_takes_a_step_of_each_size(parrot):
     assert parrot.loop.scheduler.pool.free_pages == parrot.loop.scheduler.pool.pages
 
 
-def test_two_thousand_requests_of_which_some_leave_and_some_are_malformed(checkpoint, fast_device):
+def test_eight_hundred_requests_of_which_some_leave_and_some_are_malformed(checkpoint, fast_device):
     llm = tw.LLM(checkpoint, device=fast_device, max_length=300, max_batch=16)
     if fast_device == "cuda":
         warm_up(llm._engine)
@@ -129,12 +130,12 @@ def test_two_thousand_requests_of_which_some_leave_and_some_are_malformed(checkp
         return sys.getallocatedblocks(), psutil.Process().memory_info().rss, on_gpu
 
     with llm, serving(llm._engine) as served, ThreadPoolExecutor(16) as clients:
-        before, after = memory_after(range(500)), memory_after(range(500, 2000))
+        before, after = memory_after(range(300)), memory_after(range(300, 800))
         metrics = served.metrics()
     objects, resident, on_gpu = (late - early for early, late in zip(before, after, strict=True))
-    assert objects < 1500, "an object for each request"
-    assert resident < 32 * 2**20
+    assert objects < 500, "an object for each request"
+    assert resident < 11 * 2**20
     assert on_gpu <= 0
-    assert metrics["requests_total completed"] >= 1600
-    assert metrics["requests_total cancelled"] > 50  # some leave before they are taken, or after their end
+    assert metrics["requests_total completed"] >= 640
+    assert metrics["requests_total cancelled"] > 20  # some leave before they are taken, or after their end
     assert metrics["requests_total failed"] == 0

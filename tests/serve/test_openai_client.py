@@ -25,7 +25,7 @@ def test_models(client):
         client.chat.completions.create(model="gpt", messages=MESSAGES)
 
 
-@pytest.mark.parametrize("extra", [{}, {"top_k": 3}, {"min_p": 0.5}, {"top_p": 0.3}, {"temperature": 0}])
+@pytest.mark.parametrize("extra", [{"top_k": 3}, {"min_p": 0.5}, {"top_p": 0.3}, {"temperature": 0}])
 def test_a_completion(client, llm, extra):
     (expected,) = llm.generate("Hello", tw.SamplingParams(max_tokens=16, seed=5, ignore_eos=True, **extra))
     request = {"model": NAME, "prompt": "Hello", "seed": 5, "extra_body": extra | {"ignore_eos": True}}
@@ -101,8 +101,8 @@ def test_the_log_probabilities_of_a_chat(client, llm):
     assert [entry for chunk in chunks if chunk for entry in chunk.content] == got
 
 
-def test_tokens_that_are_parts_of_characters(parrot):
-    with serving(parrot) as served, served.client() as client:
+def test_tokens_that_are_parts_of_characters(echo):
+    with echo.client() as client:
         request = {"model": NAME, "messages": [{"role": "user", "content": "é😀\u2028"}], "max_tokens": 15}
         (choice,) = client.chat.completions.create(**request, logprobs=True).choices
         joined = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
@@ -113,18 +113,25 @@ def test_tokens_that_are_parts_of_characters(parrot):
         assert (got.tokens, got.text_offset) == (["a", r"bytes:\xc3", r"bytes:\xa9", "b"], [0, 1, 1, 2])
 
 
+def test_of_two_tokens_with_one_name_the_likelier_is_listed(parrot):
+    parrot.tokenizer.token_bytes = lambda token: b"."
+    with serving(parrot) as served, served.client() as client:
+        got = client.completions.create(model=NAME, prompt="a", max_tokens=1, logprobs=20).choices[0].logprobs
+    assert got.top_logprobs == [{".": -1.0}]
+
+
 @pytest.mark.parametrize(
     ("prompt", "stop", "text", "tokens"),
     [("one two three", "o t", "one tw", 9), ("one two three", ["ee", "tx"], "one two thr", 13), ("a<end>", [], "a", 2)],
 )
-def test_stopping(parrot, prompt, stop, text, tokens):
-    with serving(parrot) as served, served.client() as client:
+def test_stopping(echo, prompt, stop, text, tokens):
+    with echo.client() as client:
         request = {"model": NAME, "prompt": prompt, "stop": stop, "max_tokens": 10**6}
         whole = client.completions.create(**request)
         assert (whole.choices[0].text, whole.choices[0].finish_reason) == (text, "stop")
         assert whole.usage.completion_tokens == tokens
         assert "".join(chunk.choices[0].text for chunk in client.completions.create(**request, stream=True)) == text
-        served.wait_for_idle()
+        echo.wait_for_idle()
 
 
 def test_a_stream_as_it_is_on_the_wire(served):

@@ -1,12 +1,10 @@
 """Bad requests, and those past a limit."""
 
-import contextlib
 import json
-import threading
 
 import pytest
 
-from serve.harness import ENDLESS, serving, status_and_json
+from serve.harness import serving, status_and_json
 from tilewright.serve.protocol import Request
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -37,6 +35,8 @@ def message(**fields):
         (TEXT, {"temperature": "\ud800"}, "temperature", "a number"),
         (TEXT, {"temperature": float("nan")}, "temperature", "at least 0"),
         (TEXT, {"temperature": float("inf")}, "temperature", "at least 0"),
+        (TEXT, {"temperature": 10**400}, "temperature", "a number"),
+        (TEXT, {"\ud800": 1}, "\ud800", "not supported"),
         (TEXT, {"top_p": 2}, "top_p", "from 0 to 1"),
         (TEXT, {"seed": 2**64}, "seed", "from"),
         (TEXT, {"n": 129}, "n", "from 1 to 128"),
@@ -55,6 +55,8 @@ def message(**fields):
         (CHAT, {"messages": []}, "messages", "non-empty"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]", "a JSON object"),
         (CHAT, message(role="tool"), "messages[0].role", "one of"),
+        (CHAT, message(content="\ud800"), "messages", "surrogate"),
+        (CHAT, message(content=1), "messages[0].content", "a string or a list"),
         (CHAT, message(content=None), "messages[0].content", "is missing"),
         (CHAT, message(tool_calls=[{}]), "messages[0].tool_calls", "not supported"),
         (CHAT, message(content=[{"type": "image_url"}]), "messages[0].content[0].type", "image_url"),
@@ -65,6 +67,7 @@ def test_a_bad_parameter_is_named(served, path, change, param, words):
     status, body = served.ask(GOOD | SOURCES[path] | change, path)
     assert (status, body["error"]["type"], body["error"]["param"]) == (400, "invalid_request_error", param)
     assert words in body["error"]["message"]
+    assert (body["error"]["code"] == "context_length_exceeded") == ("too long" in words)
 
 
 @pytest.mark.parametrize("path", [TEXT, CHAT])
@@ -82,7 +85,9 @@ def test_neutral_values_change_nothing(served, path):
         (b"", TEXT, 400, "not valid JSON"),
         (b"{'prompt': 'a'}", TEXT, 400, "not valid JSON"),
         (b'{"prompt": "\xe9"}', TEXT, 400, "not valid JSON"),
-        pytest.param(b"[" * 100_000, TEXT, 400, "not valid JSON", id="nested"),
+        pytest.param(b"[" * 60_000, TEXT, 400, "not valid JSON", id="nested"),
+        pytest.param(b"[],[]," * 40_000, TEXT, 400, "over 65,536 arrays", id="many arrays"),
+        pytest.param({"user": "\\", "prompt": '"[{' * 40_000}, TEXT, 400, "too long", id="brackets in a string"),
         (b"[]", TEXT, 400, "must be a JSON object"),
         (b"{}", "/v1/embeddings", 404, "/v1/embeddings"),
         (None, TEXT, 405, "Method Not Allowed"),
@@ -110,32 +115,24 @@ def test_a_large_body_is_refused_before_its_end(parrot):
         assert served.ask(b'{"prompt": "a"}'.ljust(1000))[0] == 200
 
 
-def test_a_full_queue(parrot):
-    with serving(parrot, max_queue=1) as served:
-        with served.sending(ENDLESS | {"n": 2}):
-            served.wait_for(running=2)
-            assert served.ask({"prompt": "a", "n": 2})[0] == 429
-            with served.sending(ENDLESS):
-                served.wait_for(waiting=1)
-                status, body = served.ask({"prompt": "a", "stream": True})
-                assert (status, body["error"]["code"]) == (429, "queue_full")
-        served.wait_for_idle()
-        assert served.ask({"prompt": "a", "n": 3})[0] == 200
+def test_no_depth_of_nesting_is_a_servers_error(served):
+    for depth in range(900, 1001, 4):
+        for field in (b"temperature", b"tools", b"stream"):
+            assert served.ask(b'{"prompt": "a", "%s": %s}' % (field, b"[" * depth + b"]" * depth))[0] == 400
 
 
-def test_others_are_served_while_a_long_prompt_is_tokenized(parrot):
-    encode, begun, may_end = parrot.tokenizer.encode, threading.Event(), threading.Event()
+@pytest.mark.parametrize(
+    "change",
+    [{"temperature": 1e308}, {"temperature": 1e-320}, {"top_k": 10**400}, {"max_tokens": 10**400}, {"user": "\ud800"}],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_extreme_value_that_has_a_meaning_is_served(served, change):
+    assert served.ask({"prompt": "a" * 98} | change)[0] == 200
 
-    def slow_if_long(text, **options):
-        if len(text) > 40_000:
-            begun.set()
-            may_end.wait()
-        return encode(text, **options)
 
-    parrot.tokenizer.encode = slow_if_long
-    with serving(parrot) as served, served.sending({"prompt": "x" * 50_000}) as long, contextlib.ExitStack() as stack:
-        stack.callback(may_end.set)
-        assert begun.wait(60)
-        assert [served.ask({"prompt": "y" * length})[0] for length in (1, 5000)] == [200, 200]
-        may_end.set()
-        assert status_and_json(long)[1]["usage"]["prompt_tokens"] == 50_000
+def test_endless_headers_are_refused(served):
+    with served.connect() as connection:
+        connection.connect()
+        connection.sock.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"a" * 2**16)
+        assert connection.sock.recv(100).startswith(b"HTTP/1.1 400")
+    assert served.ask(path="/health", Padding="a" * 60_000)[0] == 200

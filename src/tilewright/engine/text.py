@@ -143,18 +143,22 @@ def _encode(
     backend: tokenizers.Tokenizer, text: str, *, limit: int | None, check: Callable[[], None], add_special_tokens: bool
 ) -> list[int]:
     """Tokenizing takes some 200 bytes a character, so a text that may not fit is first counted a slice at a time."""
+
+    def tokenize(*texts: str) -> list[tokenizers.Encoding]:
+        check()
+        # Unlike `encode`, this releases the GIL.
+        return [backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0] for text in texts]
+
     size = len(text.encode())  # also names a lone surrogate, where the tokenizer would only ask for a string
     if limit is not None and size >= limit and len(text) > SLICE:
         count = 0
         for start in range(0, len(text), SLICE):
-            check()
             part = text[start : start + SLICE]
-            offsets = backend.encode_batch([part], add_special_tokens=False)[0].offsets
-            count += sum(MARGIN <= first < len(part) - MARGIN for first, _ in offsets)
+            whole, head, tail = map(len, tokenize(part, part[:MARGIN], part[-MARGIN:]))
+            count += whole - head - tail
             if count >= limit:
                 raise PromptTooLongError(f"over {count:,}", limit)
-    check()
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # `encode` keeps the GIL
+    (encoding,) = tokenize(text)
     if limit is not None and len(encoding) >= limit:
         raise PromptTooLongError(f"{len(encoding):,}", limit)
     return encoding.ids

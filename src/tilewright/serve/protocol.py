@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from fastapi import Response
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
 from pydantic import model_validator as validator
 
 from tilewright.engine.core import Engine
@@ -15,6 +15,7 @@ from tilewright.engine.request import MOST_TOP_LOGPROBS, SamplingParams
 Json = dict[str, Any]
 MOST_CHOICES = 128  # of each prompt
 MOST_STOPS, LONGEST_STOP = 16, 256
+MOST_CONTAINERS = 2**16  # arrays and objects; Python's parser keeps the GIL, for a second over a million
 DEFAULT_COMPLETION_TOKENS = 16
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -61,6 +62,14 @@ def require_model(asked: str | None, served: str) -> None:
     if asked not in (None, served):
         complaint = f"the model {quoted(asked)} does not exist; this server has {json.dumps(served)}"
         raise ApiError(complaint, "model", status=404, code="model_not_found")
+
+
+def _containers(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
+
+
+def _without_strings(body: bytes) -> bytes:
+    return b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
 
 
 class _FieldError(ValueError):
@@ -123,21 +132,28 @@ class TextPart(_Object):
     text: str
 
 
+_PARTS: TypeAdapter[list[TextPart]] = TypeAdapter(Annotated[list[TextPart], Field(fail_fast=True)])
+
+
+def _joined(content: Any) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.text for part in _PARTS.validate_python(content))
+    if not isinstance(content, str):
+        raise _FieldError(f"is {quoted(content)}; it must be a string or a list of parts")
+    return content
+
+
 class Message(_Object):
     NEUTRAL: ClassVar = {"tool_calls": [[]], "annotations": [[]]}  # as in an answer that a client sends back
     role: Annotated[
         Literal["system", "developer", "user", "assistant"], _must_be("one of system, developer, user, assistant")
     ]
-    content: Annotated[
-        list[TextPart],
-        Field(fail_fast=True),
-        BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
-    ]
+    content: Annotated[str, BeforeValidator(_joined)]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
-        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        message = {"role": role, "content": self.content}
         return message if self.name is None else message | {"name": self.name}
 
 
@@ -188,6 +204,8 @@ class Request(_Object):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if _containers(body) > MOST_CONTAINERS and _containers(_without_strings(body)) > MOST_CONTAINERS:
+            raise ApiError(f"the body has over {MOST_CONTAINERS:,} arrays and objects")
         try:
             content = json.loads(body)
         except (ValueError, RecursionError) as error:
