@@ -94,16 +94,21 @@ def test_long_prompts_hold_up_no_other_and_are_dropped_when_their_clients_leave(
 
 def test_waiting_bodies_are_bounded(parrot, monkeypatch):
     monkeypatch.setattr(app, "WAITING_BODIES", 1)
-    with serving(parrot, max_body_bytes=60_000, api_keys=KEYS) as served, tokenizing_slowly(parrot) as lengths:
-        with served.sending({"prompt": "x" * 59_000}, **FIRST):
-            wait_until(lambda: lengths)
-            assert [served.ask({"prompt": "y" * 9000}, **key)[0] for key in (FIRST, SECOND)] == [429, 200]
+    with (
+        serving(parrot, max_body_bytes=60_000, api_keys=KEYS) as served,
+        tokenizing_slowly(parrot) as lengths,
+        served.sending({"prompt": "x" * 59_000}, **FIRST),
+    ):
+        wait_until(lambda: lengths)
+        assert [served.ask({"prompt": "y" * 9000}, **key)[0] for key in (FIRST, SECOND)] == [429, 200]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_large_response_is_made_only_as_fast_as_it_is_read(echo, monkeypatch, stream):
     made, dumps = [], json.dumps
-    monkeypatch.setattr(response.json, "dumps", lambda *given, **options: made.append(len(text := dumps(*given, **options))) or text)
+    monkeypatch.setattr(
+        response.json, "dumps", lambda *given, **options: made.append(len(text := dumps(*given, **options))) or text
+    )
     echo.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
     with echo.connect() as connection:
         connection.sock = socket.socket()

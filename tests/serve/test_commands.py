@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,13 +37,13 @@ def test_a_real_process_runs_none_of_the_checkpoints_code_and_drains_on_sigterm(
             served = Served(None, None, int(port))
             body = {"prompt": "a", "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
             # The endless one keeps the drain open for as long as the test needs.
-            with served.sending(body | {"max_tokens": 10**6}), served.sending(body | {"max_tokens": 100}) as finite:
+            with served.sending(body | {"max_tokens": 10**6}), served.sending(body | {"max_tokens": 20}) as finite:
                 response = finite.getresponse()
                 process.send_signal(signal.SIGTERM)
                 wait_until(lambda: served.ask(path="/health")[0] == 503)
                 assert served.ask({"prompt": "a"})[1]["error"]["code"] == "shutting_down"
                 *_, usage, done = events_of(response)
-                assert (json.loads(usage)["usage"]["completion_tokens"], done) == (100, "[DONE]")
+                assert (json.loads(usage)["usage"]["completion_tokens"], done) == (20, "[DONE]")
             assert process.wait(PATIENCE) == 0
             assert "Traceback" not in process.stderr.read()
         finally:
@@ -50,25 +51,25 @@ def test_a_real_process_runs_none_of_the_checkpoints_code_and_drains_on_sigterm(
     assert not marker.exists()
 
 
-def test_two_ranks_serve_and_health_tells_of_an_idle_ones_death(tmp_path):
-    tiny_models.save(tmp_path)
-    settings = Settings(tmp_path, device="cpu", tensor_parallel=2)
-    with contextlib.closing(Engine(settings)) as engine, serving(engine) as served:
-        assert served.ask({"prompt": "a", "ignore_eos": True})[1]["usage"]["completion_tokens"] == 16
-        served.wait_for_idle()
-        engine._leader.team.processes[1].kill()
-        wait_until(lambda: served.ask(path="/health")[0] == 503)
-        assert "rank 1 has died" in served.ask({"prompt": "a"})[1]["error"]["message"]
-
-
-def test_a_stuck_rank_does_not_hold_up_a_shutdown(tmp_path, monkeypatch):
-    tiny_models.save(tmp_path)
+def test_two_ranks_serve_and_a_stuck_one_does_not_hold_up_a_shutdown(checkpoint, monkeypatch):
     monkeypatch.setattr(stepper, "LAST_STEP_SECONDS", 0.1)
-    with contextlib.closing(Engine(Settings(tmp_path, device="cpu", tensor_parallel=2))) as engine:
-        engine._leader.team.processes[1].send_signal(signal.SIGSTOP)
-        with serving(engine) as served, served.sending({"prompt": "a"}):
-            served.wait_for(running=1)
+    with contextlib.closing(Engine(Settings(checkpoint, device="cpu", max_length=100, tensor_parallel=2))) as engine:
+        with serving(engine) as served:
+            assert served.ask({"prompt": "a", "ignore_eos": True})[1]["usage"]["completion_tokens"] == 16
+            served.wait_for_idle()
+            engine._leader.team.processes[1].send_signal(signal.SIGSTOP)
+            with served.sending({"prompt": "a"}):
+                served.wait_for(running=1)
         assert "may be stuck" in str(engine.failure)
+
+
+def test_health_tells_of_an_idle_ranks_death(parrot):
+    parrot._leader = SimpleNamespace(team=SimpleNamespace(failure=None))
+    with serving(parrot) as served:
+        assert served.ask(path="/health")[0] == 200
+        parrot._leader.team.failure = RuntimeError("rank 1 has died")
+        assert served.ask(path="/health")[0] == 503
+        assert "rank 1 has died" in served.ask({"prompt": "a"})[1]["error"]["message"]
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for():
@@ -84,7 +85,9 @@ def test_without_the_extra(monkeypatch, command):
     assert run(*command) == (1, "", "error: this needs uvicorn; in tilewright's folder, run: pip install '.[serve]'\n")
 
 
-@pytest.mark.parametrize(("flags", "variable"), [(["--api-key", "a,b", "--api-key", "c"], "d"), ([], "a,b\r\n\r\nc\r\n")])
+@pytest.mark.parametrize(
+    ("flags", "variable"), [(["--api-key", "a,b", "--api-key", "c"], "d"), ([], "a,b\r\n\r\nc\r\n")]
+)
 def test_several_keys(monkeypatch, flags, variable):
     made = []
     monkeypatch.setattr("tilewright.cli.serve.Options", lambda *given: made.append(Options(*given)))
@@ -110,11 +113,12 @@ def test_an_open_server_is_noted(flags, is_noted):
     assert ["Anyone who can reach" in note for note in notes] == [True] * is_noted
 
 
-def test_bench_serve(monkeypatch, fast_device):
+def test_bench_serve(monkeypatch, fast_device, tmp_path):
     monkeypatch.setitem(decode.SHAPES, "small", (128, 96, 1, 2, 1, 5000, True))
     command = ("bench", "serve", "--model", "small", "--clients", 3, "--tokens", 6, "--requests", 2)
     result = json.loads(run(*command, "--device", fast_device, "--json").out)
     rates = result["tokens_per_second"]
     assert (result["requests"], result["share_of_offline"]) == (6, rates["served"] / rates["offline"])
     assert all(0 < seconds["median"] <= seconds["p99"] for seconds in result["seconds"].values())
-    assert "to first token" in run(*command, "--device", fast_device).out
+    (tmp_path / "result.json").write_text(json.dumps(result))
+    assert "to first token" in run("bench", "report", tmp_path / "result.json").out

@@ -27,7 +27,7 @@ _BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(sorted(set(ra
 # meant, and the others for special tokens in stop strings.
 _INVALID, _FIRST_MARK = "\udfff", 0xD800
 _MARK = re.compile("[\ud800-\udffe]")
-codecs.register_error("tilewright.invalid", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tilewright.invalid", lambda error: (_INVALID, error.end))
 
 
 class PromptTooLongError(ValueError):

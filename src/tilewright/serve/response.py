@@ -98,8 +98,8 @@ class Generation:
             size += choice.catch_up()
             tokens += choice.reader.position
             if error := choice.reader.error:
-                is_ours = isinstance(error, ApiError)
-                self._failure = error if is_ours else ApiError(f"generation failed: {error}", status=500)
+                failure = ApiError(f"generation failed: {error}", status=500)
+                self._failure = error if isinstance(error, ApiError) else failure
         self._metrics.completion_tokens.inc(tokens)
         if tokens and not self._tokens:
             self._metrics.first_token_seconds.observe(time.monotonic() - self._arrived)
