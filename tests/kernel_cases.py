@@ -18,10 +18,10 @@ from tilewright.ops.attention.hopper_backward import plan as backward_plan
 from tilewright.ops.attention.mma import launcher as mma
 from tilewright.ops.attention.mma.config import D_HEADS
 from tilewright.ops.attention.variant import Variant
-from tilewright.ops.deformable import staged
+from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
-from tilewright.ops.deformable.call import Call as DeformableCall
 from tilewright.ops.deformable.dispatch import forward as deformable
+from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.sort import launcher as sort
 
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -141,5 +141,5 @@ def _staged(dtype, shapes):
     call = DeformableCall(*calls("cpu", dtype)["deformable_attention"][1], None, [3, 20, 2, 2])
     for config in (tw.DeformableTmaConfig(*shape) for shape in shapes):
         if not deformable.pruned(call, config):
-            threads, _, shared_bytes = staged.staging(call, config).footprint
-            staged.kernel_for(call, config).launch(1, threads, shared_bytes=shared_bytes)
+            threads, _, shared_bytes = deformable_cuda.staging(call, config).footprint
+            deformable_cuda.staged_kernel(call, config).launch(1, threads, shared_bytes=shared_bytes)

@@ -1,8 +1,22 @@
 """One call of each op, for the tests that hold for all of them."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 
 import tilewright as tw
+
+
+@contextmanager
+def raises_by_the_next_call(device, message):
+    """A reference raises at once. A kernel reports its fault to the next op that is called, and only to that one."""
+    with pytest.raises(ValueError, match=message):  # noqa: PT012
+        yield
+        if device == "cuda":
+            torch.cuda.synchronize()
+        tw.swiglu(*torch.ones(2, 1, device=device))
+    tw.swiglu(*torch.ones(2, 1, device=device))
 
 
 def append(k_cache, v_cache, k, v, starts):

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from tilewright.engine.llm import LLM as LLM
     from tilewright.engine.request import Completion as Completion
     from tilewright.engine.request import SamplingParams as SamplingParams
-    from tilewright.ops.argmax.api import argmax as argmax
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
     from tilewright.ops.attention.api import attention_varlen as attention_varlen
@@ -22,14 +21,15 @@ if TYPE_CHECKING:
     from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.norm.api import rms_norm as rms_norm
+    from tilewright.ops.reduce.api import Monoid as Monoid
+    from tilewright.ops.reduce.api import argmax as argmax
     from tilewright.ops.reduce.api import reduce as reduce
     from tilewright.ops.reduce.api import scan as scan
-    from tilewright.ops.reduce.monoid import Monoid as Monoid
     from tilewright.ops.rope.api import rope as rope
     from tilewright.ops.sample.api import sample as sample
     from tilewright.ops.sort.api import sort as sort
+    from tilewright.ops.sort.api import topk as topk
     from tilewright.ops.swiglu.api import swiglu as swiglu
-    from tilewright.ops.topk.api import topk as topk
     from tilewright.runtime.device import reserve_sms as reserve_sms
     from tilewright.runtime.kernel import Kernel as Kernel
     from tilewright.runtime.tuning.tunable import explain as explain
@@ -42,7 +42,7 @@ _HOMES = {
     "LLM": "engine.llm",
     "Completion": "engine.request",
     "SamplingParams": "engine.request",
-    "argmax": "ops.argmax.api",
+    "argmax": "ops.reduce.api",
     "attention": "ops.attention.api",
     "attention_cached": "ops.attention.api",
     "attention_varlen": "ops.attention.api",
@@ -57,12 +57,12 @@ _HOMES = {
     "rms_norm": "ops.norm.api",
     "reduce": "ops.reduce.api",
     "scan": "ops.reduce.api",
-    "Monoid": "ops.reduce.monoid",
+    "Monoid": "ops.reduce.api",
     "rope": "ops.rope.api",
     "sample": "ops.sample.api",
     "sort": "ops.sort.api",
     "swiglu": "ops.swiglu.api",
-    "topk": "ops.topk.api",
+    "topk": "ops.sort.api",
     "explain": "runtime.tuning.tunable",
     "Kernel": "runtime.kernel",
     "reserve_sms": "runtime.device",

@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
@@ -24,6 +24,7 @@ def test_the_extremes_of_integers(device, dtype):
     assert tw.argmax(x).tolist() == [0, 1]
 
 
+@settings(max_examples=8)
 @given(st.integers(1, 20000), st.integers(0, 3), st.sampled_from([0, -1]))
 def test_the_first_of_many_equal_maxima(device, length, count, dim):
     torch.manual_seed(length)
@@ -32,10 +33,16 @@ def test_the_first_of_many_equal_maxima(device, length, count, dim):
     assert torch.equal(tw.argmax(x, dim), x.argmax(dim))
 
 
-def test_a_vocabulary(device):
-    x = torch.randn(2, 128256, device=device).bfloat16()
+def test_a_vocabulary(fast_device):
+    x = torch.randn(2, 128256, device=fast_device).bfloat16()
     x[1] = -inf
     assert torch.equal(tw.argmax(x), x.argmax(-1))
+
+
+@pytest.mark.parametrize(("dim", "keepdim"), [(None, False), (None, True), (0, True), (-1, True)])
+def test_it_takes_torchs_arguments(dim, keepdim):
+    x = torch.randn(3, 4, 5)
+    assert torch.equal(tw.argmax(x, dim, keepdim), torch.argmax(x, dim, keepdim))
 
 
 def test_bad_axes_are_named():

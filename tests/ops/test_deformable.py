@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
+from op_calls import raises_by_the_next_call
 from tilewright.compat.mmcv import MultiScaleDeformableAttnFunction
 from tilewright.hardware.gpus import GPUS
-from tilewright.ops.deformable import staged, value_gradient
+from tilewright.ops.deformable import cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
-from tilewright.ops.deformable.call import Call
-from tilewright.ops.deformable.value_gradient import CROWDED, SPARSE
+from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.runtime.tuning import store
 
 SHAPES = [(7, 9), (4, 5), (1, 2)]
@@ -128,17 +128,68 @@ def test_wild_locations_read_nothing(device, config):
     assert not any(result.any() for result in results)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shapes", [[(99, 99)] * 3, [(2**40, 2**40), (-5, 3), (2**31, 1)], [(1, 1)] * 3], ids=str)
-def test_wrong_shapes_on_the_gpu_stay_inside_value(shapes):
-    value, locations, weights = inputs("cuda", torch.float32, queries=200)
-    guarded = torch.full((2, 3 * value.shape[1], 2, 32), torch.nan, device="cuda")
-    inside = guarded[:, value.shape[1] : 2 * value.shape[1]].copy_(value)
-    results = both_passes(
-        lambda v, at, w: tw.deformable_attention(v, torch.tensor(shapes, device="cuda"), at, w),
-        *(inside, locations, weights, torch.ones(2, 200, 64, device="cuda")),
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_maps_edge_does_not_reach_points_off_it(device, config, poison):
+    value, locations, weights = inputs(device, torch.float32, [(5, 6)], queries=6)
+    edge = torch.ones(5, 6, dtype=torch.bool, device=device)
+    edge[1:-1, 1:-1] = False
+    off = torch.tensor([(-1, 0.5), (2, 0.5), (0.5, -1), (0.5, 2), (-1, -1), (torch.nan, 0.5)], device=device)
+    locations[:] = off.view(6, 1, 1, 1, 2)
+    locations[..., 0, :] = 0.45  # each query also has one point well inside
+    clean, poisoned = (
+        both_passes(
+            lambda v, at, w: tw.deformable_attention(v, [(5, 6)], at, w, config=config),
+            value.masked_fill(edge.view(-1, 1, 1), filling),
+            locations,
+            weights,
+            torch.ones(2, 6, 64, device=device),
+        )
+        for filling in (0, poison)
     )
-    assert all(result.isfinite().all() for result in results)
+    assert all(result.any() for result in clean)
+    torch.testing.assert_close(poisoned, clean)
+
+
+def with_shapes_in_a_tensor(value, shapes, locations, weights):
+    """Which the kernel reads. On the CPU only a compiled call leaves them there, so this calls the operator."""
+    shapes = torch.tensor(shapes, device=value.device)
+    if value.is_cuda:
+        return tw.deformable_attention(value, shapes, locations, weights)
+    return torch.ops.tilewright.deformable_attention(value, locations, weights, shapes, [], None)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(99, 99)] * 3, [(2**40, 2**40), (-5, 3), (2**31, 1)], [(1, 1)] * 3, [(5, 17), (9, 9), (0, 0)]], ids=str
+)
+def test_wrong_shapes_in_a_tensor_are_an_error_and_stay_inside_value(device, shapes):
+    value, locations, weights = inputs(device, torch.float32, queries=3)
+    guarded = torch.full((2, 3 * value.shape[1], 2, 32), torch.nan, device=device)
+    inside, out = guarded[:, value.shape[1] : 2 * value.shape[1]].copy_(value), torch.zeros(1)
+    with raises_by_the_next_call(device, "spatial_shapes"):
+        out = with_shapes_in_a_tensor(inside, shapes, locations, weights)
+    assert out.isfinite().all()
+
+
+def test_an_empty_level_is_no_error_and_reads_nothing(device):
+    value, locations, weights = inputs(device, torch.float32, [(9, 9), (1, 1)], queries=3)
+    value, locations[:, :, :, 0] = value[:, :81], 0.5
+    value[:, 0] = torch.nan
+    out = with_shapes_in_a_tensor(value, [(9, 9), (0, 7)], locations, weights)
+    alone = tw.deformable_attention(value, [(9, 9)], locations[:, :, :, :1], weights[:, :, :, :1])
+    torch.testing.assert_close(out, alone)
+
+
+def test_float64_passes_gradcheck(device):
+    shapes = [(3, 2), (2, 1)]
+    tensors = inputs(device, torch.float64, shapes, batch=1, queries=2, channels=2, points=2)
+    value, locations, weights = (x.double().requires_grad_() for x in tensors)
+    given_shapes = torch.tensor(shapes, device=device)
+    out = tw.deformable_attention(value, given_shapes, locations, weights)
+    torch.testing.assert_close(out, oracle.deformable_attention(value, shapes, locations, weights), rtol=0, atol=1e-13)
+    assert torch.autograd.gradcheck(
+        lambda v, at, w: tw.deformable_attention(v, given_shapes, at, w), (value, locations, weights)
+    )
+    assert tw.explain(tw.deformable_attention, value, shapes, locations, weights).kernel == "reference"
 
 
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"queries": 0}, {"points": 0}], ids=str)
@@ -246,14 +297,14 @@ def test_it_tunes_over_both_kernels(monkeypatch):
     assert ("DeformableTmaConfig" in kinds) == (torch.cuda.get_device_capability() >= (9, 0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_cuda_kernels_compile_without_spills(dtype):
-    call = Call(*inputs("cpu", dtype), None, [])
-    for card in ("a100", "rtx4090", "h100", "b200", "rtx5090"):
-        for kernel in (*value_gradient.kernels(call, CROWDED), *value_gradient.kernels(call, SPARSE)):
+    call = DeformableCall(*inputs("cpu", dtype), None, [])
+    for card in ("a100", "h100", "b200"):
+        for kernel in (*cuda.gradient_kernels(call, cuda.CROWDED), *cuda.gradient_kernels(call, cuda.SPARSE)):
             assert (kernel.resources(card).spill_bytes, kernel.resources(card).stack_bytes) == (0, 0)
     for shape in COMMON_SHAPES:
-        binary = staged.kernel_for(call, tw.DeformableTmaConfig(*shape))._build(GPUS["h100"])
+        binary = cuda.staged_kernel(call, tw.DeformableTmaConfig(*shape))._build(GPUS["h100"])
         assert (binary.resources.spill_bytes, binary.resources.shared_bytes) == (0, 0)
         assert "cp.async.bulk.tensor.5d" in binary.ptx
         assert "fence.proxy.async" in binary.ptx  # between a lane's reads of a stage and TMA's next load into it

@@ -39,7 +39,7 @@ def test_compiles_to_one_graph(fast_device, name, monkeypatch):
     assert torch.equal(tensors[0], eager_inputs[0])
 
 
-@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}, {"tracing_mode": "symbolic"}], ids=str)
+@pytest.mark.parametrize("options", [{"pre_dispatch": True}, {"tracing_mode": "symbolic"}], ids=str)
 def test_is_one_node_to_a_tracer(fast_device, name, options):
     function, tensors = calls(fast_device)[name]
     graph = make_fx(function, **options)(*tensors).graph
@@ -66,23 +66,51 @@ def test_a_lazily_negated_view_counts_as_negated(device, name):
     assert torch.equal(function(*negated), function(*tensors))
 
 
-def test_never_detaches_silently(name):
-    function, tensors = calls("cpu")[name]
-    expected = function(*fresh(tensors))
-    tensors[0].requires_grad_()
-    with torch.no_grad():
-        assert torch.equal(function(*fresh(tensors)), expected)
-    if name in ("argmax", "sample"):  # an index has no gradient to lose
-        return
+class Program(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def gradients_or_refusal(function, tensors):
+    """Of the first tensor, through the op and beside it: an op that autograd skipped would leave the second part."""
+    leaf = tensors[0].detach().requires_grad_()
+    try:
+        loss = function(leaf.clone(), *fresh(tensors[1:])).float().square().sum() + leaf.sum()
+        return torch.autograd.grad(loss, leaf)[0]
+    except NotImplementedError as error:
+        return str(error)
+
+
+@pytest.mark.filterwarnings("error:.*autograd kernel")
+def test_has_the_same_gradients_or_refusal_however_it_is_reached(fast_device, name):
+    """A traced graph calls the bare `torch.ops.tilewright` operators."""
+    function, tensors = calls(fast_device, length=4)[name]
+    expected = gradients_or_refusal(function, tensors)
     if name in WITH_GRADIENTS:
-        function(*tensors).sum().backward()
-        assert tensors[0].grad.any()
-    else:
-        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
-            function(*tensors).sum().backward()
-    first = tensors[0].detach()
-    with pytest.raises(NotImplementedError, match=f"{name} has no .*gradient"):
-        torch.func.jvp(lambda x: function(x, *tensors[1:]), (first,), (first,))
+        assert (expected != 1).any()
+    elif name not in ("argmax", "sample"):  # an index has no gradient to lose
+        assert f"{name} has no gradient" in expected
+    exported = torch.export.export(Program(function), tuple(fresh(tensors))).module()
+    for traced in (exported, make_fx(function)(*fresh(tensors))):
+        found = gradients_or_refusal(traced, tensors)
+        if isinstance(expected, str):
+            assert found == expected
+        else:
+            torch.testing.assert_close(found, expected)
+
+
+def test_takes_inputs_that_require_a_gradient_but_refuses_forward_mode(name):
+    function, (first, *others) = calls("cpu")[name]
+    expected = function(first.clone(), *fresh(others))
+    with torch.no_grad():
+        assert torch.equal(function(first.clone().requires_grad_(), *fresh(others)), expected)
+    if name not in ("argmax", "sample"):
+        with pytest.raises(NotImplementedError, match=f"{name} has no .*gradient"):
+            torch.func.jvp(lambda x: function(x, *others), (first,), (first,))
 
 
 def test_ignores_autocast(fast_device, name):

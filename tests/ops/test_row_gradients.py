@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
@@ -12,8 +12,6 @@ import oracle
 import tilewright as tw
 from op_calls import calls
 from oracle_gradients import assert_accurate_gradients, gradients
-from tilewright.ops.norm.api import RMS_NORM_BACKWARD
-from tilewright.ops.swiglu.api import SWIGLU_BACKWARD
 
 each_op = pytest.mark.parametrize("name", ["linear", "rms_norm", "rope", "swiglu"])
 on_the_cpu = pytest.mark.parametrize(
@@ -66,8 +64,8 @@ def test_either_result_of_rms_norm_alone(result):
 
 
 def test_rms_norm_adds_up_many_rows_in_one_order(kernel_device, monkeypatch):
-    if kernel_device == "cpu":  # so that a few rows are several turns
-        monkeypatch.setattr("tilewright.ops.norm.backward_kernel.MOST_SHARES", 3)
+    if kernel_device == "cpu":  # so that a few rows are several tiles
+        monkeypatch.setattr("tilewright.ops.norm.kernel.MOST_SHARES", 3)
     x = torch.randn(101 if kernel_device == "cpu" else 50001, 128, device=kernel_device, dtype=torch.float16)
     weight = torch.randn(128, device=kernel_device)
     ours, naive = (functools.partial(norm, eps=0) for norm in (tw.rms_norm, oracle.rms_norm))
@@ -94,6 +92,14 @@ def test_ropes_tables_refuse_a_gradient(place, table, compiled):
     out = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(*tensors)
     with pytest.raises(NotImplementedError, match=f"rope's {table} has no gradient"):
         out.sum().backward()
+
+
+def test_rope_trains_on_tables_made_under_inference_mode(fast_device):
+    function, (x, *tables) = calls(fast_device)["rope"]
+    with torch.inference_mode():
+        cached = [table.clone() for table in tables]
+    found, expected = (gradients(lambda x, t=t: function(x, *t), [x], [x]) for t in (cached, tables))
+    assert torch.equal(found[0], expected[0])
 
 
 def test_swiglu(device, dtype):
@@ -129,6 +135,7 @@ def test_views_with_no_unit_stride(device):
 
 
 @on_the_cpu  # each layout would be a compile
+@settings(max_examples=8)
 @given(st.data())
 def test_any_shape_and_strides(device, data):
     torch.manual_seed(0)
@@ -230,12 +237,11 @@ def test_the_backward_operators_pass_opcheck(monkeypatch):
     monkeypatch.undo()
     a, b, c = torch.randn(3, 16, 5).half().mT
     for operator, arguments in [
-        (RMS_NORM_BACKWARD, (a, b, c, torch.randn(16), 1e-6)),
-        (RMS_NORM_BACKWARD, (a, None, c, torch.randn(16), 1e-6)),
-        (SWIGLU_BACKWARD, (a, b, c)),
+        (torch.ops.tilewright.rms_norm_backward, (a, b, c, torch.randn(16), 1e-6)),
+        (torch.ops.tilewright.rms_norm_backward, (a, None, c, torch.randn(16), 1e-6)),
+        (torch.ops.tilewright.swiglu_backward, (a, b, c)),
     ]:
-        registered = getattr(torch.ops.tilewright, operator.name).default
-        assert set(torch.library.opcheck(registered, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu

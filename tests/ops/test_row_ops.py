@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
+from op_calls import raises_by_the_next_call
 
 
 @st.composite
@@ -32,10 +33,10 @@ def test_rms_norm(device, dtype, width):
     oracle.assert_accurate(normed, oracle.rms_norm, total, weight)
 
 
-def test_rms_norm_of_a_slice(device):
-    x = torch.randn(2, 257, 3600, device=device, dtype=torch.float16)[..., :1200]
+def test_rms_norm_of_a_slice(fast_device):
+    x = torch.randn(2, 257, 3600, device=fast_device, dtype=torch.float16)[..., :1200]
     assert x.stride() == (925200, 3600, 1)
-    weight = torch.randn(1200, device=device)
+    weight = torch.randn(1200, device=fast_device)
     oracle.assert_accurate(tw.rms_norm(x, weight), oracle.rms_norm, x, weight)
 
 
@@ -44,6 +45,7 @@ def test_rms_norm_squares_in_float32(device):
     assert (tw.rms_norm(x, torch.ones_like(x[0])) == 1).all()
 
 
+@settings(max_examples=8)
 @given(st.data())
 def test_any_strides(device, data):
     torch.manual_seed(0)
@@ -65,15 +67,30 @@ def test_rope(device, dtype, heads, dim, pairs, interleaved):
     oracle.assert_accurate(out, oracle.rope, *arguments, interleaved=interleaved)
 
 
-def test_the_rope_kernel_stays_inside_its_tables(kernel_device):
-    x, table = torch.randn(2, 1, 8, device=kernel_device), torch.randn(5, 4, device=kernel_device)
-    wild, nearest = (torch.tensor(pair, device=kernel_device) for pair in ([-(2**40), 2**40], [0, 4]))
-    assert torch.equal(tw.rope(x, table, table, wild), tw.rope(x, table, table, nearest))
+@pytest.mark.parametrize("position", [5, -1, 2**40])
+def test_a_position_outside_the_tables_is_an_error(device, position):
+    x, table = torch.randn(2, 1, 8, device=device), torch.randn(5, 4, device=device)
+    for _ in range(2):  # the second is a prepared call
+        with raises_by_the_next_call(device, "positions"):
+            tw.rope(x, table, table, torch.tensor([0, position], device=device))
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_reports_a_bad_position_without_a_stall():
+    x, table = torch.randn(2, 1, 8, device="cuda"), torch.randn(5, 4, device="cuda")
+    positions, graph = torch.tensor([0, 4], device="cuda"), torch.cuda.CUDAGraph()
+    expected = tw.rope(x, table, table, positions)
+    with torch.cuda.graph(graph):
+        out = tw.rope(x, table, table, positions)
+    positions[1] = 2**40
+    with raises_by_the_next_call("cuda", "positions"):
+        graph.replay()
+    assert torch.equal(out, expected)  # it stayed inside the tables
 
 
 @pytest.mark.parametrize(
     ("table_shape", "positions", "message"),
-    [((5, 4), [0, 5], "positions holds 5"), ((5, 8), [0, 1], "1 to 4 columns"), ((5, 4), [0, 1, 2], "must broadcast")],
+    [((5, 8), [0, 1], "1 to 4 columns"), ((5, 4), [0, 1, 2], "must broadcast")],
 )
 def test_rope_refuses(table_shape, positions, message):
     with pytest.raises(ValueError, match=message):

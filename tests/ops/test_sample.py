@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tilewright as tw
+from op_calls import raises_by_the_next_call
 
 PROBABILITIES = torch.tensor([0.15, 0.5, 0.05, 0.3])
 
@@ -128,11 +129,14 @@ def test_degenerate_rows(device):
     assert tw.sample(logits, top_k=50).tolist() == [0, 1, 0, 9000, 20]
 
 
-def test_kernels_give_an_id_in_the_row_whatever_the_settings(kernel_device):
-    wild = torch.cartesian_prod(*[torch.tensor([nan, -1, inf], device=kernel_device)] * 3).T
-    logits = torch.randn(27, 9, device=kernel_device)
-    top_k = torch.arange(-9, 18, device=kernel_device)
-    tokens = tw.sample(logits, temperature=wild[0], top_p=wild[1], min_p=wild[2], top_k=top_k)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("temperature", -1), ("temperature", nan), ("top_k", -1), ("top_p", 1.5), ("top_p", -0.1), ("min_p", inf)],
+)
+def test_a_tensor_of_settings_out_of_range_is_an_error(device, name, value):
+    tokens = torch.zeros(1)
+    with raises_by_the_next_call(device, f"{name} holds|sample: a tensor held"):
+        tokens = tw.sample(torch.randn(2, 9, device=device), **{name: torch.tensor([1, value], device=device)})
     assert ((tokens >= 0) & (tokens < 9)).all()
 
 
@@ -164,7 +168,6 @@ def test_each_replay_of_a_graph_draws_afresh():
         ({"temperature": -1}, ValueError, "temperature is -1"),
         ({"top_p": 1.5}, ValueError, "top_p is 1.5; it must be from 0 to 1"),
         ({"top_k": 0.5}, TypeError, "top_k must be an int"),
-        ({"min_p": torch.tensor([0, 2.0])}, ValueError, "min_p holds 2.0"),
         ({"seeds": torch.zeros(3, dtype=torch.int64)}, ValueError, r"seeds has shape \(3,\); it must be \(2,\)"),
         ({"seeds": [1, 2]}, TypeError, "seeds must be an int or a tensor"),
         ({"offsets": 2**64}, ValueError, "must fit 64 bits"),

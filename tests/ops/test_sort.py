@@ -115,6 +115,15 @@ def test_topk_of_a_vocabulary(k):
     assert_first_in_order(results, x, descending=True)
 
 
+@given(st.integers(1, 300), st.integers(0, 9), st.sampled_from([2, 30, 1000]), st.booleans())
+def test_topk_on_the_cpu_breaks_any_number_of_ties_by_index(length, k, values, largest):
+    torch.manual_seed(length)
+    x = torch.randint(values, (3, length)).half()
+    x[x == 1] = nan
+    for rows in (x, x > 0):
+        assert_first_in_order(tw.topk(rows, min(k, length), largest=largest), rows, descending=largest)
+
+
 def test_bad_arguments_are_named():
     x = torch.ones(2, 3)
     for error, message, call in [

@@ -15,7 +15,7 @@ import torch
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.request import Job, Piece, SamplingParams
 from tilewright.models.layers import Step
-from tilewright.ops.sample.call import HOTTEST
+from tilewright.ops.sample.reference import HOTTEST
 
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
 LARGEST_INT = 2**31 - 1

@@ -8,7 +8,7 @@ from tilewright.engine.batch import Batch
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.request import MOST_TOP_LOGPROBS, Draw, Job
 from tilewright.ops.sample.api import SAMPLE
-from tilewright.ops.topk.api import TOPK
+from tilewright.ops.sort.api import TOPK
 from tilewright.runtime.graph import Graphs
 
 _SETTINGS = ("seeds", "offsets", "temperatures", "top_ks", "top_ps", "min_ps")  # in the order that `SAMPLE` takes them

@@ -59,7 +59,7 @@ def require_number(name: str, value: Any, lowest: float | None = None, highest: 
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     _require_range(name, value, lowest, highest)
-    if not -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT:
+    if not value <= _LARGEST_FLOAT or value < -_LARGEST_FLOAT:
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tilewright.runtime.reservation import reserved_sms
+from tilewright.runtime.device import reserved_sms
 from tilewright.runtime.tuning.tunable import Blocking, Config, RowTunable, Tunable
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class PreparedTunable(Tunable):
     @abstractmethod
     def prepare(self, call: Any, config: Config) -> Launcher: ...
 
-    def __call__(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *arguments: Any) -> Any:
         return self._prepared(*arguments)
 
     def run(self, call: Any, config: Config) -> Any:

@@ -21,7 +21,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of, start_triton
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.prepared import PreparedLaunch
-from tilewright.runtime.tuning import spills
+from tilewright.runtime.tuning.tunable import report_spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _cache_entry: ContextVar[Path | None] = ContextVar("cache_entry", default=None)
@@ -67,13 +67,15 @@ class _CachedJitFunction(triton.JITFunction):
     """Compiles into a sealed entry of our cache; Triton's own would neither announce nor repair itself."""
 
     def _do_compile(self, specialization: str, *arguments: Any) -> Any:
-        target = triton.runtime.driver.active.get_current_target()
-        with cache.entry(self.__name__, self.cache_key, specialization, target, triton.__version__) as folder:
+        def compile_in(folder: Path) -> Any:
             token = _cache_entry.set(folder)
             try:
-                return super()._do_compile(specialization, *arguments)
+                return triton.JITFunction._do_compile(self, specialization, *arguments)
             finally:
                 _cache_entry.reset(token)
+
+        target = triton.runtime.driver.active.get_current_target()
+        return cache.build(self.__name__, (self.cache_key, specialization, target, triton.__version__), compile_in)
 
 
 class TritonKernel:
@@ -95,7 +97,7 @@ class TritonKernel:
                 *arguments, **keywords, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=False
             )
         if compiled is not None:  # the interpreter compiles nothing
-            spills.report(4 * compiled.n_spills)
+            report_spills(4 * compiled.n_spills)
         return compiled
 
     def prepare(self, device: torch.device, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> PreparedLaunch:

@@ -1,3 +1,5 @@
+"""Multi-scale deformable attention: the public function, its checks, its gradients and its operators."""
+
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +9,11 @@ import torch
 from tilewright.ops import checks
 from tilewright.ops.deformable import reference
 from tilewright.ops.deformable.budget import DeformableTmaConfig
-from tilewright.ops.deformable.call import Call
+from tilewright.ops.deformable.reference import MOST_PIXELS, DeformableCall
+from tilewright.runtime.prepared import checked_when_prepared
 from tilewright.runtime.registration import Operator
 
-MOST_PIXELS = 2**30 - 1  # of one image, and likewise its points
+DTYPES = (*checks.FLOATS, torch.float64)
 
 
 def deformable_attention(
@@ -27,9 +30,21 @@ def deformable_attention(
     `locations` is (batch, queries, heads, levels, points, 2) as (x, y) from 0 to 1, and `weights` that less the last
     axis. Outside a map is zero. The three may differ in dtype; the result has value's.
     """
-    checks.require_tensor("value", value)
-    checks.require_beside("locations", locations, "value", value, checks.FLOATS)
-    checks.require_beside("weights", weights, "value", value, checks.FLOATS)
+    checks.require_tensor("value", value, DTYPES)
+    if config is not None and not isinstance(config, DeformableTmaConfig):
+        raise TypeError(f"config must be a DeformableTmaConfig, not {type(config).__name__}")
+    pinned = None if config is None else [config.stages, config.warps, config.queries_per_warp]
+    arguments = (value, locations, weights, *_shapes_or_sides(spatial_shapes, value.device), pinned)
+    if not checked_when_prepared(value):
+        checked_call(*arguments)
+    return DEFORMABLE_ATTENTION(*arguments)
+
+
+def checked_call(*arguments: Any) -> DeformableCall:
+    call = DeformableCall(*arguments)
+    value, locations, weights = call[:3]
+    checks.require_beside("locations", locations, "value", value, DTYPES)
+    checks.require_beside("weights", weights, "value", value, DTYPES)
     checks.require_shape("value", value, batch=None, pixels=None, heads=None, channels=None)
     batch, pixels, heads, _ = value.shape
     checks.require_shape("locations", locations, batch=batch, queries=None, heads=heads, levels=None, points=None, xy=2)
@@ -39,50 +54,40 @@ def deformable_attention(
         raise ValueError(
             f"an image has {pixels:,} pixels and {weights.shape[1:].numel():,} points; the most is {MOST_PIXELS:,}"
         )
-    if config is not None and not isinstance(config, DeformableTmaConfig):
-        raise TypeError(f"config must be a DeformableTmaConfig, not {type(config).__name__}")
-    pinned = None if config is None else [config.stages, config.warps, config.queries_per_warp]
-    arguments = (value, locations, weights, *_checked_shapes(spatial_shapes, value, levels), pinned)
-    if torch.is_grad_enabled() and (value.requires_grad or locations.requires_grad or weights.requires_grad):
-        return _WithGradients.apply(*arguments)
-    return DEFORMABLE_ATTENTION(*arguments)
+    if call.device_shapes is None:
+        reference.require_shapes_fit(call.shapes, levels, pixels)
+    else:
+        checks.require_beside("spatial_shapes", call.device_shapes, "value", value, checks.INDICES)
+        checks.require_shape("spatial_shapes", call.device_shapes, levels=levels, height_and_width=2)
+    return call
 
 
-def _checked_shapes(shapes: Any, value: torch.Tensor, levels: int) -> tuple[torch.Tensor | None, list[int]]:
+def _shapes_or_sides(shapes: Any, device: torch.device) -> tuple[torch.Tensor | None, list[int]]:
+    """A tensor for the kernel to read, where the host would have to wait for it or a compiler cannot read it."""
     if isinstance(shapes, torch.Tensor):
-        checks.require_tensor("spatial_shapes", shapes, checks.INDICES)
-        checks.require_shape("spatial_shapes", shapes, levels=levels, height_and_width=2)
-        if (
-            shapes.device.type == "cpu" and torch.compiler.is_compiling()
-        ):  # which cannot read a tensor, so a kernel does
-            return shapes.to(value.device, non_blocking=True), []
-        if shapes.device.type != "cpu":
-            checks.require_beside("spatial_shapes", shapes, "value", value, checks.INDICES)
+        if not shapes.is_cpu:
             return shapes, []
+        if torch.compiler.is_compiling():
+            return shapes.to(device, non_blocking=True), []
+        checks.require_tensor("spatial_shapes", shapes, checks.INDICES)
         shapes = shapes.tolist()
     try:
-        pairs = [(_size(height), _size(width)) for height, width in shapes]
+        return None, [_size(side) for height, width in shapes for side in (height, width)]
     except (TypeError, ValueError):
         raise TypeError(f"spatial_shapes is {shapes!r}; it must be pairs of integers, (height, width)") from None
-    sides = [side for pair in pairs for side in pair]
-    if len(pairs) != levels or any(not 0 <= side <= MOST_PIXELS for side in sides):
-        raise ValueError(f"spatial_shapes is {pairs}; it must have sizes for each of the locations' {levels} levels")
-    total = sum([height * width for height, width in pairs])
-    if total != value.shape[1]:
-        raise ValueError(f"spatial_shapes is {pairs}, which adds up to {total:,} pixels; value has {value.shape[1]:,}")
-    return None, sides
 
 
 def _size(side: Any) -> Any:
-    return side if isinstance(side, int | torch.SymInt) else operator.index(side)
+    return side if isinstance(side, (int, torch.SymInt)) else operator.index(side)
 
 
 class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        out = DEFORMABLE_ATTENTION(*arguments)
         ctx.save_for_backward(*arguments[:4])
         ctx.sides = arguments[4]
-        return DEFORMABLE_ATTENTION(*arguments)
+        return out
 
     @staticmethod
     def backward(ctx: Any, out_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -95,20 +100,21 @@ class _WithGradients(torch.autograd.Function):
 _ARGUMENTS = "Tensor value, Tensor locations, Tensor weights, Tensor? device_shapes, SymInt[] sides"
 DEFORMABLE_ATTENTION = Operator(
     f"deformable_attention({_ARGUMENTS}, int[]? config) -> Tensor",
-    outputs=lambda *arguments: Call(*arguments).empty_output(),
+    outputs=lambda *arguments: DeformableCall(*arguments).empty_output(),
     reference=reference.forward,
     kernel="tilewright.ops.deformable.dispatch:forward",
+    gradients=_WithGradients,
 )
 POINT_GRADIENTS = Operator(
     f"deformable_point_gradients(Tensor out_gradient, {_ARGUMENTS}) -> Tensor[]",
-    outputs=lambda _, *arguments: Call(*arguments).empty_point_gradients(),
+    outputs=lambda _, *arguments: DeformableCall(*arguments).empty_point_gradients(),
     reference=reference.point_gradients,
-    kernel="tilewright.ops.deformable.direct:point_gradients",
+    kernel="tilewright.ops.deformable.dispatch:point_gradients",
 )
 VALUE_GRADIENT = Operator(
     f"deformable_value_gradient(Tensor out_gradient, {_ARGUMENTS}) -> Tensor",
     outputs=lambda _, value, *__: value.new_empty(value.shape),
     reference=reference.value_gradient,
-    kernel="tilewright.ops.deformable.value_gradient:launch",
+    kernel="tilewright.ops.deformable.dispatch:value_gradient",
     interpretable=False,
 )

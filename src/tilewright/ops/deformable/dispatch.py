@@ -1,65 +1,99 @@
-"""Chooses between the two forward kernels."""
+"""Chooses what serves a call: one of the two forward kernels, the backward kernels, or for float64 the reference."""
 
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from tilewright import planner
-from tilewright.ops.deformable import direct, staged
+from tilewright.ops.deformable import cuda, kernel, reference
+from tilewright.ops.deformable.api import checked_call
 from tilewright.ops.deformable.budget import COMMON_SHAPES, DeformableTmaConfig
-from tilewright.ops.deformable.call import Call
-from tilewright.ops.deformable.direct import DirectConfig
+from tilewright.ops.deformable.kernel import DirectConfig
+from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.explanation import Explanation
-from tilewright.runtime.tuning.tunable import Bucket, Tunable, rounded
+from tilewright.runtime.kernel import LARGEST_GRID
+from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
+from tilewright.runtime.tuning.tunable import Bucket, Explanation, rounded
 
 Config = DirectConfig | DeformableTmaConfig
 
 
-class Forward(Tunable):
-    def bucket(self, call: Call) -> Bucket:
+class Forward(PreparedTunable):
+    def bucket(self, call: DeformableCall) -> Bucket:
         batch, pixels, heads, channels = call.value.shape
         _, queries, _, levels, points = call.weights.shape
         sizes = {"batch": rounded(batch), "pixels": rounded(pixels), "queries": rounded(queries)}
         layout = {"heads": heads, "channels": channels, "levels": levels, "points": points}
-        return {"dtype": str(call.value.dtype), "tma": not staged.refusal(call), **layout, **sizes}
+        return {"dtype": str(call.value.dtype), "tma": not cuda.refusal(call), **layout, **sizes}
 
-    def default(self, call: Call) -> Config:
-        return direct.default_config(call)  # faster than TMA on every shape measured
+    def default(self, call: DeformableCall) -> Config:
+        return kernel.default_config(call)  # faster than TMA on every shape measured
 
-    def candidates(self, call: Call) -> list[Config]:
-        through_tma = [] if staged.refusal(call) else [DeformableTmaConfig(*shape) for shape in COMMON_SHAPES]
-        return [*direct.candidates(call), *through_tma]
+    def candidates(self, call: DeformableCall) -> list[Config]:
+        if call.sum_dtype == torch.float64:
+            raise ValueError("plain PyTorch serves float64, so there is nothing to tune")
+        through_tma = [] if cuda.refusal(call) else [DeformableTmaConfig(*shape) for shape in COMMON_SHAPES]
+        return [*kernel.candidates(call), *through_tma]
 
-    def pruned(self, call: Call, config: Config) -> str | None:
+    def pruned(self, call: DeformableCall, config: Config) -> str | None:
         if isinstance(config, DirectConfig):
             return None
-        needed = staged.staging(call, config).footprint.shared_bytes
+        needed = cuda.staging(call, config).footprint.shared_bytes
         fit = planner.shared_memory(gpu_of(call.value.device), shared_bytes=needed)
         return None if fit.fits else f"shared-memory: {fit}"
 
-    def choose(self, call: Call) -> Config:
+    def choose(self, call: DeformableCall) -> Config:
+        if call.sum_dtype == torch.float64:
+            return self.default(call)
         if call.pinned is None or not call.value.is_cuda or call.is_empty:
             return super().choose(call)
-        if reason := staged.refusal(call):
+        if reason := cuda.refusal(call):
             raise ValueError(f"config pins the TMA kernel, which {reason}")
         return DeformableTmaConfig(*call.pinned)
 
-    def explain(self, call: Call) -> Explanation:
+    def explain(self, call: DeformableCall) -> Explanation:
+        if call.sum_dtype == torch.float64:
+            return Explanation("reference", None, ("no kernel takes float64, so plain PyTorch serves it",))
         config = self.choose(call)
         if isinstance(config, DirectConfig):
-            refused = [f"the TMA kernel {reason}"] if (reason := staged.refusal(call)) else []
+            refused = [f"the TMA kernel {reason}"] if (reason := cuda.refusal(call)) else []
             return Explanation("direct", config, (*refused, self.origin(call)))
         return Explanation("tma", config, (self.origin(call) if call.pinned is None else "config pins it",))
 
-    def run(self, call: Call, config: Config) -> torch.Tensor:
+    def prepare(self, call: DeformableCall, config: Config) -> Launcher:
+        if call.sum_dtype == torch.float64:
+            return reference.forward
         if call.is_empty:
-            return call.empty_output().zero_()
-        return direct.forward(call, config) if isinstance(config, DirectConfig) else staged.forward(call, config)
+            return lambda *arguments: DeformableCall(*arguments).empty_output().zero_()
+        if isinstance(config, DirectConfig):
+            return kernel.prepare_forward(call, config)
+        return lambda *arguments: cuda.staged_forward(DeformableCall(*arguments), config)
 
 
-forward = Forward(
-    "deformable_attention",
-    Call,
-    [Path(__file__).with_name(name) for name in ("kernel.py", "staged.cu", "sampling.cuh")],
-)
+def _prepare_point_gradients(out_gradient: torch.Tensor, *arguments: Any) -> Launcher:
+    call = DeformableCall(*arguments)
+    if call.is_empty:
+        return lambda _, *arguments: [x.zero_() for x in DeformableCall(*arguments).empty_point_gradients()]
+    if call.sum_dtype == torch.float64:
+        return reference.point_gradients
+    return kernel.prepare_point_gradients(out_gradient, call)
+
+
+def _prepare_value_gradient(_: torch.Tensor, *arguments: Any) -> Launcher:
+    call = DeformableCall(*arguments)
+    if call.is_empty:
+        return lambda _, value, *__: value.new_zeros(value.shape)
+    if call.sum_dtype == torch.float64:
+        return reference.value_gradient
+    return cuda.prepare_value_gradient(call) if len(call.value) <= LARGEST_GRID[2] else _value_gradient_in_parts
+
+
+def _value_gradient_in_parts(*arguments: Any) -> torch.Tensor:
+    """For more images than a grid is deep."""
+    parts = zip(*(tensor.split(LARGEST_GRID[2]) for tensor in arguments[:4]), strict=True)
+    return torch.cat([value_gradient(*part, *arguments[4:]) for part in parts])
+
+
+forward = Forward("deformable_attention", checked_call)
+point_gradients = Prepared(_prepare_point_gradients)
+value_gradient = Prepared(_prepare_value_gradient)

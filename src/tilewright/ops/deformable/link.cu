@@ -16,8 +16,9 @@ TW_DEVICE void keep_on_map(int first, float& share, float& weight, int size) {
   share = 0.f;
 }
 
-// Shapes on the GPU may hold anything, so a level that would overrun `value` counts as empty.
-TW_DEVICE Level level_after(const Level& previous, int index, const Problem& problem, const Shapes& shapes) {
+// Shapes on the GPU may hold anything. The forward kernel reports wrong ones; here they only must not overrun `value`.
+TW_DEVICE Level level_after(const Level& previous, int index, const Problem& problem, const i64* device_shapes,
+                            const Shapes& shapes) {
   Level level = {previous.first_slot + previous.slots(), 0, previous.start + previous.pixels};
   const int pixels_left = problem.pixels - level.start;
   if (index == LEVELS) {
@@ -25,9 +26,9 @@ TW_DEVICE Level level_after(const Level& previous, int index, const Problem& pro
     return level;
   }
   level.shape = shapes.of[index];
-  if (problem.shapes_on_device) {
-    const u64 height = problem.shapes_on_device[2 * index];
-    const u64 width = problem.shapes_on_device[2 * index + 1];
+  if (device_shapes) {
+    const u64 height = device_shapes[2 * index];
+    const u64 width = device_shapes[2 * index + 1];
     const bool fits = max(height, width) <= problem.pixels && height * width <= pixels_left;
     level.shape = fits ? Shape{int(height), int(width)} : Shape{};
   }
@@ -45,11 +46,12 @@ struct Run {
   int first, count;  // among the level's slots; no count for a block to spare
 };
 
-TW_DEVICE Run find_run(int index, const Problem& problem, const Shapes& shapes, Level* levels) {
+TW_DEVICE Run find_run(int index, const Problem& problem, const i64* device_shapes, const Shapes& shapes,
+                       Level* levels) {
   Level level = {};
   Run run = {};
   for (int i = 0; i <= LEVELS; ++i) {
-    level = level_after(level, i, problem, shapes);
+    level = level_after(level, i, problem, device_shapes, shapes);
     if (blockIdx.x == 0) levels[i] = level;
     const int runs = max(ceil_div(level.slots(), LONGEST_RUN), 1);
     const int length = ceil_div(level.slots(), runs);
@@ -62,11 +64,11 @@ TW_DEVICE Run find_run(int index, const Problem& problem, const Shapes& shapes, 
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     deformable_link(const Point* __restrict__ locations, const Weight* __restrict__ weights, Link* links, u32* fronts,
-                    Level* levels, const __grid_constant__ Shapes shapes, const __grid_constant__ Problem problem,
-                    int runs_per_head) {
+                    Level* levels, const i64* device_shapes,  // (levels, 2), or null for `shapes`
+                    const __grid_constant__ Shapes shapes, const __grid_constant__ Problem problem, int runs_per_head) {
   __shared__ u32 own_fronts[LONGEST_RUN];
   __shared__ Run found;
-  if (threadIdx.x == 0) found = find_run(blockIdx.x % runs_per_head, problem, shapes, levels);
+  if (threadIdx.x == 0) found = find_run(blockIdx.x % runs_per_head, problem, device_shapes, shapes, levels);
   for (int slot = threadIdx.x; slot < LONGEST_RUN; slot += THREADS) {
     own_fronts[slot] = 0;
   }

@@ -19,7 +19,6 @@ struct alignas(16) Link {
 };
 
 struct Problem {
-  const i64* shapes_on_device;  // (levels, 2), or null for `Shapes`
   int queries, heads, pixels;
   int slots;         // of a head; enough for any shapes
   int chain_length;  // that a level's chains should not exceed on average

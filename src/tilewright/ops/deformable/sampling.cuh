@@ -1,4 +1,4 @@
-// Where a sampling point falls, for the CUDA kernels. The CONFIG_ macros come from arguments.py.
+// Where a sampling point falls, for the CUDA kernels. The CONFIG_ macros come from cuda.py.
 #pragma once
 #include <tilewright/numeric.cuh>
 #include <tilewright/threads.cuh>

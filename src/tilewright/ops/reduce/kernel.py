@@ -7,8 +7,7 @@ fill the card, a first launch writes the total of each, and a second one combine
 import triton
 import triton.language as tl
 
-from tilewright.ops.reduce.reductions import Reduction
-from tilewright.ops.reduce.tiles import combine_tiles, last_column, scan_tile
+from tilewright.ops.reduce.monoids import Reduction, combine_tiles, last_column, scan_tile
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import row_of
 

@@ -7,11 +7,11 @@ import torch
 import triton
 
 from tilewright import planner
-from tilewright.ops.reduce import kernel, reductions
-from tilewright.ops.reduce.operators import new_prefixes, new_totals
-from tilewright.ops.reduce.reductions import Instance
-from tilewright.runtime.device import gpu_of
-from tilewright.runtime.reservation import reserved_sms
+from tilewright.ops.reduce import kernel, monoids
+from tilewright.ops.reduce.api import new_prefixes, new_totals
+from tilewright.ops.reduce.monoids import Instance
+from tilewright.ops.sort.keys import key_dtype
+from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.triton_view import Rows, rows
 from tilewright.runtime.tuning.tunable import Blocking, Bucket, RowTunable
 
@@ -25,32 +25,37 @@ Tensors = Sequence[torch.Tensor]
 
 class Tiling(NamedTuple):
     grid: tuple[int, int]  # groups of rows, chunks of each
-    sizes: tuple[int, int]  # rows, columns
-    constants: dict[str, Any]
+    row_count: int
+    keywords: dict[str, Any]  # that the kernels which walk the inputs have in common
 
 
 def reduce_rows(inputs: Tensors, monoid: Instance, outputs: Tensors, blocking: Blocking) -> None:
     """Along the inputs' last axis."""
     if outputs[0].numel() == 0:
         return
-    device, tiling = inputs[0].device, _tiling(inputs[0], blocking)
-    (count, _), (_, chunks) = tiling.sizes, tiling.grid
-    results = _rows([output.unsqueeze(-1) for output in outputs])
+    device, tiling = inputs[0].device, _tiling(inputs, monoid, blocking)
+    results, chunks = _rows([output.unsqueeze(-1) for output in outputs]), tiling.grid[1]
     if chunks == 1:
-        arguments = _rows(inputs), results, *tiling.sizes, monoid.reduction
-        kernel.reduce_chunks.launch(device, tiling.grid, *arguments, FINISH=True, **tiling.constants)
-    else:
-        arguments = _chunk_totals(inputs, monoid, tiling), results, count, chunks, monoid.reduction
-        kernel.reduce_totals.launch(device, (count,), *arguments, CHUNKS=TOTALS_AT_A_TIME)
+        kernel.reduce_chunks.launch(device, tiling.grid, outputs=results, FINISH=True, **tiling.keywords)
+        return
+    kernel.reduce_totals.launch(
+        device,
+        (tiling.row_count,),
+        totals=_chunk_totals(inputs[0], monoid, tiling),
+        outputs=results,
+        count=tiling.row_count,
+        chunks=chunks,
+        monoid=monoid.reduction,
+        CHUNKS=TOTALS_AT_A_TIME,
+    )
 
 
 def scan_rows(inputs: Tensors, monoid: Instance, outputs: Tensors, blocking: Blocking) -> None:
     if outputs[0].numel() == 0:
         return
-    tiling = _tiling(inputs[0], blocking)
-    totals = _chunk_totals(inputs, monoid, tiling) if tiling.grid[1] > 1 else None
-    arguments = _rows(inputs), totals, _rows(outputs), *tiling.sizes, monoid.reduction
-    kernel.scan_chunks.launch(inputs[0].device, tiling.grid, *arguments, **tiling.constants)
+    tiling = _tiling(inputs, monoid, blocking)
+    totals = _chunk_totals(inputs[0], monoid, tiling) if tiling.grid[1] > 1 else None
+    kernel.scan_chunks.launch(inputs[0].device, tiling.grid, totals=totals, outputs=_rows(outputs), **tiling.keywords)
 
 
 def default_blocking(monoid: Instance) -> Blocking:
@@ -58,16 +63,16 @@ def default_blocking(monoid: Instance) -> Blocking:
     return Blocking(1024 if len(monoid.dtypes) <= 2 else 512, 4)
 
 
-def _chunk_totals(inputs: Tensors, monoid: Instance, tiling: Tiling) -> tuple[Rows, ...]:
+def _chunk_totals(x: torch.Tensor, monoid: Instance, tiling: Tiling) -> tuple[Rows, ...]:
     # A stride that always divides by 16, so that the number of chunks costs no recompile.
-    shape = tiling.sizes[0], triton.cdiv(tiling.grid[1], 16) * 16
-    totals = _rows([inputs[0].new_empty(shape, dtype=dtype) for dtype in monoid.dtypes])
-    arguments = _rows(inputs), totals, *tiling.sizes, monoid.reduction
-    kernel.reduce_chunks.launch(inputs[0].device, tiling.grid, *arguments, FINISH=False, **tiling.constants)
+    shape = tiling.row_count, triton.cdiv(tiling.grid[1], 16) * 16
+    totals = _rows([x.new_empty(shape, dtype=dtype) for dtype in monoid.dtypes])
+    kernel.reduce_chunks.launch(x.device, tiling.grid, outputs=totals, FINISH=False, **tiling.keywords)
     return totals
 
 
-def _tiling(x: torch.Tensor, blocking: Blocking) -> Tiling:
+def _tiling(inputs: Tensors, monoid: Instance, blocking: Blocking) -> Tiling:
+    x = inputs[0]
     count, length = x.shape[:-1].numel(), x.shape[-1]
     widest = max(blocking.elements // ADJACENT_ROWS, SHORT_WIDTHS[0]) if _rows_are_adjacent(x) else blocking.elements
     width = min([widest, *(width for width in SHORT_WIDTHS if length <= 2 * width)])
@@ -80,7 +85,8 @@ def _tiling(x: torch.Tensor, blocking: Blocking) -> Tiling:
         most=tiles if tiles > 2 else 1,  # a second launch costs more than a second tile
         reserved_sms=reserved_sms(),
     )
-    return Tiling((groups, chunks), (count, length), {"ROWS": height, "BLOCK": width, "num_warps": blocking.warps})
+    operands = {"inputs": _rows(inputs), "count": count, "length": length, "monoid": monoid.reduction}
+    return Tiling((groups, chunks), count, operands | {"ROWS": height, "BLOCK": width, "num_warps": blocking.warps})
 
 
 def _rows_are_adjacent(x: torch.Tensor) -> bool:
@@ -91,7 +97,7 @@ def _rows(tensors: Tensors) -> tuple[Rows, ...]:
     return tuple(rows(tensor) for tensor in tensors)
 
 
-class Call(NamedTuple):
+class MonoidCall(NamedTuple):
     x: torch.Tensor  # with the combined axis last, as the others have it
     op: str
     dim: int  # where that axis was
@@ -99,30 +105,45 @@ class Call(NamedTuple):
 
     @property
     def monoid(self) -> Instance:
-        return reductions.named(self.op, tuple(part.dtype for part in (self.x, *self.others)))
+        return monoids.named(self.op, tuple(part.dtype for part in (self.x, *self.others)))
 
 
 class MonoidTunable(RowTunable):
-    def bucket(self, call: Call) -> Bucket:
+    def bucket(self, call: MonoidCall) -> Bucket:
         op = call.op.partition(" at ")[0]  # a Monoid's address differs between processes
         return super().bucket(call) | {"op": op, "adjacent_rows": _rows_are_adjacent(call.x)}
 
 
-def _describe(x: torch.Tensor, op: str, dim: int, *others: torch.Tensor) -> Call:
-    return Call(x.movedim(dim, -1), op, dim, tuple(part.movedim(dim, -1) for part in others))
+def _describe(x: torch.Tensor, op: str, dim: int, *others: torch.Tensor) -> MonoidCall:
+    return MonoidCall(x.movedim(dim, -1), op, dim, tuple(part.movedim(dim, -1) for part in others))
 
 
-def _reduce(call: Call, blocking: Blocking) -> list[torch.Tensor]:
+def _reduce(call: MonoidCall, blocking: Blocking) -> list[torch.Tensor]:
     outputs = new_totals(call.x, call.op, call.x.dim() - 1, *call.others)
     reduce_rows((call.x, *call.others), call.monoid, outputs, blocking)
     return outputs
 
 
-def _scan(call: Call, blocking: Blocking) -> list[torch.Tensor]:
+def _scan(call: MonoidCall, blocking: Blocking) -> list[torch.Tensor]:
     outputs = new_prefixes(call.x.movedim(-1, call.dim), call.op, call.dim, *call.others)
     scan_rows((call.x, *call.others), call.monoid, [output.movedim(call.dim, -1) for output in outputs], blocking)
     return outputs
 
 
+class ArgmaxCall(NamedTuple):
+    x: torch.Tensor
+
+    @property
+    def monoid(self) -> Instance:
+        return monoids.first_maximum(key_dtype(self.x), torch.int32 if self.x.shape[-1] < 2**31 else torch.int64)
+
+
+def _argmax(call: ArgmaxCall, blocking: Blocking) -> torch.Tensor:
+    out = call.x.new_empty(call.x.shape[:-1], dtype=torch.int64)
+    reduce_rows([call.x], call.monoid, [out], blocking)
+    return out
+
+
 reduce = MonoidTunable("reduce", _describe, _reduce, lambda call: default_blocking(call.monoid))
 scan = MonoidTunable("scan", _describe, _scan, lambda call: default_blocking(call.monoid))
+argmax = RowTunable("argmax", ArgmaxCall, _argmax, lambda call: default_blocking(call.monoid))

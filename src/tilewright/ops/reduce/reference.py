@@ -1,8 +1,12 @@
+"""The built-in monoids in plain PyTorch, and the dtypes and identities that the kernels share with them."""
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+
+aten = torch.ops.aten  # which stays torch's own when someone patches one of our functions over torch's
 
 
 class BuiltIn(NamedTuple):
@@ -12,11 +16,11 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_INS = {
-    "sum": BuiltIn(torch.sum, torch.cumsum, 0),
-    "prod": BuiltIn(torch.prod, torch.cumprod, 1),
-    "max": BuiltIn(torch.amax, lambda x, dim: x.cummax(dim).values, -math.inf),
-    "min": BuiltIn(torch.amin, lambda x, dim: x.cummin(dim).values, math.inf),
-    "logsumexp": BuiltIn(torch.logsumexp, torch.logcumsumexp, -math.inf),
+    "sum": BuiltIn(aten.sum, aten.cumsum, 0),
+    "prod": BuiltIn(aten.prod, aten.cumprod, 1),
+    "max": BuiltIn(aten.amax, lambda x, dim: aten.cummax(x, dim)[0], -math.inf),
+    "min": BuiltIn(aten.amin, lambda x, dim: aten.cummin(x, dim)[0], math.inf),
+    "logsumexp": BuiltIn(aten.logsumexp, aten.logcumsumexp, -math.inf),
 }
 
 

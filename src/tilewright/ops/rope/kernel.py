@@ -1,51 +1,69 @@
-from typing import NamedTuple
+"""The kernel of `rope`, which also serves its backward pass by rotating the other way."""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.rope.api import check
+from tilewright.runtime.faults import Fault
+from tilewright.runtime.prepared import Launcher, PreparedRowTunable
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
-from tilewright.runtime.tuning.tunable import Blocking, RowTunable
+from tilewright.runtime.tuning.tunable import Blocking, rounded
+
+BAD_POSITION = Fault("rope: positions held one that is negative, or past the last row of cos and sin")
 
 
-class Call(NamedTuple):
+class RopeCall(NamedTuple):
     x: torch.Tensor
     cos: torch.Tensor
     sin: torch.Tensor
     positions: torch.Tensor
     interleaved: bool
+    inverse: bool = False
 
 
-def _run(call: Call, blocking: Blocking) -> torch.Tensor:
-    x, cos, sin, positions, interleaved = call
-    out = x.new_empty(x.shape)
-    if x.numel():
-        *tokens, heads, dim = x.shape
-        block_pairs = triton.next_power_of_2(cos.shape[1])
-        block_heads = max(1, blocking.elements // (2 * block_pairs))
-        rope.launch(
-            x.device,
-            (x.numel() // (heads * dim) * triton.cdiv(heads, block_heads),),
-            rows(x, row_axes=2),
-            view(cos),
-            view(sin),
-            rows(positions.expand(tokens).unsqueeze(-1)),
-            rows(out, row_axes=2),
-            heads,
-            len(cos),
-            DIM=dim,
-            PAIRS=cos.shape[1],
-            INTERLEAVED=interleaved,
-            BLOCK_HEADS=block_heads,
-            BLOCK_PAIRS=block_pairs,
-            BLOCK_REST=triton.next_power_of_2(dim - 2 * cos.shape[1]),
-            num_warps=blocking.warps,
-        )
-    return out
+def _describe(*arguments: Any) -> RopeCall:
+    check(*arguments[:4])
+    return RopeCall(*arguments)
 
 
-launch = RowTunable("rope", Call, _run, default=lambda call: Blocking(2048, 4))
+def _prepare(call: RopeCall, blocking: Blocking) -> Launcher:
+    shape, fault = call.x.shape, BAD_POSITION.flag(call.x.device)
+    tokens, (heads, dim), (table_length, pairs) = shape[:-2], shape[-2:], call.cos.shape
+    block_heads = max(1, blocking.elements // (2 * rounded(pairs)))
+    launch = rope.prepare(
+        call.x.device,
+        (tokens.numel() * triton.cdiv(heads, block_heads),),
+        x=rows(call.x, row_axes=2),
+        cos=view(call.cos),
+        sin=view(call.sin),
+        positions=rows(call.positions.expand(tokens).unsqueeze(-1)),
+        out=rows(call.x.new_empty(shape), row_axes=2),
+        fault=fault,
+        heads=heads,
+        table_length=table_length,
+        DIM=dim,
+        PAIRS=pairs,
+        INTERLEAVED=call.interleaved,
+        INVERSE=call.inverse,
+        BLOCK_HEADS=block_heads,
+        BLOCK_PAIRS=rounded(pairs),
+        BLOCK_REST=rounded(dim - 2 * pairs),
+        num_warps=blocking.warps,
+    )
+
+    def run(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor, *_: bool) -> torch.Tensor:
+        out = x.new_empty(shape)
+        launch(x, cos, sin, positions, out, fault)
+        return out
+
+    return run
+
+
+launch = PreparedRowTunable("rope", _describe, _prepare, default=lambda call: Blocking(elements=2048, warps=4))
 
 
 @triton_kernel(lengths=["heads", "table_length"])
@@ -55,11 +73,13 @@ def rope(
     sin: View,
     positions: Rows,
     out: Rows,
+    fault: tl.tensor,
     heads: tl.tensor,
     table_length: tl.tensor,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    INVERSE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_REST: tl.constexpr,
@@ -72,15 +92,19 @@ def rope(
     pair = tl.arange(0, BLOCK_PAIRS)[None, :]
     first = (head, 2 * pair if INTERLEAVED else pair)
     second = (head, 2 * pair + 1 if INTERLEAVED else pair + PAIRS)
-    turning = (head < heads) & (pair < PAIRS)
+    rotating = (head < heads) & (pair < PAIRS)
 
-    real = tl.load(row_of(x, token, first), mask=turning).to(tl.float32)
-    imaginary = tl.load(row_of(x, token, second), mask=turning).to(tl.float32)
-    position = tl.minimum(tl.maximum(tl.load(row_of(positions, token, (0,))), 0), table_length - 1)
+    real = tl.load(row_of(x, token, first), mask=rotating).to(tl.float32)
+    imaginary = tl.load(row_of(x, token, second), mask=rotating).to(tl.float32)
+    given = tl.load(row_of(positions, token, (0,)))
+    position = tl.minimum(tl.maximum(given, 0), table_length - 1)
     cosine = tl.load(at(cos, (position, pair)), mask=pair < PAIRS).to(tl.float32)
     sine = tl.load(at(sin, (position, pair)), mask=pair < PAIRS).to(tl.float32)
-    tl.store(row_of(out, token, first), real * cosine - imaginary * sine, mask=turning)
-    tl.store(row_of(out, token, second), imaginary * cosine + real * sine, mask=turning)
+    if INVERSE:
+        sine = -sine
+    tl.store(row_of(out, token, first), real * cosine - imaginary * sine, mask=rotating)
+    tl.store(row_of(out, token, second), imaginary * cosine + real * sine, mask=rotating)
+    tl.store(fault, 1, mask=position != given)
 
     if DIM > 2 * PAIRS:
         channel = 2 * PAIRS + tl.arange(0, BLOCK_REST)[None, :]

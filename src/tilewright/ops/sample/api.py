@@ -1,11 +1,9 @@
-import math
-import numbers
+"""Draws tokens from logits: the public function, its checks and its operator."""
 
 import torch
 
 from tilewright.ops import checks
 from tilewright.ops.sample import reference
-from tilewright.ops.sample.call import SCHEMA
 from tilewright.runtime.registration import Operator
 
 
@@ -32,10 +30,10 @@ def sample(
     if seeds is None:
         seeds = torch.randint(2**63 - 1, logits.shape[:-1], device=logits.device)
     filters = [
-        _setting("temperature", temperature, logits, math.inf),
-        _setting("top_k", top_k, logits, math.inf, whole=True),
-        _setting("top_p", top_p, logits, 1),
-        _setting("min_p", min_p, logits, 1),
+        _setting("temperature", temperature, logits),
+        _setting("top_k", top_k, logits, whole=True),
+        _setting("top_p", top_p, logits, highest=1),
+        _setting("min_p", min_p, logits, highest=1),
     ]
     return SAMPLE(
         logits.detach(),
@@ -47,19 +45,15 @@ def sample(
 
 
 def _setting(
-    name: str, value: float | torch.Tensor, logits: torch.Tensor, highest: float, *, whole: bool = False
+    name: str, value: float | torch.Tensor, logits: torch.Tensor, *, highest: int | None = None, whole: bool = False
 ) -> tuple[torch.Tensor | None, float]:
     """As a tensor or as a number; the other is unused."""
     if isinstance(value, torch.Tensor):
-        return _for_each_row(
-            name, value, logits, checks.INDICES if whole else (*checks.FLOATS, torch.float64, *checks.INDICES)
-        ), 0.0
-    if not isinstance(value, checks.INTEGERS if whole else numbers.Real):
-        raise TypeError(f"{name} must be {'an int' if whole else 'a number'} or a tensor, not {type(value).__name__}")
-    checks.require_number(name, value, 0)
-    if value > highest:
-        raise ValueError(f"{name} is {value}; it must be from 0 to {highest}")
-    return None, float(value)
+        dtypes = checks.INDICES if whole else (*checks.FLOATS, torch.float64, *checks.INDICES)
+        return _for_each_row(name, value, logits, dtypes), 0.0
+    if whole:
+        checks.require_integer(name, value)
+    return None, checks.require_number(name, value, 0, highest)
 
 
 def _counter(name: str, value: int | torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -89,7 +83,8 @@ def _for_each_row(
 
 
 SAMPLE = Operator(
-    SCHEMA,
+    "sample(Tensor logits, Tensor seeds, Tensor? offsets, Tensor? temperatures, Tensor? top_ks, Tensor? top_ps,"
+    " Tensor? min_ps, float temperature, float top_k, float top_p, float min_p) -> Tensor",
     outputs=lambda logits, *_: logits.new_empty(logits.shape[:-1], dtype=torch.int64),
     reference=reference.sample,
     kernel="tilewright.ops.sample.kernel:launch",

@@ -1,4 +1,4 @@
-"""One program to a row, which it reads a few times from L2. call.py has the method."""
+"""One program to a row, which it reads a few times from L2. reference.py has the method."""
 
 from typing import Any, NamedTuple
 
@@ -6,29 +6,40 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.sample import call as calls
-from tilewright.ops.sample.search_kernel import INFINITY, first_maximum, kth_largest, load, next_above
+from tilewright.ops.sample import reference
+from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, row_of, rows
 
+BAD_SETTING = Fault("sample: a tensor held a NaN or negative setting, or a top_p or min_p above 1")
+INFINITY = tl.constexpr(float("inf"))
+SINGLE_STEPS = tl.constexpr(3)  # from one value to the next, before the search starts halving
 FEW_LANES = 256  # for rows no longer than that, on which they give the same draws
 RUNNERS = tl.constexpr(32)  # of a lane's tokens, at a time
-COLDEST, HOTTEST = tl.constexpr(calls.COLDEST), tl.constexpr(calls.HOTTEST)
-GOLDEN, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (calls.GOLDEN, calls.FIRST_MIX, calls.SECOND_MIX))
+COLDEST, HOTTEST = tl.constexpr(reference.COLDEST), tl.constexpr(reference.HOTTEST)
+GOLDEN, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (reference.GOLDEN, reference.FIRST_MIX, reference.SECOND_MIX))
 
 
 def launch(*arguments: Any) -> torch.Tensor:
-    call = calls.Call(*arguments)
+    call = reference.SampleCall(*arguments)
     logits, length = call.logits, call.logits.shape[-1]
     out = logits.new_empty(logits.shape[:-1], dtype=torch.int64)
-    lanes = FEW_LANES if length <= FEW_LANES else calls.LANES
-    for_each = (call.seeds, call.offsets, call.temperatures, call.top_ks, call.top_ps, call.min_ps)
+    lanes = FEW_LANES if length <= FEW_LANES else reference.LANES
+    for_each = {
+        name: getattr(call, name) for name in ("seeds", "offsets", "temperatures", "top_ks", "top_ps", "min_ps")
+    }
     sample.launch(
         logits.device,
         (out.numel(),),
-        *(rows(logits), out, length),
-        *(None if values is None else values.contiguous() for values in for_each),
-        *(min(call.temperature, calls.HOTTEST), int(min(call.top_k, length)), call.top_p, call.min_p),
+        logits=rows(logits),
+        out=out,
+        fault=BAD_SETTING.flag(logits.device),
+        length=length,
+        **{name: None if values is None else values.contiguous() for name, values in for_each.items()},
+        temperature=min(call.temperature, reference.HOTTEST),
+        top_k=int(min(call.top_k, length)),
+        top_p=call.top_p,
+        min_p=call.min_p,
         LANES=lanes,
         num_warps=lanes // 256,
     )
@@ -48,6 +59,7 @@ class Weighing(NamedTuple):
 def sample(
     logits: Rows,
     out: tl.tensor,
+    fault: tl.tensor,
     length: tl.tensor,
     seeds: tl.tensor,
     offsets: tl.tensor | None,
@@ -68,14 +80,16 @@ def sample(
     row_top_k = _setting(top_ks, top_k, row, tl.int64)
     row_top_p = _setting(top_ps, top_p, row, tl.float32)
     row_min_p = _setting(min_ps, min_p, row, tl.float32)
+    in_range = (row_temperature >= 0) & (row_top_k >= 0) & (row_top_p >= 0) & (row_min_p >= 0)  # NaN is not
+    tl.store(fault, 1, mask=~in_range | (row_top_p > 1) | (row_min_p > 1))
     state = _mix(_mix(tl.load(seeds + row).to(tl.int64)) + _setting(offsets, 0, row, tl.int64) * GOLDEN)
 
-    likeliest, largest, lane_maxima = first_maximum(logits, row, length, LANES)
+    likeliest, largest, lane_maxima = _first_maximum(logits, row, length, LANES)
     token = likeliest
     if (row_temperature >= COLDEST) & (tl.abs(largest) < INFINITY):
         lowest = tl.full([], -INFINITY, tl.float32)
         if (row_top_k > 0) & (row_top_k < length):
-            lowest = kth_largest(logits, row, length, row_top_k, lane_maxima, LANES)
+            lowest = _kth_largest(logits, row, length, row_top_k, lane_maxima, LANES)
         scale = 1.4426950408889634 / tl.minimum(row_temperature, HOTTEST)
         floor = lowest
         if row_min_p > 0:
@@ -119,11 +133,13 @@ def _weights(values: tl.tensor, columns: tl.tensor, weighing: Weighing) -> tl.te
 def _weigh(logits: Rows, row: tl.tensor, length: tl.tensor, weighing: Weighing, LANES: tl.constexpr) -> tl.tensor:
     """Of each lane. Only the step that holds the token has to tell ties apart; the others make one comparison."""
     lanes, middle = tl.arange(0, LANES), weighing.token // LANES * LANES
-    weights = _weights(load(logits, row, middle + lanes, length), middle + lanes, weighing)
-    upcoming = load(logits, row, lanes, length)
+    weights = _weights(_load(logits, row, middle + lanes, length), middle + lanes, weighing)
+    upcoming = _load(logits, row, lanes, length)
     for start in steps(0, length, LANES):
-        values, upcoming = upcoming.to(tl.float32), load(logits, row, start + LANES + lanes, length)
-        floor = tl.where(start < middle, weighing.logit, tl.where(start > middle, next_above(weighing.logit), INFINITY))
+        values, upcoming = upcoming.to(tl.float32), _load(logits, row, start + LANES + lanes, length)
+        floor = tl.where(
+            start < middle, weighing.logit, tl.where(start > middle, _next_above(weighing.logit), INFINITY)
+        )
         weights = tl.where(values >= floor, weights + tl.exp2((values - weighing.largest) * weighing.scale), weights)
     return weights
 
@@ -144,7 +160,7 @@ def _draw(
     for start in steps(0, tl.cdiv(length, LANES), RUNNERS):
         places = start + tl.arange(0, RUNNERS)
         columns = places * LANES + lane
-        weights = _weights(load(logits, row, columns, length), columns, weighing)
+        weights = _weights(_load(logits, row, columns, length), columns, weighing)
         results = _race(weights, places, state, 2 * attempt + 1)
         best, winners = tl.maximum(best, results), tl.where(results > best, columns, winners)
     return tl.min(tl.where(best == tl.max(best), winners, length - 1))
@@ -167,3 +183,84 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _shifted(bits: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
     return (bits.to(tl.uint64, bitcast=True) >> PLACES).to(tl.int64, bitcast=True)
+
+
+# A row's largest logit, and its k-th largest, with no sort.
+
+
+@triton.jit
+def _load(logits: Rows, row: tl.tensor, columns: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The loops call this a step ahead, since one program has too few warps to hide the wait."""
+    return tl.load(row_of(logits, row, (columns,)), columns < length, other=-INFINITY)
+
+
+@triton.jit
+def _first_maximum(
+    logits: Rows, row: tl.tensor, length: tl.tensor, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its index as `argmax` gives it, its value with NaN as infinity, and the maximum of each lane."""
+    lanes = tl.arange(0, LANES)
+    maxima, starts = tl.full([LANES], -INFINITY, tl.float32), tl.zeros([LANES], tl.int32)
+    upcoming = _load(logits, row, lanes, length)
+    for start in steps(0, length, LANES):
+        values, upcoming = upcoming.to(tl.float32), _load(logits, row, start + LANES + lanes, length)
+        wins = ~(values <= maxima) & (maxima == maxima)
+        maxima, starts = tl.where(wins, values, maxima), tl.where(wins, start, starts)
+    best = tl.max(tl.where(maxima == maxima, _key(maxima + 0.0), 2**31 - 1))
+    largest = tl.where(best == 2**31 - 1, INFINITY, _value(best))
+    is_best = tl.where(best == 2**31 - 1, maxima != maxima, maxima == largest)
+    return tl.min(tl.where(is_best, starts + lanes, length - 1)), largest, maxima
+
+
+@triton.jit
+def _kth_largest(
+    logits: Rows, row: tl.tensor, length: tl.tensor, k: tl.tensor, lane_maxima: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    """At least the k-th largest of the lanes' maxima, and for a small k seldom more than a few values above that."""
+    low, high = _kth_of_registers(lane_maxima, k), tl.max(lane_maxima)
+    attempt = tl.full([], 0, tl.int32)
+    while low < high:
+        middle = _value((_key(low) >> 1) + (_key(high) >> 1))
+        pivot = tl.where((attempt < SINGLE_STEPS) | ~((middle > low) & (middle < high)), low, middle)
+        counts = tl.zeros([LANES], tl.int32)
+        above, below = tl.full([LANES], INFINITY, tl.float32), tl.full([LANES], -INFINITY, tl.float32)
+        upcoming = _load(logits, row, tl.arange(0, LANES), length)
+        for start in steps(0, length, LANES):
+            values, upcoming = upcoming.to(tl.float32), _load(logits, row, start + LANES + tl.arange(0, LANES), length)
+            counts += values > pivot
+            above = tl.where(values > pivot, tl.minimum(above, values), above)
+            below = tl.where(values > pivot, below, tl.maximum(below, values))
+        if tl.sum(counts) < k:
+            high = tl.max(below)
+        else:
+            low = tl.min(above)
+        attempt += 1
+    return high
+
+
+@triton.jit
+def _kth_of_registers(values: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Bit by bit from the top. Minus infinity if there are fewer than k."""
+    keys = _key(values)
+    found = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= k, 0, -(2**31))
+    for bit in steps(0, 31, 1):
+        trial = found + (2**30 >> bit)
+        found = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= k, trial, found)
+    return tl.where(found == -(2**31), -INFINITY, _value(found))
+
+
+@triton.jit
+def _next_above(value: tl.tensor) -> tl.tensor:
+    return _value(_key(value + 0.0) + 1)  # the sum makes the two zeros one
+
+
+@triton.jit
+def _key(values: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats."""
+    bits = values.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _value(keys: tl.tensor) -> tl.tensor:
+    return (keys ^ ((keys >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)

@@ -1,18 +1,45 @@
+"""The sampler in plain PyTorch. The kernel follows the same method, so that a seed draws one token on every device.
+
+A row is dealt to `LANES` lanes, token i to lane i % LANES. A draw is two races, among the lanes and then among the
+winner's tokens: each entrant's weight is divided by an exponential variate, and the largest wins. Unlike a search of
+the running sum, a race keeps its winner when the logits differ by a rounding.
+
+Top-p needs no sort. If the tokens ahead of the drawn one already weigh `top_p`, the draw is repeated among those.
+"""
+
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops.sample.call import COLDEST, FIRST_MIX, GOLDEN, HOTTEST, LANES, SECOND_MIX, Call
-
 LOGITS_AT_ONCE = 2**22
+LANES = 8192
+COLDEST, HOTTEST = 1e-30, 1e30  # anything below the first is argmax
+# The constants of SplitMix64, as signed integers.
+GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+
+
+class SampleCall(NamedTuple):
+    """The tensors have one entry for each row. Where one is absent, the number of like name serves all rows."""
+
+    logits: torch.Tensor
+    seeds: torch.Tensor
+    offsets: torch.Tensor | None
+    temperatures: torch.Tensor | None
+    top_ks: torch.Tensor | None
+    top_ps: torch.Tensor | None
+    min_ps: torch.Tensor | None
+    temperature: float = 1.0
+    top_k: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 def sample(*arguments: Any) -> torch.Tensor:
-    call = Call(*arguments)
+    call = SampleCall(*arguments)
     logits = call.logits.reshape(-1, call.logits.shape[-1])
-    tokens = logits.argmax(-1)
+    tokens = torch.ops.aten.argmax(logits, -1)
     settings = (
         _setting("temperature", call.temperatures, call.temperature, len(logits), math.inf),
         _setting("top_k", call.top_ks, call.top_k, len(logits), math.inf),
@@ -50,7 +77,7 @@ def _draw(
     limited = (top_k > 0) & (top_k < length)
     if limited.any():
         places = top_k.where(limited, 1).long() - 1
-        weights *= ~limited | (logits >= logits.topk(int(places.max()) + 1).values.gather(1, places))
+        weights *= ~limited | (logits >= torch.ops.aten.topk(logits, int(places.max()) + 1)[0].gather(1, places))
     enough = (top_p * weights.sum(1, keepdim=True)).where(top_p < 1, math.inf)
     weights *= weights >= min_p.float()
 
@@ -75,7 +102,7 @@ def _two_races(weights: torch.Tensor, states: torch.Tensor, attempt: int) -> tor
 
 def _race(weights: torch.Tensor, states: torch.Tensor, number: int) -> torch.Tensor:
     bits = _shifted(_mix(states + (torch.arange(weights.shape[1]) + (number << 32)) * GOLDEN), 41)
-    return (weights / -((bits.float() + 0.5) / 2**23).log()).argmax(1, keepdim=True)
+    return torch.ops.aten.argmax(weights / -((bits.float() + 0.5) / 2**23).log(), 1, keepdim=True)
 
 
 def _mix(bits: torch.Tensor) -> torch.Tensor:

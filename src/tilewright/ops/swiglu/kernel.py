@@ -1,39 +1,126 @@
+"""The forward and backward kernels of `swiglu`, each after the function that prepares its launch."""
+
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.swiglu.api import check
+from tilewright.runtime.prepared import Launcher, Prepared, PreparedRowTunable
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, row_of, rows
-from tilewright.runtime.tuning.tunable import Blocking, RowTunable
+from tilewright.runtime.tuning.tunable import Blocking
+
+DEFAULT = Blocking(elements=1024, warps=4)
 
 
-class Call(NamedTuple):
+class SwigluCall(NamedTuple):
     gate: torch.Tensor
     up: torch.Tensor
 
 
-def _run(call: Call, blocking: Blocking) -> torch.Tensor:
-    gate, up = call
-    out = gate.new_empty(gate.shape)
-    if out.numel():
-        width, block = gate.shape[-1], blocking.elements
-        blocks = out.numel() // width * triton.cdiv(width, block)
-        swiglu.launch(out.device, (blocks,), *map(rows, (gate, up, out)), width, BLOCK=block, num_warps=blocking.warps)
-    return out
+def _describe(gate: torch.Tensor, up: torch.Tensor) -> SwigluCall:
+    check(gate, up)
+    return SwigluCall(gate, up)
 
 
-launch = RowTunable("swiglu", Call, _run, default=lambda call: Blocking(1024, 4))
+def _prepare_forward(call: SwigluCall, blocking: Blocking) -> Launcher:
+    shape = call.gate.shape
+    launch = swiglu.prepare(
+        call.gate.device,
+        (shape[:-1].numel() * triton.cdiv(shape[-1], blocking.elements),),
+        gate=rows(call.gate),
+        up=rows(call.up),
+        out=rows(call.gate.new_empty(shape)),
+        width=shape[-1],
+        BLOCK=blocking.elements,
+        num_warps=blocking.warps,
+    )
+
+    def run(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        out = gate.new_empty(shape)
+        launch(gate, up, out)
+        return out
+
+    return run
+
+
+forward = PreparedRowTunable("swiglu", _describe, _prepare_forward, default=lambda call: DEFAULT)
 
 
 @triton_kernel()
 def swiglu(gate: Rows, up: Rows, out: Rows, width: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     follow_previous_kernel(OVERLAP)
-    blocks_per_row = (width + BLOCK - 1) // BLOCK
-    row = tl.program_id(0) // blocks_per_row
-    columns = (tl.program_id(0) % blocks_per_row).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = _own_block(width, BLOCK)
     inside = columns < width
     gates = tl.load(row_of(gate, row, (columns,)), mask=inside).to(tl.float32)
     ups = tl.load(row_of(up, row, (columns,)), mask=inside).to(tl.float32)
     tl.store(row_of(out, row, (columns,)), gates * tl.sigmoid(gates) * ups, mask=inside)
+
+
+def _prepare_backward(out_gradient: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> Launcher:
+    shape, result = gate.shape, rows(gate.new_empty(gate.shape))
+    launch = swiglu_backward.prepare(
+        gate.device,
+        (shape[:-1].numel() * triton.cdiv(shape[-1], DEFAULT.elements),),
+        out_gradient=rows(out_gradient),
+        gate=rows(gate),
+        up=rows(up),
+        gate_gradient=result,
+        up_gradient=result,
+        width=shape[-1],
+        BLOCK=DEFAULT.elements,
+        num_warps=DEFAULT.warps,
+    )
+
+    def run(out_gradient: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> list[torch.Tensor]:
+        gradients = [gate.new_empty(shape), gate.new_empty(shape)]
+        launch(out_gradient, gate, up, *gradients)
+        return gradients
+
+    return run
+
+
+backward = Prepared(_prepare_backward)
+
+
+@triton_kernel()
+def swiglu_backward(
+    out_gradient: Rows,
+    gate: Rows,
+    up: Rows,
+    gate_gradient: Rows,
+    up_gradient: Rows,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    row, columns = _own_block(width, BLOCK)
+    inside = columns < width
+    gradients = tl.load(row_of(out_gradient, row, (columns,)), mask=inside).to(tl.float32)
+    gates = tl.load(row_of(gate, row, (columns,)), mask=inside).to(tl.float32)
+    ups = tl.load(row_of(up, row, (columns,)), mask=inside).to(tl.float32)
+
+    sigmoid, complement = _sigmoid_and_complement(gates)
+    gated = gradients * sigmoid
+    tl.store(row_of(gate_gradient, row, (columns,)), gated * ups * (1 + gates * complement), mask=inside)
+    tl.store(row_of(up_gradient, row, (columns,)), gated * gates, mask=inside)
+
+
+@triton.jit
+def _sigmoid_and_complement(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`1 - sigmoid(x)` would lose its digits for a large x, which then multiplies the error."""
+    odds = tl.exp(-tl.abs(x))
+    larger = tl.div_rn(tl.full(x.shape, 1, tl.float32), 1 + odds)
+    smaller = odds * larger
+    return tl.where(x < 0, smaller, larger), tl.where(x < 0, larger, smaller)
+
+
+@triton.jit
+def _own_block(width: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    blocks_per_row = (width + BLOCK - 1) // BLOCK
+    row = tl.program_id(0) // blocks_per_row
+    columns = (tl.program_id(0) % blocks_per_row).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return row, columns

@@ -1,3 +1,5 @@
+"""The operations of `tw.tma`: the public functions, their checks and their operators."""
+
 import math
 from collections.abc import Sequence
 
@@ -5,9 +7,8 @@ import torch
 
 from tilewright.ops import checks
 from tilewright.ops.tma import reference
-from tilewright.planner.cards import require_at_least
-from tilewright.runtime.descriptor import MOST_AXES
 from tilewright.runtime.registration import Function, Operator
+from tilewright.runtime.tensor_map import MOST_AXES
 
 _HALVES_AND_INTEGERS = (torch.float16, torch.bfloat16, torch.int32, torch.int64)
 REDUCIBLE = {"add": (*_HALVES_AND_INTEGERS, torch.float32), "min": _HALVES_AND_INTEGERS, "max": _HALVES_AND_INTEGERS}
@@ -44,8 +45,7 @@ def reduce(dst: torch.Tensor, src: torch.Tensor, op: str = "add") -> torch.Tenso
 def broadcast(src: torch.Tensor, copies: int) -> torch.Tensor:
     """(copies, *src.shape). A cluster of blocks reads each part once, by multicast."""
     _check_source(src)
-    require_at_least(0, copies=copies)
-    return BROADCAST(src, int(copies))
+    return BROADCAST(src, checks.require_integer("copies", copies, 0))
 
 
 def transpose(src: torch.Tensor) -> torch.Tensor:
@@ -61,9 +61,7 @@ def gather_tiles(src: torch.Tensor, origins: torch.Tensor, box: Sequence[int]) -
     checks.require_shape("origins", origins, n=None, rank=src.dim())
     if not isinstance(box, Sequence) or len(box) != src.dim():
         raise ValueError(f"box is {box!r}; it must have a side for each of src's {src.dim()} axes")
-    for side in box:
-        require_at_least(1, box=side)
-    return GATHER_TILES(src, origins, [int(side) for side in box])
+    return GATHER_TILES(src, origins, [checks.require_integer("box", side, 1) for side in box])
 
 
 def multicast_mask(cluster_shape: Sequence[int], coord: Sequence[int], axis: int) -> int:
@@ -78,8 +76,7 @@ def multicast_mask(cluster_shape: Sequence[int], coord: Sequence[int], axis: int
         0 <= at < side for at, side in zip(coord, cluster_shape, strict=True)
     ):
         raise ValueError(f"coord is {coord}; it must lie in a cluster of shape {cluster_shape}")
-    if axis not in range(len(cluster_shape)):
-        raise ValueError(f"axis is {axis}; it must be from 0 to {len(cluster_shape) - 1}")
+    checks.require_integer("axis", axis, 0, len(cluster_shape) - 1)
     strides = [math.prod(cluster_shape[:i]) for i in range(len(cluster_shape))]
     first = sum(at * stride for at, stride in zip(coord, strides, strict=True)) - coord[axis] * strides[axis]
     return sum(1 << (first + i * strides[axis]) for i in range(cluster_shape[axis]))

@@ -1,3 +1,5 @@
+"""Builds and launches the TMA kernels, on the boxes that layout.py cuts."""
+
 import ctypes
 import math
 from collections.abc import Sequence
@@ -9,7 +11,7 @@ import torch
 from tilewright.hardware.gpus import KB
 from tilewright.ops.tma import layout, reference
 from tilewright.runtime.kernel import Kernel, shipped_kernel
-from tilewright.runtime.tensor_map import TensorMap, require_tma
+from tilewright.runtime.tensor_map import require_tma
 
 STAGES = 4
 CLUSTER = 4
@@ -54,7 +56,12 @@ def move(src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
         move_kernel(len(target.box), op).launch(
             -(-tiles // TILES_PER_BLOCK),
             1,
-            *(source, target, *_shape_and_box(target), target.box_bytes, tiles),
+            source,
+            target,
+            _coord(target.tensor.shape),
+            _coord(target.box),
+            target.box_bytes,
+            tiles,
             shared_bytes=STAGES * layout.STAGE_BYTES + BARRIER_ROOM,
         )
 
@@ -71,7 +78,11 @@ def broadcast(src: torch.Tensor, copies: int, multicast: bool = True) -> torch.T
         broadcast_kernel(len(target.box), cluster, multicast).launch(
             tiles * cluster,
             1,
-            *(source, target, *_shape_and_box(target), target.box_bytes),
+            source,
+            target,
+            _coord(target.tensor.shape),
+            _coord(target.box),
+            target.box_bytes,
             shared_bytes=layout.STAGE_BYTES + BARRIER_ROOM,
             cluster=cluster if multicast else None,
         )
@@ -88,7 +99,10 @@ def transpose(src: torch.Tensor) -> torch.Tensor:
         transpose_kernel(src.dim(), src.element_size()).launch(
             layout.tile_count(src.shape, tile),
             64 * boxes,
-            *(source, target, _coord(src.shape), _coord(tile)),
+            source,
+            target,
+            _coord(src.shape),
+            _coord(tile),
             shared_bytes=boxes * source.box_bytes + KB,
         )
     return out
@@ -103,7 +117,14 @@ def gather_tiles(src: torch.Tensor, origins: torch.Tensor, box: list[int]) -> to
     gather_kernel(src.dim(), src.element_size()).launch(
         (len(origins), -(-box[-1] // columns)),
         GATHER_THREADS,
-        *(source, origins.contiguous(), out, _coord(src.shape), math.prod(box[:-1]), box[-1], columns, source.box[-1]),
+        source,
+        origins.contiguous(),
+        out,
+        _coord(src.shape),
+        math.prod(box[:-1]),
+        box[-1],
+        columns,
+        source.box[-1],
         shared_bytes=BARRIER_ROOM + source.box_bytes,
     )
     return out
@@ -111,7 +132,3 @@ def gather_tiles(src: torch.Tensor, origins: torch.Tensor, box: list[int]) -> to
 
 def _coord(values: Sequence[int]) -> Any:
     return (ctypes.c_int * len(values))(*values)
-
-
-def _shape_and_box(tensor_map: TensorMap) -> tuple[Any, Any]:
-    return _coord(tensor_map.tensor.shape), _coord(tensor_map.box)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.runtime.descriptor import ALIGNMENT, LONGEST_BOX_SIDE, MOST_AXES
-from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tensor_map import ALIGNMENT, LONGEST_BOX_SIDE, MOST_AXES, TensorMap
 
 STAGE_BYTES = 16384
 SWIZZLE_BYTES = 128
