@@ -6,6 +6,7 @@ from tilewright.ops import checks
 from tilewright.ops.linear import reference
 from tilewright.ops.linear.epilogue import Epilogue, Norm
 from tilewright.ops.linear.weight import Weight
+from tilewright.runtime.prepared import checked_when_prepared
 from tilewright.runtime.registration import Operator
 
 
@@ -15,23 +16,29 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     Under autocast, `weight` and `bias` are cast to x's dtype.
     """
     checks.require_tensor("x", x)
-    checks.require_axes("x", x, "width")
     if checks.any_autocast():
         weight, bias = checks.cast_like(weight, x), checks.cast_like(bias, x)
+    if not checked_when_prepared(x):
+        check(x, weight, bias)
+    return LINEAR(x, weight, bias)
+
+
+def check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    checks.require_axes("x", x, "width")
     checks.require_beside("weight", weight, "x", x)
     checks.require_shape("weight", weight, features=None, width=x.shape[-1])
     if bias is not None:
         checks.require_beside("bias", bias, "x", x)
         checks.require_shape("bias", bias, features=weight.shape[0])
-    return LINEAR(x, weight, bias)
 
 
 class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = LINEAR(x, weight, bias)
         # Each is needed only for the other's gradient, so a frozen layer keeps no activations.
         ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
-        return LINEAR(x, weight, bias).detach()  # it may be a view, which autograd would not let the caller change
+        return out.detach()  # it may be a view, which autograd would not let the caller change
 
     @staticmethod
     def backward(ctx: Any, out_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

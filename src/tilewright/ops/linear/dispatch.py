@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 
 from tilewright.ops.linear import gemv_kernel, rotation_kernel
+from tilewright.ops.linear.api import check
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.gemv_kernel import Gemv
 from tilewright.ops.linear.reference import torch_linear
 from tilewright.ops.linear.weight import Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.swiglu.api import SWIGLU
-from tilewright.runtime.tuning.tunable import Bucket, Tunable, rounded
+from tilewright.runtime.prepared import Launcher, PreparedTunable
+from tilewright.runtime.tuning.tunable import Bucket, rounded
 
 MOST_TOKENS = 2  # with more, the GEMV's multiplications outlast its reads and cuBLAS is faster
 WARP_STEP = 256  # 16 bytes of halves for each lane
@@ -40,7 +42,7 @@ class Cublas:
     pass
 
 
-class Linear(Tunable):
+class Linear(PreparedTunable):
     def bucket(self, call: LinearCall) -> Bucket:
         features, width = call.weight.shape
         sizes = {"tokens": rounded(call.tokens), "features": rounded(features), "width": rounded(width)}
@@ -68,15 +70,23 @@ class Linear(Tunable):
             return f"steps: it would unroll more than {MOST_STEPS}"
         return None
 
-    def run(self, call: LinearCall, config: Gemv | Cublas) -> torch.Tensor:
-        x, weight, bias = call
+    def prepare(self, call: LinearCall, config: Gemv | Cublas) -> Launcher:
         if isinstance(config, Gemv):
-            return gemv_kernel.launch(config, x, Weight(weight, bias))
-        with torch._C._DisableAutocast():  # as the GEMV ignores it
-            return torch_linear(x, weight, bias)
+            return gemv_kernel.prepare(config, call.x, Weight(call.weight, call.bias))
+        return _cublas
 
 
-launch = Linear("linear", LinearCall)
+def _cublas(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    with torch._C._DisableAutocast():  # as the GEMV ignores it
+        return torch_linear(x, weight, bias)
+
+
+def _describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearCall:
+    check(x, weight, bias)
+    return LinearCall(x, weight, bias)
+
+
+launch = Linear("linear", _describe)
 
 
 def fused_linear(

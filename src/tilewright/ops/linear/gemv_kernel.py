@@ -4,6 +4,7 @@ The rows come in pairs, DISTANCE apart, since SwiGLU and RoPE each combine two f
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.rotation_kernel import RotationView, look_up, report_if_out_of_range, rotate_and_store
 from tilewright.ops.linear.weight import Weight
+from tilewright.runtime.prepared import Launcher
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import Rows, View, at, row_of, rows, view
 
@@ -32,6 +34,27 @@ def launch(
     then: Epilogue | None = None,
     settled: bool = False,
 ) -> torch.Tensor:
+    arguments = _arguments(config, x, weight, norm=norm, then=then, settled=settled)
+    gemv.launch(**arguments)
+    return arguments["out"]
+
+
+def prepare(config: Gemv, x: torch.Tensor, weight: Weight) -> Launcher:
+    """For `linear` itself, with nothing fused."""
+    arguments = _arguments(config, x, weight, norm=None, then=None, settled=False)
+    shape, prepared = arguments["out"].shape, gemv.prepare(**arguments)
+
+    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = x.new_empty(shape)
+        prepared(x, weight, bias, out)
+        return out
+
+    return run
+
+
+def _arguments(
+    config: Gemv, x: torch.Tensor, weight: Weight, *, norm: Norm | None, then: Epilogue | None, settled: bool
+) -> dict[str, Any]:
     features, width = weight.data.shape
     out_width, distance, rotation = features, 1, None
     if isinstance(then, SwiGlu):
@@ -39,14 +62,13 @@ def launch(
     elif isinstance(then, Rotation):
         rotation = RotationView.of(then, features)
         out_width, distance = rotation.q_width, then.cos.shape[1]
-    out = x.new_empty((*x.shape[:-1], out_width))
-    gemv.launch(
-        x.device,
-        (triton.cdiv(features, config.features),),
+    return dict(  # noqa: C408 (they read as the keywords that they become)
+        device=x.device,
+        grid=(triton.cdiv(features, config.features),),
         x=rows(x),
         weight=view(weight.data),
         bias=None if weight.bias is None else view(weight.bias),
-        out=out,
+        out=x.new_empty((*x.shape[:-1], out_width)),
         features=features,
         width=width,
         norm=norm and norm.weight,
@@ -63,7 +85,6 @@ def launch(
         EVEN=width % config.step == 0,
         num_warps=config.warps,
     )
-    return out
 
 
 @triton_kernel()
