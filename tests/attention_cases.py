@@ -2,13 +2,13 @@
 
 from itertools import pairwise
 
+import pytest
 import torch
 
 import oracle
 import tilewright as tw
-from tilewright.ops.attention import dropout
-from tilewright.ops.attention.call import Call
-from tilewright.ops.attention.options import seed_and_dropout
+from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.reference import dropout_factors
 
 VIEWS = {
     "fused": lambda q, k, v: torch.stack([q, k, v], 2).unbind(2),
@@ -35,6 +35,15 @@ def paged(k, v, lengths, page_size):
     k, v = (x.reshape(-1, page_size, *x.shape[2:])[table.argsort()] for x in (k, v))
     unused = torch.arange(0, capacity, page_size, device=k.device) >= lengths[:, None]
     return k, v, table.view(batch, -1).masked_fill(unused, -7).int()
+
+
+def with_tied_scores(device, power):
+    """q, k, v and a scale. The scores reach about 2^|power|, with its sign, but are exact and tie in each row."""
+    q, k, v = tensors(device, torch.float16, 1, 150, 300, heads=2, kv_heads=1)
+    q[..., 1:] = k[..., 1:] = 0
+    q[..., 0] = (torch.rand(150, 2, device=device) < 0.7) * (1 if power > 0 else -1)  # the other rows' scores are 0
+    k[..., 0] = torch.randint(2, 5, (300, 1), device=device) / 4
+    return q, k, v, 1.7 * 2.0 ** abs(power)
 
 
 def score_options(q):
@@ -139,7 +148,7 @@ def naive_attention(q, k, v, bounds=None, factors=None, undropped=False, alibi_s
     if bounds is None:
         return oracle.attention(q, k, v, **options, alibi_slopes=alibi_slopes, factors=factors, return_lse=True)
     results = []
-    for b, (rows, keys) in enumerate(_packed_spans(bounds, q.shape[1])):
+    for b, (rows, keys) in enumerate(_packed_spans(bounds, q.shape[1]), -1):
         slopes = (
             alibi_slopes if alibi_slopes is None or alibi_slopes.dim() == 1 else alibi_slopes[b % len(alibi_slopes)]
         )
@@ -152,20 +161,27 @@ def naive_attention(q, k, v, bounds=None, factors=None, undropped=False, alibi_s
 def next_dropout_factors(q, k, chance, bounds=None):
     """What the next call's dropout will multiply the weights by. The generator is left as it was."""
     with torch.random.fork_rng(devices=[q.device] if q.is_cuda else []):
-        seed, _ = seed_and_dropout(q, chance)
-    call = Call(q, k, k, seed=seed, dropout=chance)
-    factors = dropout.factors(call, 0, range(q.shape[1]), range(k.shape[1]))
-    for b, (rows, keys) in enumerate([] if bounds is None else _packed_spans(bounds, q.shape[1])):
-        factors[:, :, rows, keys] = dropout.factors(
+        call = AttentionCall(q, k, k).with_options({"dropout": chance})
+    factors = dropout_factors(call, 0, range(q.shape[1]), range(k.shape[1]))
+    for b, (rows, keys) in enumerate([] if bounds is None else _packed_spans(bounds, q.shape[1]), -1):
+        factors[:, :, rows, keys] = dropout_factors(
             call, b, range(rows.stop - rows.start), range(keys.stop - keys.start)
         )
     return factors
 
 
 def _packed_spans(bounds, total_queries):
-    """The rows after the last bound are one more sequence, with no keys."""
-    sides = [*bounds[0], total_queries], [*bounds[1], bounds[1][-1]]
+    """The rows before the first bound and after the last are two more sequences, with no keys."""
+    sides = [0, *bounds[0], total_queries], [bounds[1][0], *bounds[1], bounds[1][-1]]
     return [(slice(*rows), slice(*keys)) for rows, keys in zip(*map(pairwise, sides), strict=True)]
+
+
+def assert_reported(like):
+    """That a kernel which has ended found a bad index: the next call raises, and only that one."""
+    x = like.new_zeros(1, 1, 1, 16)
+    with pytest.raises(ValueError, match="lies outside its tensors"):
+        tw.attention(x, x, x)
+    tw.attention(x, x, x)
 
 
 def kernels_launched(work):

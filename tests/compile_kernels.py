@@ -20,7 +20,6 @@ import tilewright
 from kernel_names import kernels_in
 from tilewright.hardware.gpus import GPUS, REGISTERS_PER_SM
 from tilewright.ops.attention.dispatch import attention
-from tilewright.ops.attention.hopper_backward import launcher as hopper_backward
 from tilewright.runtime.compiler import nvrtc_version
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.kernel import Kernel
@@ -28,7 +27,7 @@ from tilewright.runtime.registration import Operator
 from tilewright.runtime.triton_kernel import _CachedJitFunction
 
 CARDS = {name: GPUS[name] for name in ("a100", "rtx3090", "rtx4090", "h100", "b200", "rtx5090")}
-HOPPER_ONLY = {"hopper_attention", "hopper_attention_backward", "prepare", "unshuffle"}
+HOPPER_ONLY = {"hopper_attention", "hopper_attention_backward", "hopper_backward_prepare", "hopper_backward_finish"}
 NEED_TMA = {"tma_move", "tma_broadcast", "tma_transpose", "tma_gather", "deformable_staged"}
 READ_AHEAD = {"gemv", "rotate_and_cache"}  # of the wait: weights, tables and positions, which no running kernel writes
 TENSOR_MEMORY_COLUMNS = 512
@@ -63,7 +62,6 @@ class Card:
         attention.forget()
         triton.runtime.driver.set_active(self)
         Operator.takes_kernel = lambda *_: True
-        hopper_backward._plan = lambda *_: lambda *_: None
         _CachedJitFunction.run = lambda function, *arguments, **options: self.record_triton(
             triton.JITFunction.run(function, *arguments, **options | {"warmup": True})
         )

@@ -1,6 +1,5 @@
 """Calls that between them reach every kernel, in groups. compile_kernels.py runs them with launches turned off."""
 
-from dataclasses import replace
 
 import torch
 
@@ -10,14 +9,13 @@ from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.kv_cache import KVCache
 from tilewright.models.layers import Attention, Mlp, Step
 from tilewright.models.rotary import Rotary
-from tilewright.ops.attention.call import Call
-from tilewright.ops.attention.hopper import launcher as hopper
-from tilewright.ops.attention.hopper.layout import DIMS, Layout
-from tilewright.ops.attention.hopper_backward import launcher as hopper_backward
-from tilewright.ops.attention.hopper_backward import plan as backward_plan
-from tilewright.ops.attention.mma import launcher as mma
+from tilewright.ops.attention.call import AttentionCall, Variant
+from tilewright.ops.attention.hopper import backward
+from tilewright.ops.attention.hopper import forward as hopper
+from tilewright.ops.attention.hopper.config import DIMS, Layout
+from tilewright.ops.attention.mma import config as mma_configs
+from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
-from tilewright.ops.attention.variant import Variant
 from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
@@ -115,17 +113,17 @@ def _decode(head_norms):
 
 def _cuda_attention(gpu, record, dim, dtype):
     q = torch.zeros(1, 1, 1, dim, dtype=dtype).expand(2, 4096, 32, dim)  # enough to take the tallest tiles
-    call = Call(q, q, q, right=0)
+    call = AttentionCall(q, q, q, right=0)
     config, variant = mma.default_config(call), Variant.of(call)
-    record(mma.build(config, gpu, variant), mma.footprint.threads(config), mma.footprint.shared_bytes(config))
+    record(mma.build(config, gpu, variant), mma_configs.threads(config), mma_configs.shared_bytes(config))
     if gpu.is_hopper and dim in DIMS:
         layout = Layout(hopper.default_config(call), variant)
         record(hopper.build(layout), layout.threads, layout.shared_bytes)
-    if gpu.is_hopper and dim in backward_plan.QUERIES:
-        transposed = replace(variant, causal=False, windowed=True)
-        record(backward_plan.build(transposed), backward_plan.THREADS, backward_plan.SHARED_BYTES[dim])
-        q = torch.zeros(1, 64, 2, dim, dtype=dtype)
-        hopper_backward.run(Call(q, q, q), q, torch.zeros(1, 2, 64), q, None)
+        layout = backward.Layout.of(variant, in_turn=False)
+        prepare, main, finish = layout.build()
+        record(main, backward.THREADS, layout.shared_bytes)
+        for binary in (prepare, finish):
+            record(binary, 2 * layout.queries, 0)
 
 
 def _tma(dtype, rank):

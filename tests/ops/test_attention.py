@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
-from attention_cases import VIEWS, check, tensors
+from attention_cases import VIEWS, check, tensors, with_tied_scores
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -60,6 +60,31 @@ def test_any_dim(device, dim, v_dim):
     check(*tensors(device, torch.float16, 2, 20, 45, dim=dim, v_dim=v_dim), causal=True)
 
 
+def test_plain_pytorch_serves_float64_and_dims_past_256(device):
+    qkv = tensors(device, torch.float16, 1, 9, 12, dim=272)
+    check(*qkv, causal=True)
+    assert tw.explain(tw.attention, *qkv).kernel == "reference"
+    qkv = [x.requires_grad_() for x in tensors(device, torch.float64, 1, 3, 4, kv_heads=1, dim=2)]
+    assert torch.autograd.gradcheck(lambda *qkv: tw.attention(*qkv, causal=True, return_lse=True), qkv)
+
+
+@pytest.mark.parametrize("length", [1, 200])
+def test_equal_inputs_whose_scores_are_huge(attention_device, request, length):
+    if "interpreter" in request.node.name:
+        pytest.skip("the interpreter truncates to bfloat16 instead of rounding")
+    x = torch.full((1, length, 2, 64), 133_120, device=attention_device, dtype=torch.bfloat16)
+    assert torch.equal(tw.attention(x, x, x), x)
+
+
+@pytest.mark.parametrize("power", [-126, -40, -21, 11, 19, 21, 26, 60, 126])
+def test_scores_of_any_size(attention_device, power):
+    q, k, v, scale = with_tied_scores(attention_device, power)
+    out, lse = tw.attention(q, k, v, scale=scale, causal=True, return_lse=True)
+    truth, true_lse = oracle.attention(q.double(), k.double(), v.double(), scale=scale, causal=True, return_lse=True)
+    assert oracle.row_errors(out, truth).max() <= torch.finfo(out.dtype).eps
+    torch.testing.assert_close(lse, true_lse.float(), rtol=1e-6, atol=1e-6)
+
+
 @pytest.mark.parametrize("scale", [0.5, 0.0, -0.25])
 def test_any_scale(device, scale):
     check(*tensors(device, torch.float16, 1, 20, 45), causal=True, scale=scale)
@@ -77,8 +102,9 @@ def test_empty(device, shape):
     check(*tensors(device, torch.float16, *shape))
 
 
-def test_a_batch_past_65535(fast_device, dtype):
-    q, k, v = tensors(fast_device, dtype, 65536, 4, 4, heads=8, kv_heads=8, dim=64 if fast_device == "cuda" else 8)
+@pytest.mark.gpu
+def test_a_batch_past_65535(dtype):
+    q, k, v = tensors("cuda", dtype, 65536, 4, 4, heads=8, kv_heads=8)
     oracle.assert_accurate(tw.attention(q, k, v, causal=True), oracle.attention, q, k, v, causal=True)
 
 
@@ -99,13 +125,14 @@ def test_random_lengths_and_windows(attention_device, queries, keys, causal, win
     ("change", "error", "message"),
     [
         (lambda q: {"q": q.tolist()}, TypeError, "q must be a torch.Tensor, not list"),
-        (lambda q: {"q": q.double()}, TypeError, "q has dtype torch.float64"),
+        (lambda q: {"q": q.long()}, TypeError, "q has dtype torch.int64"),
+        (lambda q: {"soft_cap": 1.0}, TypeError, "attention has no option 'soft_cap'"),
         (lambda q: {"k": q.float()}, TypeError, "k has dtype torch.float32; it must be torch.float16"),
         (lambda q: {"q": q[0]}, ValueError, r"q has shape \(5, 4, 16\); it must be \(batch, queries, heads, dim\)"),
         (lambda q: {"v": q[:, :3]}, ValueError, "v has shape .* keys=5"),
         (lambda q: {"q": q[:, :, :3]}, ValueError, "q has 3 heads; it must have a multiple of k's 4"),
         (lambda q: {"k": q[..., :8]}, ValueError, "k has dim 8; it must be 16"),
-        (lambda q: {"v": q.repeat(1, 1, 1, 17)}, ValueError, "v has dim 272; it must be from 1 to 256"),
+        (lambda q: {"v": q[..., :0]}, ValueError, "v has dim 0; it must be at least 1"),
         (lambda q: {"scale": float("nan")}, ValueError, "scale is nan"),
         (lambda q: {"window": (-1, 0)}, ValueError, "or None for no bound"),
         (lambda q: {"window": 4}, TypeError, "window is 4; it must be a pair"),

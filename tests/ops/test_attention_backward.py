@@ -5,11 +5,34 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import oracle
+import oracle_gradients
 import tilewright as tw
-from attention_cases import VIEWS, check_gradients, integers, score_options, tensors
-from tilewright.ops.attention import reference
+from attention_cases import VIEWS, check_gradients, integers, score_options, tensors, with_tied_scores
+from tilewright.ops.attention import backward, reference
+from tilewright.ops.attention.api import attention_backward, attention_heads_first
+from tilewright.ops.attention.hopper import backward as hopper
 
 HALF = torch.float16
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        pytest.param("interpreter", marks=pytest.mark.interpreter),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        pytest.param("general", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    ]
+)
+def device(request, monkeypatch):
+    """On Hopper, both backward kernels."""
+    if request.param == "interpreter":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if request.param == "general":
+        monkeypatch.setattr(hopper, "refusal", lambda call: "is switched off")
+    backward._prepared.forget()
+    yield "cuda" if request.param in ("gpu", "general") else "cpu"
+    backward._prepared.forget()
 
 
 def leaves(*arguments, **options):
@@ -25,18 +48,18 @@ def assert_same(found, expected):
 
 
 def test_grouped_heads(device, dtype):
-    check_gradients(*tensors(device, dtype, 1, 37, 50, heads=4), causal=True, deterministic=True)
+    check_gradients(*tensors(device, dtype, 1, 37, 50, heads=4), causal=True)
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(128, 128), (256, 256), (20, 7)])
 def test_dims(device, dim, v_dim):
-    check_gradients(*tensors(device, HALF, 1, 140, 140, 1, 1, dim, v_dim), causal=True, deterministic=True)
+    check_gradients(*tensors(device, HALF, 1, 140, 140, 1, 1, dim, v_dim), causal=True)
 
 
 @pytest.mark.parametrize("window", [(0, 0), (70, 0), (5, 140), (200, None), (None, 3)])
 def test_windows(device, window):
     for queries, keys in [(140, 270), (150, 70)]:
-        check_gradients(*tensors(device, HALF, 1, queries, keys, 1, 1), window=window, deterministic=True)
+        check_gradients(*tensors(device, HALF, 1, queries, keys, 1, 1), window=window)
 
 
 @pytest.mark.parametrize("scale", [-0.2, 0.0])
@@ -46,7 +69,7 @@ def test_scales_that_are_not_positive(device, scale):
 
 @pytest.mark.parametrize("view", ["fused", "heads first", "v transposed", "broadcast"])
 def test_views(device, view):
-    check_gradients(*VIEWS[view](*tensors(device, HALF, 2, 48, 48)), deterministic=True)
+    check_gradients(*VIEWS[view](*tensors(device, HALF, 2, 48, 48)))
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
@@ -138,7 +161,7 @@ def test_what_has_no_gradient_raises():
 
 
 def layer(q, k, v):
-    return tw.attention(q, k, v, causal=True, deterministic=True)
+    return tw.attention(q, k, v, causal=True)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -200,18 +223,62 @@ def test_deterministic_on_request():
     assert_same(found, expected)
 
 
-@pytest.mark.gpu
-def test_memory_is_linear_in_the_length():
-    inputs = leaves("cuda", torch.bfloat16, 1, 2**16, 2**16)
+def test_memory_is_linear_in_the_length(device):
+    if device == "cpu":
+        pytest.skip("too long for a CPU")
+    inputs = leaves("cuda", torch.bfloat16, 1, 2**16, 2**16, dim=128)
     out = layer(*inputs)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.autograd.grad(out, inputs, out.detach())
-    assert torch.cuda.max_memory_allocated() - before < 4 * out.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 6 * out.nbytes  # three gradients, and dq in float32
 
 
-def test_a_first_bound_that_is_not_0_counts_as_0_both_ways(kernel_device):
-    qkv = [x[0].requires_grad_() for x in tensors(kernel_device, torch.float16, 1, 40, 40, 1, 1, dim=16)]
-    sound, wrong = (torch.tensor([first, 20, 40], device=kernel_device) for first in (0, 5))
-    outs = (tw.attention_varlen(*qkv, bounds, bounds, deterministic=True) for bounds in (sound, wrong))
-    assert all(map(torch.equal, *(torch.autograd.grad(out, qkv, out.detach()) for out in outs)))
+def test_bounds_that_start_past_0(device):
+    check_gradients(*tensors(device, HALF, 1, 200, 210, 1, 1, dim=16), ([140, 150, 190], [3, 160, 200]), causal=True)
+
+
+@pytest.mark.parametrize("power", [-100, 13, 21, 26, 100])
+def test_scores_of_any_size(device, power):
+    q, k, v, scale = with_tied_scores(device, power)
+    d_out = torch.randn_like(q)
+
+    def dv(function, dtype):
+        leaf = v.to(dtype).requires_grad_()
+        return torch.autograd.grad(function(q.to(dtype), k.to(dtype), leaf, scale=scale), leaf, d_out.to(dtype))[0]
+
+    assert oracle.row_errors(dv(tw.attention, HALF), dv(oracle.attention, torch.float64)).max() <= torch.finfo(HALF).eps
+
+
+def test_a_share_of_the_keys_gets_its_share_of_the_gradients(device, dtype):
+    """As in ring attention."""
+    q, k, v = tensors(device, dtype, 1, 40, 70)
+    d_out, (out, lse) = torch.randn_like(q), tw.attention(q, k, v, return_lse=True)
+    _, *found = attention_backward(d_out, q, k[:, 30:], v[:, 30:], out, lse)
+    truths = oracle_gradients.gradients(oracle.attention, oracle.widened((q, k, v)), d_out.double())
+    for result, truth, own in zip(
+        found, truths[1:], oracle_gradients.gradients(oracle.attention, (q, k, v), d_out)[1:], strict=True
+    ):
+        oracle.assert_within_twice(result, truth[:, 30:], own[:, 30:])
+
+
+@pytest.mark.parametrize("heads_first_out", [False, True])
+def test_heads_may_come_first(device, heads_first_out):
+    inputs = leaves(device, HALF, 2, 40, 50, heads=4)
+
+    def transposed(q, k, v):
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2).contiguous(), v.transpose(1, 2)
+        out = attention_heads_first(q, k, v, heads_first_out=heads_first_out, window=(None, 0), deterministic=True)
+        assert out.is_contiguous()
+        return out.transpose(1, 2) if heads_first_out else out
+
+    assert_same(transposed(*inputs), layer(*inputs))
+    assert_same(gradients(transposed, inputs), gradients(layer, inputs))
+
+
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_gradients_of_each_sample_by_torch_func(fast_device, with_sinks):
+    q, k, v = tensors(fast_device, torch.float32, 3, 9, 12)
+    sinks = torch.randn(2, device=fast_device) if with_sinks else None
+    gradient = torch.func.grad(lambda one: tw.attention(one[None], k[:1], v[:1], sinks=sinks).square().sum())
+    torch.testing.assert_close(torch.func.vmap(gradient)(q), torch.stack([gradient(one) for one in q]))

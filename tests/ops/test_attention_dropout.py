@@ -11,9 +11,9 @@ from attention_cases import check_gradients, integers, naive_attention, next_dro
 HALF = torch.float16
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(30, 70), (2, 520)], ids=["whole", "split"])
-def test_the_forward_pass_drops_what_the_hash_says(device, queries, keys):
-    q, k, v = tensors(device, HALF, 2, queries, keys, kv_heads=1)
+@pytest.mark.parametrize(("queries", "keys"), [(70, 200), (2, 2100)], ids=["whole", "split"])
+def test_the_forward_pass_drops_what_the_hash_says(attention_device, queries, keys):
+    q, k, v = tensors(attention_device, HALF, 2, queries, keys, kv_heads=1)
     factors = next_dropout_factors(q, k, 0.25)
     out, lse = tw.attention(q, k, v, causal=True, dropout=0.25, return_lse=True)
     oracle.assert_accurate(out, oracle.attention, q, k, v, causal=True, factors=factors)
@@ -27,8 +27,8 @@ def test_the_backward_pass_drops_the_same(device, queries, keys, chance, causal)
     check_gradients(*tensors(device, HALF, 2, queries, keys, kv_heads=1), causal=causal, dropout=chance)
 
 
-def test_packed_sequences(device):
-    q, k, v = tensors(device, torch.float32, 1, 50, 60, kv_heads=1)
+def test_packed_sequences(device, dtype):
+    q, k, v = tensors(device, dtype, 1, 50, 60, kv_heads=1)
     bounds = [0, 20, 20, 45], [0, 25, 30, 60]
     factors = next_dropout_factors(q, k, 0.25, bounds)
     out = tw.attention_varlen(q[0], k[0], v[0], *(integers(side, device) for side in bounds), dropout=0.25)
@@ -105,10 +105,15 @@ def test_each_replay_of_a_graph_draws_anew():
     assert not torch.equal(out, first)
 
 
-@pytest.mark.gpu
-def test_only_the_general_kernel_has_it():
-    qkv = tensors("cuda", HALF, 1, 256, 256)
-    assert tw.explain(tw.attention, *qkv, dropout=0.25).kernel == "general"
-    config = tw.FlashForwardKernelConfig(HALF, 64, 64, 64, 4, True, True, True, 0, 0, 0, False, True)
-    with pytest.raises(ValueError, match="have no dropout"):
-        tw.attention(*qkv, dropout=0.25, config=config)
+def test_a_given_seed_decides(fast_device):
+    qkv, seed = tensors(fast_device, HALF, 1, 20, 20), torch.tensor([-5], device=fast_device)
+    first, again, other = (tw.attention(*qkv, dropout=0.25, seed=given) for given in (seed, seed, seed + 1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_no_two_keys_or_queries_are_dropped_alike():
+    q, k, _ = tensors("cpu", HALF, 1, 1024, 1024, 1, 1, dim=1)
+    signs = next_dropout_factors(q, k, 0.5)[0, 0] - 1
+    for products in (signs @ signs.T, signs.T @ signs):
+        assert products.fill_diagonal_(0).abs().max() < 6 * 1024**0.5

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
-from attention_cases import integers, paged, score_options, tensors
+from attention_cases import assert_reported, integers, naive_attention, paged, score_options, tensors
 
 
 def bounds(lengths, device):
@@ -44,8 +44,8 @@ def check(q, k, v, queries, keys, page_size=None, hints=(None, None), **options)
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
-@pytest.mark.parametrize("causal", [False, True])
-def test_matches_the_oracle(attention_device, dtype, causal, page_size):
+def test_matches_the_oracle(attention_device, dtype, page_size):
+    causal = (dtype == torch.float32) == bool(page_size) or dtype == torch.bfloat16
     q, k, v = tensors(attention_device, dtype, 6, 140, 192, heads=4)
     check(q, k, v, [140, 0, 1, 65, 30, 128], [140, 9, 192, 0, 17, 129], page_size, causal=causal)
 
@@ -81,9 +81,9 @@ def test_random_lengths(attention_device, lengths):
     check(q, k, v, *map(list, zip(*lengths, strict=True)), causal=True)
 
 
-def test_80000_sequences(attention_device, request):
-    if "interpreter" in request.node.name:
-        pytest.skip("too many programs to interpret")
+def test_80000_sequences(attention_device):
+    if attention_device == "cpu":
+        pytest.skip("only a GPU limits a grid")
     q, k, v = tensors(attention_device, torch.float16, 80_000, 3, 3, heads=1, kv_heads=1, dim=16)
     cu = bounds([3] * 80_000, q.device)
     out = tw.attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu, cu, causal=True)
@@ -101,6 +101,34 @@ def test_sequences_never_touch_and_rows_after_the_last_are_zeros(attention_devic
     assert lse[:, 100:].isneginf().all()
 
 
+def test_bounds_that_are_a_slice_of_longer_ones(attention_device):
+    q, k, v = tensors(attention_device, torch.float16, 1, 300, 300)
+    k[:, :140] = v[:, :140] = torch.nan
+    sliced = integers([0, 140, 200, 290], q.device)[1:]
+    out = tw.attention_varlen(q[0], k[0], v[0], sliced, sliced)
+    oracle.assert_accurate(out[None], lambda *qkv: naive_attention(*qkv, [sliced.tolist()] * 2)[0], q, k, v)
+
+
+def test_sequences_that_use_only_some_of_their_keys(attention_device):
+    q, k, v = tensors(attention_device, torch.float16, 3, 40, 150)
+    used, results = [150, 0, 77], []
+    spoiled = [x.clone() for x in (k, v)]
+    for b, count in enumerate(used):
+        spoiled[0][b, count:] = spoiled[1][b, count:] = torch.nan
+    leaves = [x.requires_grad_() for x in (q.clone(), *spoiled)]
+    cu_q, d_out = bounds([40] * 3, q.device), torch.randn_like(q).flatten(0, 1)
+    for keys, seqused_k in (([150] * 3, integers(used, q.device)), (used, None)):
+        tensors_and_bounds = (
+            leaves[0].flatten(0, 1),
+            *(packed(x, keys) for x in leaves[1:]),
+            cu_q,
+            bounds(keys, q.device),
+        )
+        out = tw.attention_varlen(*tensors_and_bounds, seqused_k=seqused_k, causal=True, deterministic=True)
+        results.append([out, *torch.autograd.grad(out, leaves, d_out)])
+    assert all(map(torch.equal, *results))
+
+
 def test_no_sequences(device):
     q, none = torch.ones(5, 2, 16, device=device, dtype=torch.float16), bounds([], device)
     assert not tw.attention_varlen(q, q, q, none, none).any()
@@ -114,7 +142,11 @@ def test_kernels_stay_inside_the_tensors_whatever_the_bounds(attention_device, r
     q, k, v = surrounded[:, 170:230].normal_()
     wild, sound = integers(wild, q.device), bounds([20] * 3, q.device)
     assert tw.attention_varlen(q, k, v, sound, wild).isfinite().all()
+    assert_reported(q)
     tw.attention_varlen(q, k, v, wild, sound).cpu()  # which would report a stray access
+    assert_reported(q)
+    tw.attention_varlen(q, k, v, sound, sound, seqused_k=integers([20, 21, 0], q.device)).cpu()
+    assert_reported(q)
 
 
 @pytest.mark.parametrize(
@@ -122,10 +154,10 @@ def test_kernels_stay_inside_the_tensors_whatever_the_bounds(attention_device, r
     [
         ({"q": torch.zeros(1, 9, 2, 8)}, ValueError, r"q has shape \(1, 9, 2, 8\); it must be \(total, heads, dim\)"),
         ({"cu_seqlens_q": [0, 4, 9]}, TypeError, "cu_seqlens_q must be a torch.Tensor"),
-        ({"cu_seqlens_k": torch.tensor([0, 9])}, ValueError, r"cu_seqlens_k has shape \(2,\); it must be \(3,\)"),
-        ({"cu_seqlens_q": torch.tensor([4, 5, 0])}, ValueError, "must start at 0 and never fall"),
+        ({"cu_seqlens_k": torch.tensor([0, 9])}, ValueError, r"cu_seqlens_k has shape \(2,\); it must be \(bounds=3"),
+        ({"cu_seqlens_q": torch.tensor([4, 5, 0])}, ValueError, "must never fall"),
         ({"cu_seqlens_k": torch.tensor([0, 4, 10])}, ValueError, "cu_seqlens_k holds 10; it must be from 0 to 9"),
-        ({"max_seqlen_q": 4.0}, TypeError, "max_seqlen_q must be an int or None"),
+        ({"max_seqlen_q": 4.0}, TypeError, "max_seqlen_q must be an int"),
         ({"block_table": torch.tensor([[0], [1]])}, ValueError, r"k has shape .* \(pages, page_size"),
     ],
 )

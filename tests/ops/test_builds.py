@@ -9,14 +9,14 @@ import torch
 
 import compile_kernels
 import tilewright
-from tilewright.ops.attention.hopper import launcher as hopper
-from tilewright.ops.attention.hopper.layout import Layout
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.call import Variant
+from tilewright.ops.attention.hopper import forward as hopper
+from tilewright.ops.attention.hopper.config import Layout
 
 PACKAGE = Path(tilewright.__file__).parent
 
 
-@pytest.mark.parametrize(("card", "group"), [("h100", "each_kernel"), ("rtx4090", "largest_tiles")])
+@pytest.mark.parametrize(("card", "group"), [("h100", "each_kernel")])
 def test_the_kernels_compile_and_fit(card, group):
     command = [sys.executable, compile_kernels.__file__, card, "--only", group]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)

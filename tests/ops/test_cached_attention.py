@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import oracle
 import tilewright as tw
-from attention_cases import integers, paged, score_options, tensors
+from attention_cases import assert_reported, integers, paged, score_options, tensors
 
 
 def check(q, k, v, lengths, page_size=None, **options):
@@ -85,12 +85,15 @@ def test_random_lengths(attention_device, lengths, queries, page_size):
 def test_kernels_stay_inside_the_cache_whatever_the_indices(attention_device):
     if attention_device == "cpu" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("the reference refuses them")
-    kernel_device = attention_device
-    q, k, v = tensors(kernel_device, torch.float16, 3, 1, 16)
-    out = tw.attention_cached(q, k, v, integers([2**31 - 1, -5, 16], kernel_device))
-    assert torch.equal(out, tw.attention_cached(q, k, v, integers([16, 0, 16], kernel_device)))
-    table = integers([[2**31 - 1], [-(2**31)], [3]], kernel_device)
-    assert not tw.attention_cached(q, k, v, integers([16] * 3, kernel_device), block_table=table).any()
+    q, k, v = tensors(attention_device, torch.float16, 3, 1, 16)
+    expected, whole = tw.attention_cached(q, k, v, integers([16, 0, 16], q.device)), integers([16] * 3, q.device)
+    assert torch.equal(tw.attention_cached(q, k, v, integers([2**31 - 1, -5, 16], q.device)), expected)
+    assert_reported(q)
+    table = integers([[2**31 - 1], [-(2**31)], [3]], q.device)
+    assert not tw.attention_cached(q, k, v, whole, block_table=table).any()
+    assert_reported(q)
+    tw.attention_cached(q, k, v, whole, starts=integers([0, 17, 0], q.device)).cpu()
+    assert_reported(q)
 
 
 def test_bad_indices_on_the_host_are_refused():

@@ -6,10 +6,10 @@ import torch
 import oracle
 import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
+from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.hopper import config as configs
-from tilewright.ops.attention.hopper import launcher
-from tilewright.ops.attention.hopper.layout import DIMS, Layout
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.hopper import forward as hopper
+from tilewright.ops.attention.hopper.config import DIMS, Layout
 
 HALVES = [torch.float16, torch.bfloat16]
 OPTIONS = [
@@ -17,6 +17,7 @@ OPTIONS = [
     {"causal": True, "ragged": True, "page_size": 16, "sinks": True},
     {"causal": True, "split": True},
     {"alibi": True, "mask": torch.bool},
+    {"causal": True, "dropout": True},
 ]
 
 
@@ -38,7 +39,7 @@ def label(layout):
 
 
 def assert_compiles_cleanly(layout):
-    binary = launcher.build(layout)
+    binary = hopper.build(layout)
     assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
     assert not binary.resources.serialized_wgmma
     assert "warning" not in binary.log
@@ -48,18 +49,24 @@ def assert_compiles_cleanly(layout):
     assert "cp.async.bulk.tensor" in binary.ptx
 
 
+def test_the_commonest_default_compiles_to_the_intended_code():
+    assert_compiles_cleanly(Layout(tw.HopperAttentionConfig(), Variant(torch.bfloat16, 128, 128, causal=True)))
+
+
+@pytest.mark.targets
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dim", DIMS)
-def test_the_defaults_compile_to_the_intended_code(dim, causal):
+def test_so_do_the_others(dim, causal):
     variant = Variant(torch.bfloat16, dim, dim, causal)
-    assert_compiles_cleanly(Layout(launcher.config_for(variant, block_m=192 if dim == 64 else 128), variant))
+    assert_compiles_cleanly(Layout(hopper.config_for(variant, block_m=192 if dim == 64 else 128), variant))
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(("dim", "block_m"), [(64, 64), (128, 128), (256, 128)])
 def test_so_do_they_with_options(dim, block_m, options):
     variant = Variant(torch.float16, dim, dim, **options)
-    assert_compiles_cleanly(Layout(launcher.config_for(variant, block_m), variant))
+    assert_compiles_cleanly(Layout(hopper.config_for(variant, block_m), variant))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +79,7 @@ def test_so_do_they_with_options(dim, block_m, options):
 )
 def test_a_config_that_cannot_run_says_why(fields, message):
     with pytest.raises(ValueError, match=message):
-        launcher.build(Layout(tw.HopperAttentionConfig(**fields), Variant(torch.float16, 128, 128)))
+        hopper.build(Layout(tw.HopperAttentionConfig(**fields), Variant(torch.float16, 128, 128)))
 
 
 @pytest.mark.gpu
@@ -134,7 +141,7 @@ class TestOnTheCard:
         check(q, k, v, config=tw.HopperAttentionConfig())
 
     def test_a_pinned_kernel_is_never_swapped_for_another(self):
-        with pytest.raises(ValueError, match=r"pins one of the CUDA kernels, which take float16 and bfloat16"):
+        with pytest.raises(ValueError, match=r"pins the hopper kernel, which takes float16 and bfloat16"):
             tw.attention(*tensors("cuda", torch.float32, 1, 4, 4), config=tw.HopperAttentionConfig())
 
     def test_no_memory_beyond_the_outputs(self):

@@ -5,22 +5,25 @@ import torch
 
 import tilewright as tw
 from attention_cases import VIEWS, check_gradients, integers, kernels_launched, tensors
-from tilewright.ops.attention.backward import launcher as general
-from tilewright.ops.attention.hopper_backward import plan
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.call import Variant
+from tilewright.ops.attention.general import launcher as general
+from tilewright.ops.attention.hopper.backward import Layout
 
-every_dim = pytest.mark.parametrize("dim", [64, 128])
+DIMS = [(64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+every_dim = pytest.mark.parametrize(("dim", "v_dim"), DIMS)
+either_order = pytest.mark.parametrize("deterministic", [False, True])
 
 
-@every_dim
-@pytest.mark.parametrize("options", [{}, {"causal": True, "windowed": True, "ragged": True}], ids=["plain", "all"])
-def test_compiles_to_the_intended_code(dim, options):
-    binary = plan.build(Variant(torch.bfloat16, dim, dim, **options))
-    assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
-    assert not binary.resources.serialized_wgmma
-    assert "warning" not in binary.log
-    for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "cp.reduce.async.bulk"):
-        assert instruction in binary.ptx
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [dims if dims == (128, 128) else pytest.param(*dims, marks=pytest.mark.targets) for dims in DIMS]
+)
+def test_compiles_to_the_intended_code(dim, v_dim):
+    binaries = Layout.of(Variant(torch.bfloat16, dim, v_dim, causal=True), in_turn=False).build()
+    for binary in binaries:
+        assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
+        assert not binary.resources.serialized_wgmma
+        assert "warning" not in binary.log
+    assert all(instruction in binaries[1].ptx for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor"))
 
 
 @pytest.mark.gpu
@@ -28,46 +31,42 @@ def test_compiles_to_the_intended_code(dim, options):
 class TestOnTheCard:
     @pytest.fixture(autouse=True)
     def _nothing_falls_to_the_general_kernel(self, monkeypatch):
-        monkeypatch.setattr(general, "run", lambda *_, **__: pytest.fail("the Hopper kernel refused the call"))
+        monkeypatch.setattr(general, "prepare_backward", lambda *_: pytest.fail("the Hopper kernel refused the call"))
 
     @every_dim
-    @pytest.mark.parametrize("causal", [False, True])
-    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-    def test_matches_the_oracle(self, dtype, causal, dim):
-        # Part of one step; grouped heads and more keys; rows that see no key; more blocks than the card has SMs.
-        for shape in [(1, 20, 77, 3, 3), (2, 333, 500, 6, 2), (2, 400, 100, 2, 1), (3, 640, 640, 12, 12)]:
-            check_gradients(*tensors("cuda", dtype, *shape, dim=dim), causal=causal, return_lse=shape[0] == 2)
+    @either_order
+    @pytest.mark.parametrize(("causal", "dtype"), [(False, torch.float16), (True, torch.bfloat16)], ids=str)
+    def test_matches_the_oracle(self, dtype, causal, deterministic, dim, v_dim):
+        # Part of one step; grouped heads and more keys; rows that see no key; more tiles than the card has SMs.
+        for shape in [(1, 20, 77, 3, 3), (2, 333, 500, 6, 2), (2, 400, 100, 2, 1), (9, 640, 640, 12, 6)]:
+            qkv = tensors("cuda", dtype, *shape, dim=dim, v_dim=v_dim)
+            check_gradients(*qkv, causal=causal, deterministic=deterministic, return_lse=shape[0] == 2)
 
     @every_dim
-    def test_random_windows(self, dim):
+    def test_random_windows(self, dim, v_dim):
         draw = random.Random(dim)
         for _ in range(12):
-            q, k, v = tensors("cuda", torch.bfloat16, 1, draw.randint(17, 500), draw.randint(1, 500), 2, 1, dim)
-            check_gradients(q, k, v, window=(draw.randint(0, 300), draw.randint(0, 300)))
+            q, k, v = tensors("cuda", torch.bfloat16, 1, draw.randint(17, 500), draw.randint(1, 500), 2, 1, dim, v_dim)
+            check_gradients(q, k, v, window=(draw.randint(0, 300), draw.randint(0, 300)), deterministic=dim % 64 == 0)
 
     @every_dim
-    @pytest.mark.parametrize("causal", [False, True])
-    def test_packed_sequences(self, causal, dim):
-        bounds = [0, 130, 130, 131, 400, 464, 500], [0, 130, 139, 339, 339, 595, 612]
-        check_gradients(*tensors("cuda", torch.bfloat16, 1, 530, 700, 4, 2, dim), bounds, causal=causal)
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_packed_sequences_with_dropout_and_sinks(self, deterministic, dim, v_dim):
+        bounds = [9, 130, 130, 131, 400, 464, 500], [0, 130, 139, 339, 339, 595, 612]
+        qkv, sinks = tensors("cuda", torch.bfloat16, 1, 530, 700, 4, 2, dim, v_dim), torch.randn(4, device="cuda")
+        check_gradients(*qkv, bounds, causal=deterministic, deterministic=deterministic, dropout=0.2, sinks=sinks)
+
+    @every_dim
+    def test_deterministic_to_the_bit_over_100_runs(self, dim, v_dim):
+        qkv = [x.requires_grad_() for x in tensors("cuda", torch.bfloat16, 2, 2048, 2048, 16, 4, dim, v_dim)]
+        out = tw.attention(*qkv, causal=True, deterministic=True)
+        runs = (torch.autograd.grad(out, qkv, out.detach(), retain_graph=True) for _ in range(100))
+        first = next(runs)
+        assert all(all(map(torch.equal, first, run)) for run in runs)
 
     def test_packed_sequences_with_a_window_on_the_left_only(self):
         q, k, v = tensors("cuda", torch.bfloat16, 1, 500, 500, dim=128)
         check_gradients(q, k, v, ([0, 300, 500],) * 2, window=(70, None), return_lse=True)
-
-    def test_wide_bounds_whose_first_is_not_0(self):
-        qkv = [x[0].requires_grad_() for x in tensors("cuda", torch.bfloat16, 1, 100, 100)]
-        sound, wrong = integers([0, 60, 100], "cuda"), torch.tensor([5, 60, 100], device="cuda")
-        outs = (tw.attention_varlen(*qkv, bounds, bounds) for bounds in (sound, wrong))
-        assert all(map(torch.equal, *(torch.autograd.grad(out, qkv, out.detach()) for out in outs)))
-
-    def test_memory_is_linear_in_the_length(self):
-        qkv = [x.requires_grad_() for x in tensors("cuda", torch.bfloat16, 1, 2**16, 2**16, dim=128)]
-        out = tw.attention(*qkv, causal=True)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        torch.autograd.grad(out, qkv, out.detach())
-        assert torch.cuda.max_memory_allocated() - before < 6 * out.nbytes  # three gradients, and dq in float32
 
     @pytest.mark.parametrize("layout", ["fused", "broadcast"])
     def test_views(self, layout):

@@ -7,15 +7,14 @@ from cuda.bindings import driver
 import oracle
 import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
+from attention_kernels import forced
 from tilewright.hardware.driver import check as driver_result
-from tilewright.ops.attention import dispatch
-from tilewright.ops.attention.call import Call
-from tilewright.ops.attention.hopper import launcher as hopper
-from tilewright.ops.attention.hopper.layout import Layout
-from tilewright.ops.attention.mma import footprint
-from tilewright.ops.attention.mma import launcher as mma
+from tilewright.ops.attention.call import AttentionCall, Variant
+from tilewright.ops.attention.hopper import forward as hopper
+from tilewright.ops.attention.hopper.config import Layout
+from tilewright.ops.attention.mma import config as configs
+from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.device import gpu_of
 
 pytestmark = pytest.mark.gpu
@@ -60,14 +59,13 @@ def check_config(config, causal):
     for shape in [(1, 1, 77, 3, 3), (2, 333, 900, 6, 2), (2, 500, 100, 2, 2)]:
         q, k, v = tensors("cuda", config.dtype, *shape, dim=config.d_head)
         check(q, k, v, causal=causal, config=config)
-    plan = mma.plan(Call(q, k, v, right=0 if causal else None), config)
-    assert_the_planner_agrees_with_the_driver(plan.launch, footprint.shared_bytes(config))
+    plan = mma.prepare(AttentionCall(q, k, v, right=0 if causal else None), config)
+    assert_the_planner_agrees_with_the_driver(plan.launch, configs.shared_bytes(config))
 
 
-@pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("config", tw.autotune_configs(), ids=lambda config: "-".join(map(str, vars(config).values())))
-def test_the_grid(config, causal):
-    check_config(config, causal)
+def test_the_grid(config):
+    check_config(config, causal=config.dtype == torch.bfloat16)  # each is there in both dtypes
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -79,18 +77,16 @@ def test_off_the_grid(changes, causal):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("queries", "dim"), [(8, 128), (4096, 64), (4096, 128), (4096, 256)])
 def test_the_planner_agrees_with_the_driver_on_the_hopper_kernel(queries, dim):
-    call = Call(*tensors("cuda", torch.bfloat16, 2, queries, 8, dim=dim))
+    call = AttentionCall(*tensors("cuda", torch.bfloat16, 2, queries, 8, dim=dim))
     config = hopper.default_config(call)
     planned = Layout(config, Variant.of(call)).shared_bytes
-    assert_the_planner_agrees_with_the_driver(hopper.plan(call, config).launch, planned)
+    assert_the_planner_agrees_with_the_driver(hopper.prepare(call, config).launch, planned)
 
 
 @pytest.fixture
-def not_hopper(monkeypatch):
-    monkeypatch.setattr(hopper, "refusal", lambda call: "is switched off")
-    dispatch.attention.forget()
-    yield
-    dispatch.attention.forget()
+def not_hopper():
+    with forced("mma"):
+        yield
 
 
 @pytest.mark.usefixtures("not_hopper")
@@ -125,17 +121,17 @@ class TestAsTheDefault:
 def test_a_pinned_config_copies_a_view_it_cannot_read_and_refuses_a_negative_scale():
     q, k, v = VIEWS["off alignment"](*tensors("cuda", torch.float16, 2, 40, 40, dim=128))
     check(q, k, v, config=BASE)
-    with pytest.raises(ValueError, match="pins one of the CUDA kernels, which take a positive scale"):
+    with pytest.raises(ValueError, match="pins the mma kernel, which takes a positive scale"):
         tw.attention(q, k, v, scale=-1.0, config=BASE)
 
 
 @pytest.mark.hopper
 def test_reserved_sms_shrink_the_persistent_grid():
     q, k, v = tensors("cuda", torch.bfloat16, 4, 1024, 1024, 16, 16)
-    call, sms = Call(q, k, v, right=0), gpu_of(q.device).sm_count
+    call, sms = AttentionCall(q, k, v, right=0), gpu_of(q.device).sm_count
     whole = tw.attention(q, k, v, causal=True)
     with tw.reserve_sms(9):
-        assert hopper.plan(call, hopper.default_config(call)).launch.blocks == sms - 9
+        assert hopper.prepare(call, hopper.default_config(call)).launch.blocks == sms - 9
         assert torch.equal(tw.attention(q, k, v, causal=True), whole)
     with tw.reserve_sms(sms), pytest.raises(ValueError, match=f"reserved_sms is {sms}"):
         tw.attention(q, k, v, causal=True)

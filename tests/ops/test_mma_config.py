@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.hardware.gpus import GPUS
-from tilewright.ops.attention.mma import footprint, rules
-from tilewright.ops.attention.mma.build import build, first_without_spills, plain_variant
+from tilewright.ops.attention.call import Variant
+from tilewright.ops.attention.mma import config as configs
+from tilewright.ops.attention.mma import rules
 from tilewright.ops.attention.mma.config import D_HEADS
-from tilewright.ops.attention.mma.defaults import ranked_configs
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.mma.forward import build, first_without_spills, plain_variant
+from tilewright.ops.attention.mma.rules import ranked_configs
 from tilewright.runtime.compiler import CompileError
 
 BASE = tw.FlashForwardKernelConfig(torch.float16, 64, 64, 64, 4, True, True, True, 2, 2, 2, False, True)
@@ -178,7 +179,7 @@ def test_every_card_has_defaults_that_fit_it_and_pass_the_rules():
     for gpu, d_head, queries in itertools.product(cards, D_HEADS, (1, 4096)):
         for config in ranked_configs(gpu, torch.float16, d_head, 64, queries):
             assert tw.should_autotune_config(config)
-            assert footprint.occupancy(config, gpu).blocks_per_sm > 0
+            assert configs.occupancy(config, gpu).blocks_per_sm > 0
 
 
 def test_defaults_follow_the_cards_shared_memory_and_the_problems_size():
@@ -200,5 +201,5 @@ def test_the_default_compiles_without_spills_and_as_planned(card, d_head, causal
         assert (config.B_r, config.B_c) == (128, 64)  # the fastest, which has not a register to spare
     assert (binary.resources.spill_bytes, binary.resources.stack_bytes) == (0, 0)
     assert "warning" not in binary.log
-    planned, true = footprint.occupancy(config, gpu), footprint.occupancy(config, gpu, binary.resources.registers)
+    planned, true = configs.occupancy(config, gpu), configs.occupancy(config, gpu, binary.resources.registers)
     assert true.blocks_per_sm >= planned.blocks_per_sm

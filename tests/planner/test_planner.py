@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright import planner
 from tilewright.hardware.driver import check, installed_gpu
-from tilewright.ops.attention.general import kernel as general_kernel
+from tilewright.ops.attention.general import forward_kernel as general_kernel
 from tilewright.runtime.compiler import Source, compile_kernel
 from tilewright.runtime.launch import LoadedKernel
 

@@ -49,7 +49,7 @@ def measure(
     causal: Annotated[bool, typer.Option("--causal", help="With the causal mask.")] = False,
 ) -> Run:
     run = new_run("ablation")
-    from tilewright.ops.attention.mma.build import build, plain_variant
+    from tilewright.ops.attention.mma.forward import build, plain_variant
 
     case = Case(PLAIN.d_head, causal, length)
     q, k, v = case.inputs(PLAIN.dtype)

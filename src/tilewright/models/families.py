@@ -9,7 +9,7 @@ from tilewright.models.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
 from tilewright.models.decoder import Architecture
 from tilewright.models.layers import Attention, Layer, Mlp
 from tilewright.models.rotary import ROPE_TYPES, Rotary
-from tilewright.ops.attention.problem import LARGEST_DIM
+from tilewright.ops.attention.call import LARGEST_DIM
 
 Config = Any  # transformers', with its defaults filled in
 

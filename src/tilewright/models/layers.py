@@ -10,7 +10,7 @@ import torch
 from tilewright.models.loader import Shard, Weights
 from tilewright.models.rotary import Rotary
 from tilewright.ops.attention.api import ATTENTION
-from tilewright.ops.attention.call import Call
+from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
@@ -115,15 +115,17 @@ class Attention(Layer):
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step) -> torch.Tensor:
         """Decode and prefill suit different kernels, so each is a call of its own."""
         q, decoding = q.unflatten(1, (-1, self.head_dim)), step.lengths.shape[0]
-        causal = functools.partial(Call, k=k, v=v, left=None if self.window is None else self.window - 1, right=0)
+        causal = functools.partial(
+            AttentionCall, k=k, v=v, left=None if self.window is None else self.window - 1, right=0
+        )
         calls = []
         if decoding > 0:
             calls.append(causal(q[:decoding, None], block_table=step.block_table[:decoding], lengths=step.lengths))
         if decoding < q.shape[0]:
-            chunks, table = q[None, decoding:], step.block_table[decoding:]
+            chunks, table = q[decoding:], step.block_table[decoding:]
             calls.append(causal(chunks, block_table=table, query_bounds=step.query_bounds, key_bounds=step.key_bounds))
-        outs = [self.rank.attention(*call)[0].flatten(0, 1) for call in calls]
-        return (outs[0] if len(outs) == 1 else torch.cat(outs)).flatten(1)
+        outs = [self.rank.attention(*call)[0].flatten(1) for call in calls]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
 
 
 @dataclass(kw_only=True)

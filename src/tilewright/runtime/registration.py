@@ -3,13 +3,15 @@
 import functools
 import pkgutil
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map, tree_map_only
 
 from tilewright.hardware.packages import gpu_packages
 from tilewright.runtime import faults
@@ -33,6 +35,7 @@ class Operator:
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent. A CUDA kernel is not `interpretable`.
     `gradients` takes the calls that autograd records; without it, a backward pass through them raises.
+    `flops` is for `FlopCounterMode`. If `has_only_batches` holds for a call, `vmap` folds its axis into the first.
     """
 
     def __init__(
@@ -44,16 +47,21 @@ class Operator:
         kernel: str,
         interpretable: bool = True,
         gradients: type[torch.autograd.Function] | None = None,
+        flops: Function | None = None,
+        has_only_batches: Function | None = None,
     ) -> None:
         self.name = _library.define(schema)
         self.registered = getattr(torch.ops.tilewright, self.name).default
         self.outputs, self._reference, self._kernel_name = outputs, reference, kernel
         self._interpretable, self._gradients = interpretable, gradients
+        self._flops, self._has_only_batches = flops, has_only_batches
         parameters = self.registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         _library.impl(self.name, self._run_under_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(self.registered, outputs, lib=_library)
+        if not self._written_places:
+            torch.library.register_vmap(self.registered, self._run_under_vmap, lib=_library)
         _operators[self.registered] = self
 
     def __call__(self, *arguments: Any) -> Any:
@@ -61,6 +69,8 @@ class Operator:
         if torch.compiler.is_dynamo_compiling():
             return self.registered(*arguments)
         traced = _active_keys().raw_repr() & _TRACING_KEYS
+        if traced and self._flops:
+            self._tell_flop_counters(self._flops)
         if traced and not _under_torch_func():  # which takes an `autograd.Function` only from outside the dispatcher
             return self.registered(*arguments)
         if self._needs_gradient(arguments):
@@ -102,6 +112,25 @@ class Operator:
             results = self.registered.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
         self._mark_written(arguments)
         return results
+
+    def _run_under_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+        def stacked(value: Any, axis: int | None) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.expand(info.batch_size, *value.shape) if axis is None else value.movedim(axis, 0)
+
+        stacks = list(map(stacked, arguments, axes))
+        if self._has_only_batches and self._has_only_batches(*arguments):
+            results = self.registered(*tree_map_only(Tensor, lambda x: x.flatten(0, 1), stacks))
+            return tree_map_only(Tensor, lambda x: x.unflatten(0, (info.batch_size, -1)), results), 0
+        each = [self.registered(*tree_map_only(Tensor, itemgetter(i), stacks)) for i in range(info.batch_size)]
+        return tree_map(lambda *parts: torch.stack(parts), *each), 0
+
+    def _tell_flop_counters(self, flops: Function) -> None:
+        """A counter copies torch's table when it is made, which may be before this op was imported."""
+        for mode in _get_current_dispatch_mode_stack():
+            table = getattr(getattr(mode, "counter", None), "flop_registry", {})
+            table.setdefault(self.registered.overloadpacket, lambda *arguments, out_val=None: flops(*arguments))
 
     def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
         if forward_ad._current_level >= 0:

@@ -48,7 +48,7 @@ def attention(
     import torch
 
     from tilewright.ops.attention.mma import config as configs
-    from tilewright.ops.attention.mma.defaults import completed, ranked_configs
+    from tilewright.ops.attention.mma.rules import completed, ranked_configs
 
     chosen = (dtype and getattr(torch, dtype), d_head, b_r, b_c, n_warps, async_copy, eager_load_blocks, swizzled)
     rest = (q_tiles, k_tiles, v_tiles, double_buffer, optimized_softmax)
@@ -77,8 +77,8 @@ def attention(
 
 
 def _report(config: "FlashForwardKernelConfig", gpu: Gpu, compile_it: bool, causal: bool) -> views.Report:
-    from tilewright.ops.attention.mma.footprint import fragments
-    from tilewright.ops.attention.mma.verdict import judge
+    from tilewright.ops.attention.mma.config import fragments
+    from tilewright.ops.attention.mma.rules import judge
 
     verdict = judge(config, gpu, compile_it=compile_it, causal=causal)
     fields = asdict(config) | {"dtype": str(config.dtype).removeprefix("torch.")}

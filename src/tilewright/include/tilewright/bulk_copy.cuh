@@ -21,4 +21,12 @@ TW_DEVICE void bulk_add(T* global, const T& shared) {
                : "memory");
 }
 
+// The same for four floats, straight from the registers.
+TW_DEVICE void add_to(float4* global, float4 value) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(global), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
 }  // namespace tw

@@ -14,6 +14,12 @@ constexpr int SLICE_COLUMNS = 16;  // the depth of one tensor-core instruction
 struct Slice {
   u32 pairs[4];
 
+  // The i-th of the four values that this lane holds of its r-th row.
+  template <class Element>
+  TW_DEVICE float widened(int r, int i) const {
+    return Element{static_cast<unsigned short>(pairs[i / 2 * 2 + r] >> i % 2 * 16)}.widened();
+  }
+
   // Each lane names the address of one 16-byte chunk: row `lane % 16`, from column `lane / 16 * 8`.
   TW_DEVICE void load(u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

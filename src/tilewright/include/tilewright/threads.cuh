@@ -35,6 +35,19 @@ TW_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// A flag between blocks. What a block wrote before it set the flag is seen by whoever has waited for that.
+TW_DEVICE void set_flag(u32* flag, u32 value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+TW_DEVICE void wait_for_flag(const u32* flag, u32 value) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 seen;"
+      "RETRY: ld.acquire.gpu.global.u32 seen, [%0]; setp.ne.u32 p, seen, %1; @p bra RETRY;}"
+      :
+      : "l"(flag), "r"(value)
+      : "memory");
+}
+
 // For kernels launched with `overlap`, which may touch global memory only after the wait.
 TW_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 TW_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

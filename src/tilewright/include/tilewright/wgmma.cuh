@@ -114,9 +114,9 @@ TW_DEVICE void start_times_transposed(Accumulator<N>& d, const SwizzledTile<A_RO
   commit();
 }
 
-// Starts d = a^T b, with one panel of each.
-template <class Element, int DEPTH, int A_COLUMNS, int B_COLUMNS>
-TW_DEVICE void start_transposed_times(Accumulator<PANEL_COLUMNS>& d, const SwizzledTile<DEPTH, A_COLUMNS>& a,
+// Starts d = a^T b, with one panel of `a`, and the N columns of `b` from a panel on.
+template <class Element, int N, int DEPTH, int A_COLUMNS, int B_COLUMNS>
+TW_DEVICE void start_transposed_times(Accumulator<N>& d, const SwizzledTile<DEPTH, A_COLUMNS>& a,
                                       int a_panel, const SwizzledTile<DEPTH, B_COLUMNS>& b, int b_panel) {
   const Descriptor left = Descriptor::of(a) + a_panel * a.PANEL_BYTES;
   const Descriptor right = Descriptor::of(b) + b_panel * b.PANEL_BYTES;

@@ -1,202 +1,359 @@
+"""The public attention functions, and the torch operators that they come down to."""
+
+from dataclasses import fields as dataclass_fields
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright.ops import checks
-from tilewright.ops.attention import options, pinning, problem, reference
-from tilewright.ops.attention.backward.autograd import with_gradients
-from tilewright.ops.attention.call import ARGUMENTS, Call
-from tilewright.ops.attention.options import Window
+from tilewright.ops.attention import reference
+from tilewright.ops.attention.backward import ATTENTION_BACKWARD
+from tilewright.ops.attention.call import DTYPES, AttentionCall, schema
+from tilewright.ops.attention.hopper.config import HopperAttentionConfig
+from tilewright.ops.attention.mma import config as mma_configs
+from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
+from tilewright.ops.attention.mma.rules import require_legal
 from tilewright.ops.cache import layout
-from tilewright.runtime.registration import Operator
+from tilewright.runtime.registration import Operator, missing_gradient
+
+Window = tuple[int | None, int | None]
+Config = HopperAttentionConfig | FlashForwardKernelConfig
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     *,
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
     return_lse: bool = False,
-    config: pinning.Config | None = None,
+    config: Config | None = None,
+    **options: Any,
 ) -> Any:
     """`softmax(q kᵀ · scale) v` for q (batch, queries, heads, dim) and k, v (batch, keys, kv_heads, dim).
 
     Query i stands at key i + keys - queries. If `causal` it sees nothing after that, and `window=(left, right)`
-    keeps that many keys on each side of it. A score is scaled, bent to `softcap · tanh(score / softcap)`, lowered by
-    its head's `alibi_slopes` times its distance from that key, then masked by a boolean `mask` or added to by any
-    other. `sinks` gives each head one more logit, which has no value. A row that sees no key gives zeros.
-    `dropout` is the chance that a weight is then zeroed; the others grow to make up for it.
+    keeps that many keys on each side of it. A row that sees no key gives zeros. `return_lse` makes the result
+    `(out, lse)`, with the float32 log-sum-exp as (batch, heads, queries). `config` pins a forward kernel.
 
-    `return_lse` makes the result `(out, lse)`, with the float32 log-sum-exp as (batch, heads, queries).
-    `config` pins a forward kernel. `deterministic` makes the gradients the same to the bit on every run.
+    The options, in the order in which they act on a scaled score:
+
+    - `softcap` bends it to `softcap · tanh(score / softcap)`.
+    - `alibi_slopes` lowers it by its head's slope times its distance from the query's key.
+    - `mask` hides it, if boolean, or is added to it.
+    - `sinks` gives each head one more logit, which has no value.
+    - `dropout` is the chance that its weight is zeroed; the others grow to make up for it. `seed` fixes which.
+    - `deterministic` makes the gradients the same to the bit on every run.
     """
-    if not (isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
-        problem.check_tensors(q, k, v)
-    scale, left, right = options.scale_and_window(causal, scale, window)
-    is_plain = alibi_slopes is sinks is mask is None and softcap is None and config is None and dropout == 0
-    if is_plain and not (q.requires_grad or k.requires_grad or v.requires_grad):
-        # The tensors are checked behind the operator, where a repeated call skips it.
-        results = ATTENTION(q, k, v, scale, left, right, bool(return_lse))
-    else:
-        problem.check_tensors(q, k, v)
-        call = Call(q, k, v, scale, left, right, bool(return_lse))
-        call = _with_options(call, k.shape[1], softcap, alibi_slopes, sinks, mask, dropout, config)
-        results = _run(ATTENTION, call, deterministic)
+    scale, left, right = _scale_and_window(causal, scale, window)
+    if options or config is not None or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return _run(ATTENTION, AttentionCall(q, k, v, scale, left, right, bool(return_lse)).checked(), options, config)
+    # The tensors are checked behind the operator, where a repeated call skips it.
+    results = ATTENTION(q, k, v, scale, left, right, bool(return_lse))
     return tuple(results) if return_lse else results[0]
 
 
+def attention_heads_first(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    heads_first_out: bool,
+    scale: float | None = None,
+    window: Window | None = None,
+    **options: Any,
+) -> Tensor:
+    """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
+    scale, left, right = _scale_and_window(False, scale, window)
+    arguments = q, k, v, scale, left, right, False, True, heads_first_out
+    if options or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
+    return ATTENTION(*arguments)[0]
+
+
 def attention_varlen(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    cu_seqlens_q: torch.Tensor,
-    cu_seqlens_k: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
     *,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
-    block_table: torch.Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
     return_lse: bool = False,
-    config: pinning.Config | None = None,
+    config: Config | None = None,
+    **options: Any,
 ) -> Any:
-    """`attention` within each of several sequences packed end to end, as (total, heads, dim).
+    """`attention` within each of several sequences packed end to end, as (total, heads, dim). It takes no `mask`.
 
-    Sequence b has the rows from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`. With `block_table`, k and v are a paged
-    cache, and `cu_seqlens_k` only counts the keys. The longest lengths help to choose a kernel, and cannot make the
-    result wrong. The log-sum-exp is (heads, total). A paged call has no gradient.
+    Sequence b has the rows from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`, and uses only its first `seqused_k[b]` keys.
+    With `block_table`, k and v are a paged cache, and `cu_seqlens_k` only counts the keys. The longest lengths help to
+    choose a kernel, and cannot make the result wrong. The log-sum-exp is (heads, total). A paged call has no gradient.
     """
-    checks.require_tensor("q", q)
-    checks.require_shape("q", q, total=None, heads=None, dim=None)
-    checks.require_beside("k", k, "q", q)
-    checks.require_beside("v", v, "q", q)
-    checks.require_beside("cu_seqlens_q", cu_seqlens_q, "q", q, checks.INDICES)
-    checks.require_beside("cu_seqlens_k", cu_seqlens_k, "q", q, checks.INDICES)
-    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] == 0:
-        raise ValueError(f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}; it must be (batch + 1)")
-    checks.require_same_shape("cu_seqlens_k", cu_seqlens_k, "cu_seqlens_q", cu_seqlens_q)
-    sequences = cu_seqlens_q.shape[0] - 1
-    if block_table is None:
-        checks.require_shape("k", k, total=None, kv_heads=None, dim=None)
-        checks.require_shape("v", v, total=k.shape[0], kv_heads=k.shape[1], v_dim=None)
-        k, v = k[None], v[None]
-    else:
-        layout.check_cache(k, v, block_table, sequences, "k", "v")
-    q = q[None]
-    problem.check_heads(q, k, v, "k", "v")
-    call = Call(
-        *(q, k, v, *options.scale_and_window(causal, scale, window), bool(return_lse)),
-        max_queries=options.longest("max_seqlen_q", max_seqlen_q),
-        max_keys=options.longest("max_seqlen_k", max_seqlen_k),
+    scale, left, right = _scale_and_window(causal, scale, window)
+    call = AttentionCall(
+        q,
+        k,
+        v,
+        scale=scale,
+        left=left,
+        right=right,
+        return_lse=bool(return_lse),
         query_bounds=cu_seqlens_q,
         key_bounds=cu_seqlens_k,
+        lengths=seqused_k,
         block_table=block_table,
+        max_queries=_longest("max_seqlen_q", max_seqlen_q),
+        max_keys=_longest("max_seqlen_k", max_seqlen_k),
     )
-    call = _with_options(call, 0, softcap, alibi_slopes, sinks, None, dropout, config)
-    results = _run(ATTENTION_VARLEN, call, deterministic) if block_table is None else ATTENTION_VARLEN(*call)
-    return (results[0][0], results[1][0]) if return_lse else results[0][0]
+    return _run(ATTENTION_VARLEN, _checked_packed(call), options, config)
 
 
 def attention_cached(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    lengths: torch.Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
     *,
-    block_table: torch.Tensor | None = None,
-    cache_indices: torch.Tensor | None = None,
-    starts: torch.Tensor | None = None,
+    block_table: Tensor | None = None,
+    cache_indices: Tensor | None = None,
+    starts: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | None = None,
-    dropout: float = 0.0,
     return_lse: bool = False,
-    config: pinning.Config | None = None,
+    config: Config | None = None,
+    **options: Any,
 ) -> Any:
     """`attention` over the first `lengths[b]` tokens of each sequence in a KV cache, the queries' own included.
 
     A cache is (batch, capacity, kv_heads, dim) or, with `block_table`, (pages, page_size, kv_heads, dim). In the first
     kind, sequence b may lie in row `cache_indices[b]`, and begin at slot `starts[b]`. A mask's columns are slots.
     """
-    checks.require_tensor("q", q)
+    checks.require_tensor("q", q, DTYPES)
     checks.require_beside("k_cache", k_cache, "q", q)
     checks.require_beside("v_cache", v_cache, "q", q)
-    checks.require_beside("lengths", lengths, "q", q, checks.INDICES)
     checks.require_shape("q", q, batch=None, queries=None, heads=None, dim=None)
-    batch = q.shape[0]
-    checks.require_shape("lengths", lengths, batch=batch)
+    _check_indices("lengths", lengths, q, batch=q.shape[0])
     if starts is not None:
-        checks.require_beside("starts", starts, "q", q, checks.INDICES)
-        checks.require_shape("starts", starts, batch=batch)
-        if block_table is not None or mask is not None:
-            raise ValueError("starts cannot go with block_table or mask; hide the first slots by a mask instead")
-    table = layout.checked_table(k_cache, v_cache, block_table, cache_indices, batch)
-    problem.check_heads(q, k_cache, v_cache, "k_cache", "v_cache")
-    call = Call(
-        *(q, k_cache, v_cache, *options.scale_and_window(causal, scale, window), bool(return_lse)),
+        _check_indices("starts", starts, q, batch=q.shape[0])
+        if block_table is not None:
+            raise ValueError("starts cannot go with block_table; hide the first slots by a mask instead")
+    scale, left, right = _scale_and_window(causal, scale, window)
+    call = AttentionCall(
+        q,
+        k_cache,
+        v_cache,
+        scale=scale,
+        left=left,
+        right=right,
+        return_lse=bool(return_lse),
         lengths=lengths,
         starts=starts,
-        block_table=table,
+        block_table=layout.checked_table(k_cache, v_cache, block_table, cache_indices, q.shape[0]),
     )
-    results = ATTENTION_CACHED(
-        *_with_options(call, layout.capacity(k_cache, table), softcap, alibi_slopes, sinks, mask, dropout, config)
-    )
-    return tuple(results) if return_lse else results[0]
+    call.check_heads("k_cache", "v_cache")
+    return _run(ATTENTION_CACHED, call, options, config)
 
 
-def _with_options(
-    call: Call,
-    mask_columns: int,
-    softcap: float | None,
-    alibi_slopes: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    mask: torch.Tensor | None,
-    dropout: float,
-    config: pinning.Config | None,
-) -> Call:
-    slopes, sinks, mask = options.score_tensors(call.q, call.sequences, mask_columns, alibi_slopes, sinks, mask)
-    pinned = None if config is None else pinning.encode(config, call.q, call.v)
-    call = call._replace(softcap=options.checked_softcap(softcap), alibi_slopes=slopes, sinks=sinks, mask=mask)
-    seed, dropout = options.seed_and_dropout(call.q, dropout)
-    return call._replace(config=pinned, seed=seed, dropout=dropout)
+def attention_backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    **options: Any,
+) -> list[Tensor]:
+    """For the drop-ins: dq, dk and dv. `out` and `lse` may be over more keys than these, as in ring attention."""
+    call = AttentionCall(q, k, v, *_scale_and_window(causal, scale, window), return_lse=True)
+    if cu_seqlens_q is None:
+        call = call.checked()
+    else:
+        call = _checked_packed(call._replace(query_bounds=cu_seqlens_q, key_bounds=cu_seqlens_k, lengths=seqused_k))
+    if options.get("dropout") and options.get("seed") is None:
+        raise ValueError("with dropout, the backward pass needs the seed that the forward pass had")
+    out_shape, lse_shape = call.output_shapes()
+    for name, tensor, shape in (("d_out", d_out, out_shape), ("out", out, out_shape), ("lse", lse, lse_shape)):
+        checks.require_beside(name, tensor, "q", q, (call.wide_dtype if name == "lse" else q.dtype,))
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}")
+    return ATTENTION_BACKWARD(d_out, None, out, lse, False, False, *call.with_options(options))
 
 
-def _run(operator: Operator, call: Call, deterministic: bool) -> list[torch.Tensor]:
-    tensors = (call.q, call.k, call.v, call.alibi_slopes, call.sinks, call.mask)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        return with_gradients(operator, call, deterministic)
-    return operator(*call)
+def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
+    if options:
+        call = call.with_options(options)
+    if config is not None:
+        call = call._replace(config=pin(config, call))
+    results = operator(*call)
+    return tuple(results) if call.return_lse else results[0]
 
 
-def _outputs(*arguments: Any) -> list[torch.Tensor]:
-    return problem.empty_outputs(problem.checked(Call(*arguments)))
+def _scale_and_window(
+    causal: bool, scale: float | None, window: Window | None
+) -> tuple[float | None, int | None, int | None]:
+    """(scale, left, right)."""
+    if scale is not None:
+        scale = checks.require_number("scale", scale)
+    if window is None:
+        return scale, None, 0 if causal else None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
+    for side in window:
+        if side is not None and not (isinstance(side, (*checks.INTEGERS, torch.SymInt)) and side >= 0):
+            raise ValueError(f"window is {window!r}; each side must be an int from 0 up, or None for no bound")
+    return scale, _longest("window", window[0]), 0 if causal else _longest("window", window[1])
+
+
+def _longest(name: str, length: int | None) -> int | None:
+    """As an operator takes it. A traced length is not compared, since one from `.item()` has no value yet."""
+    if length is None or torch.compiler.is_compiling():
+        return length
+    return min(checks.require_integer(name, length, 0), 2**62)
+
+
+def _check_indices(name: str, indices: Any, q: Tensor, **axes: int | None) -> None:
+    checks.require_beside(name, indices, "q", q, checks.INDICES)
+    checks.require_shape(name, indices, **axes)
+
+
+def _checked_packed(call: AttentionCall) -> AttentionCall:
+    q, k, v = call.q, call.k, call.v
+    checks.require_tensor("q", q, DTYPES)
+    checks.require_shape("q", q, total=None, heads=None, dim=None)
+    checks.require_beside("k", k, "q", q)
+    checks.require_beside("v", v, "q", q)
+    _check_indices("cu_seqlens_q", call.query_bounds, q, bounds=None)
+    _check_indices("cu_seqlens_k", call.key_bounds, q, bounds=call.sequences + 1)
+    torch._check_value(call.sequences >= 0, lambda: "cu_seqlens_q is empty; it must have a bound more than the batch")
+    if call.lengths is not None:
+        _check_indices("seqused_k", call.lengths, q, batch=call.sequences)
+    if call.block_table is None:
+        checks.require_shape("k", k, total=None, kv_heads=None, dim=None)
+        checks.require_shape("v", v, total=k.shape[0], kv_heads=k.shape[1], v_dim=None)
+    else:
+        layout.check_cache(k, v, call.block_table, call.sequences, "k", "v")
+    call.check_heads("k", "v")
+    return call
+
+
+def pin(config: Config, call: AttentionCall) -> list[int]:
+    """As `AttentionCall.config`. Refuses a config that could not serve these tensors on any card."""
+    if isinstance(config, HopperAttentionConfig):
+        return [config.block_m, config.block_n, config.stages]
+    if not isinstance(config, FlashForwardKernelConfig):
+        kind = type(config).__name__
+        raise TypeError(f"config must be a HopperAttentionConfig or a FlashForwardKernelConfig, not {kind}")
+    require_legal(config)
+    if config.dtype != call.q.dtype:
+        raise ValueError(f"config has dtype {config.dtype}; it must be q's, {call.q.dtype}")
+    if config.d_head != (d_head := mma_configs.d_head_for(call.dim)):
+        raise ValueError(f"config has d_head {config.d_head}; for these tensors it must be {d_head}")
+    return [int(getattr(config, name)) for name, _ in _MMA_FIELDS]
+
+
+def pinned(call: AttentionCall) -> Config | None:
+    if call.config is None:
+        return None
+    if len(call.config) == len(dataclass_fields(HopperAttentionConfig)):
+        block_m, block_n, stages = call.config
+        return HopperAttentionConfig(block_m=block_m, block_n=block_n, stages=stages)
+    values = {name: kind(value) for (name, kind), value in zip(_MMA_FIELDS, call.config, strict=True)}
+    return FlashForwardKernelConfig(dtype=call.q.dtype, **values)
+
+
+_MMA_FIELDS: list[tuple[str, Any]] = [(field.name, field.type) for field in dataclass_fields(FlashForwardKernelConfig)][
+    1:
+]
+_PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
+_DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
+
+
+class _WithGradients(torch.autograd.Function):
+    """Takes an `AttentionCall`'s fields, and always returns the log-sum-exp, which the backward pass needs."""
+
+    generate_vmap_rule = True
+
+    @classmethod
+    def apply(cls, *fields: Any) -> Any:
+        place = _PLACE["return_lse"]
+        fields += _DEFAULTS[len(fields) : place + 1]
+        # torch's own `apply` binds the arguments by `inspect`, which takes longer than all the rest of a call.
+        apply = super().apply if torch._C._are_functorch_transforms_active() else cls._apply_directly
+        results = apply(*fields[:place], True, *fields[place + 1 :])
+        return results if fields[place] else results[:1]
+
+    @classmethod
+    def _apply_directly(cls, *fields: Any) -> Any:
+        return super(torch.autograd.Function, cls).apply(*torch._functorch.utils.unwrap_dead_wrappers(fields))  # type: ignore[misc]
+
+    @staticmethod
+    def forward(*fields: Any) -> tuple[Tensor, ...]:
+        return tuple(_operator_for(AttentionCall(*fields))(*fields))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.places = [place for place, value in enumerate(inputs) if isinstance(value, Tensor)]
+        ctx.save_for_backward(*output, *[inputs[place] for place in ctx.places])
+        ctx.numbers = numbers = list(inputs)
+        for place in ctx.places:
+            numbers[place] = None
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        fields, gradients = ctx.numbers.copy(), [None] * len(ctx.numbers)
+        for place, tensor in zip(ctx.places, tensors, strict=True):
+            fields[place] = tensor
+        call, d_out = AttentionCall(*fields), torch.zeros_like(out) if d_out is None else d_out
+        wanted = [AttentionCall._fields[place] for place in ctx.places if ctx.needs_input_grad[place]]
+        if not call.cached:
+            learned = ["q", "k", "v", *(name for name in ("sinks", "mask") if name in wanted)]
+            found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, "sinks" in wanted, "mask" in wanted, *fields)
+            for name, gradient in zip(learned, found, strict=True):
+                gradients[_PLACE[name]] = gradient
+        for name in wanted:
+            if gradients[_PLACE[name]] is None:
+                what = _operator_for(call).name if call.cached else f"attention's {name}"
+                gradients[_PLACE[name]] = missing_gradient(d_out, what, fields[_PLACE[name]])
+        return tuple(gradients)
+
+
+def _operator_for(call: AttentionCall) -> Operator:
+    return ATTENTION_VARLEN if call.packed else ATTENTION if call.lengths is None else ATTENTION_CACHED
+
+
+def _flops(*fields: Any) -> int:
+    call = AttentionCall(*fields)
+    return 2 * call.scores * (call.q.shape[-1] + call.v.shape[-1])
 
 
 ATTENTION, ATTENTION_VARLEN, ATTENTION_CACHED = (
     Operator(
-        f"{name}({ARGUMENTS}) -> Tensor[]",
-        outputs=_outputs,
+        f"{name}({schema(AttentionCall)}) -> Tensor[]",
+        outputs=lambda *fields: AttentionCall(*fields).checked().empty_outputs(),
         reference=reference.attention,
         kernel="tilewright.ops.attention.dispatch:attention",
+        gradients=_WithGradients,
+        flops=_flops,
+        has_only_batches=lambda *fields: AttentionCall(*fields).has_only_batches,
     )
     for name in ("attention", "attention_varlen", "attention_cached")
 )

@@ -1,63 +1,201 @@
-"""One description of an attention call, whichever public function it came through."""
+"""One description of an attention call, whichever public function it came through.
 
-from typing import NamedTuple
+An option is declared once, as a field of `AttentionCall` with its check. The public functions' keywords and the
+operators' schema come from those fields.
+"""
+
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
+from tilewright.ops import checks
 from tilewright.ops.cache import layout
+from tilewright.runtime.faults import Fault
 
-ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, float? scale, SymInt? left, SymInt? right, bool return_lse, float? softcap=None,"
-    " float dropout=0.0, SymInt? max_queries=None, SymInt? max_keys=None, int[]? config=None,"
-    " Tensor? query_bounds=None, Tensor? key_bounds=None, Tensor? lengths=None, Tensor? starts=None,"
-    " Tensor? block_table=None, Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? mask=None, Tensor? seed=None"
-)
-PLAIN = 7  # arguments, which are all that the commonest call passes: each one more costs it host time
-OPTIONAL_TENSORS = slice(12, None)
+DTYPES = (*checks.FLOATS, torch.float64)
+LARGEST_DIM = 256  # of any kernel; plain PyTorch serves larger ones
+BAD_INDEX = Fault("attention was given a bound, a length, a start or a page that lies outside its tensors")
 
 
-class Call(NamedTuple):
-    """An operator's `ARGUMENTS`. Sequences packed end to end are a batch of one, cut up by their bounds."""
+def _softcap(call: "AttentionCall", softcap: float) -> float:
+    if not 1e-30 <= checks.require_number("softcap", softcap) <= 1e30:
+        raise ValueError(f"softcap is {softcap}; it must be from 1e-30 to 1e30, or None for no cap")
+    return float(softcap)
 
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
+
+def _dropout(call: "AttentionCall", dropout: float) -> float:
+    return checks.require_number("dropout", dropout, 0, 1)
+
+
+def _seed(call: "AttentionCall", seed: Tensor) -> Tensor:
+    checks.require_beside("seed", seed, "q", call.q, (torch.int64,))
+    checks.require_shape("seed", seed, seeds=1)
+    return seed
+
+
+def _deterministic(call: "AttentionCall", deterministic: bool) -> bool:
+    return bool(deterministic)
+
+
+def _alibi_slopes(call: "AttentionCall", slopes: Tensor) -> Tensor:
+    checks.require_beside("alibi_slopes", slopes, "q", call.q, DTYPES)
+    if slopes.shape not in ((call.heads,), (call.sequences, call.heads)):
+        allowed = f"(heads={call.heads}) or (batch={call.sequences}, heads)"
+        raise ValueError(f"alibi_slopes has shape {tuple(slopes.shape)}; it must be {allowed}")
+    return slopes[None] if slopes.dim() == 1 else slopes
+
+
+def _sinks(call: "AttentionCall", sinks: Tensor) -> Tensor:
+    checks.require_beside("sinks", sinks, "q", call.q, DTYPES)
+    checks.require_shape("sinks", sinks, heads=call.heads)
+    return sinks
+
+
+def _mask(call: "AttentionCall", mask: Tensor) -> Tensor:
+    if call.packed:
+        raise TypeError("packed sequences take no mask")
+    if call.starts is not None:
+        raise ValueError("starts cannot go with a mask; hide the first slots by the mask instead")
+    checks.require_beside("mask", mask, "q", call.q, (torch.bool, *checks.FLOATS, call.q.dtype))
+    whole = {"batch": call.sequences, "heads": call.heads, "queries": call.queries, "keys": call.capacity}
+    sizes = zip(reversed(mask.shape), reversed(list(whole.values())), strict=False)
+    if mask.dim() > len(whole) or any(size != 1 and size != wanted for size, wanted in sizes):
+        allowed = ", ".join(f"{axis}={size}" for axis, size in whole.items())
+        raise ValueError(f"mask has shape {tuple(mask.shape)}; it must broadcast to ({allowed})")
+    return mask[(None,) * (len(whole) - mask.dim())] if mask.dim() < len(whole) else mask
+
+
+class AttentionCall(NamedTuple):
+    """The operators' arguments. The commonest come first, since a call may stop short and each costs host time.
+
+    q, k and v come as the caller has them, so that autograd records no views. The kernels see the call `normalized`.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
     scale: float | None = None
     left: int | None = None
     right: int | None = None  # causal is a window whose right side is 0
     return_lse: bool = False
+    heads_first: bool = False  # q, k and v are (batch, heads, sequence, dim)
+    heads_first_out: bool = False  # and so is the result
 
-    softcap: float | None = None
-    dropout: float = 0.0
+    query_bounds: Tensor | None = None
+    key_bounds: Tensor | None = None
+    lengths: Tensor | None = None  # the keys in use, counted from slot 0 of a cache or from a packed sequence's bound
+    starts: Tensor | None = None  # where each sequence's keys begin in its cache
+    block_table: Tensor | None = None
     max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
     max_keys: int | None = None
-    config: list[int] | None = None  # see pinning.py
+    config: list[int] | None = None  # a pinned one, since a schema has no room for a dataclass
 
-    query_bounds: torch.Tensor | None = None
-    key_bounds: torch.Tensor | None = None
-    lengths: torch.Tensor | None = None  # where each sequence's keys end in its cache
-    starts: torch.Tensor | None = None  # and where they begin
-    block_table: torch.Tensor | None = None
-    alibi_slopes: torch.Tensor | None = None  # (sequences or 1, heads)
-    sinks: torch.Tensor | None = None
-    mask: torch.Tensor | None = None  # four axes, each whole or of size 1
-    seed: torch.Tensor | None = None  # one int64, given with any dropout
+    softcap: Annotated[float | None, _softcap] = None
+    alibi_slopes: Annotated[Tensor | None, _alibi_slopes] = None  # (sequences or 1, heads)
+    sinks: Annotated[Tensor | None, _sinks] = None
+    mask: Annotated[Tensor | None, _mask] = None  # four axes, each whole or of size 1
+    dropout: Annotated[float, _dropout] = 0.0
+    seed: Annotated[Tensor | None, _seed] = None
+    deterministic: Annotated[bool, _deterministic] = False
+
+    def with_options(self, options: dict[str, Any]) -> "AttentionCall":
+        """Checks a public function's keywords. None leaves an option at its default."""
+        checked = {}
+        for name, value in options.items():
+            if name not in OPTIONS:
+                raise TypeError(f"attention has no option {name!r}; beside its own arguments it takes {list(OPTIONS)}")
+            if value is not None:
+                checked[name] = OPTIONS[name](self, value)
+        if not checked.get("dropout"):
+            checked.pop("seed", None)
+        elif "seed" not in checked:
+            # Drawn on q's device, so that checkpointing restores it and each replay of a CUDA graph draws anew.
+            checked["seed"] = torch.randint(2**62, (1,), device=self.q.device)
+        return self._replace(**checked)
+
+    def checked(self) -> "AttentionCall":
+        """A dense call leaves this to whatever serves it, so that a repeat skips it. The others check themselves."""
+        if self.ragged:
+            return self
+        q, k, v = self.q, self.k, self.v
+        checks.require_tensor("q", q, DTYPES)
+        checks.require_beside("k", k, "q", q)
+        checks.require_beside("v", v, "q", q)
+        if self.heads_first:
+            checks.require_shape("q", q, batch=None, heads=None, queries=None, dim=None)
+            checks.require_shape("k", k, batch=q.shape[0], kv_heads=None, keys=None, dim=None)
+            checks.require_shape("v", v, batch=q.shape[0], kv_heads=k.shape[1], keys=k.shape[2], v_dim=None)
+        else:
+            checks.require_shape("q", q, batch=None, queries=None, heads=None, dim=None)
+            checks.require_shape("k", k, batch=q.shape[0], keys=None, kv_heads=None, dim=None)
+            checks.require_shape("v", v, batch=q.shape[0], keys=k.shape[1], kv_heads=k.shape[2], v_dim=None)
+        self.check_heads("k", "v")
+        return self
+
+    def check_heads(self, k_name: str, v_name: str) -> None:
+        if self.kv_heads == 0 or self.heads % self.kv_heads:
+            axes = "heads, sequence" if self.heads_first else "sequence, heads"
+            raise ValueError(
+                f"q has {self.heads} heads; it must have a multiple of {k_name}'s {self.kv_heads} "
+                f"(the last three axes are {axes}, dim)"
+            )
+        if self.k.shape[-1] != self.q.shape[-1]:
+            raise ValueError(f"{k_name} has dim {self.k.shape[-1]}; it must be {self.q.shape[-1]}, as q's")
+        for name, dim in (("q", self.q.shape[-1]), (v_name, self.v.shape[-1])):
+            if dim == 0:
+                raise ValueError(f"{name} has dim 0; it must be at least 1")
+
+    def normalized(self) -> "AttentionCall":
+        """With q, k and v as (batch, sequence, heads, dim). Sequences packed end to end are a batch of one."""
+        if not self.heads_first and self.q.dim() == 4:
+            return self
+        q, k, v = (by_rows(x, self.heads_first) for x in (self.q, self.k, self.v))
+        return self._replace(q=q, k=k, v=v, heads_first=False)
+
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """Of the result and, if it is wanted, the log-sum-exp."""
+        batch = () if self.packed else (self.q.shape[0],)
+        rows = (self.heads, self.queries) if self.heads_first_out else (self.queries, self.heads)
+        out = (*batch, *rows, self.v.shape[-1])
+        return [out, (*batch, self.heads, self.queries)] if self.return_lse else [out]
+
+    def empty_outputs(self) -> list[Tensor]:
+        dtypes = self.q.dtype, self.wide_dtype
+        return [self.q.new_empty(size, dtype=dtype) for size, dtype in zip(self.output_shapes(), dtypes, strict=False)]
+
+    @property
+    def queries(self) -> int:
+        """The rows of q."""
+        return self.q.shape[-2 if self.heads_first else -3]
 
     @property
     def heads(self) -> int:
-        return self.q.shape[2]
+        return self.q.shape[-3 if self.heads_first else -2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[-3 if self.heads_first else -2]
 
     @property
     def group(self) -> int:
-        return self.q.shape[2] // self.k.shape[2]
+        return self.heads // self.kv_heads
 
     @property
     def dim(self) -> int:
-        return max(self.q.shape[3], self.v.shape[3])
+        return max(self.q.shape[-1], self.v.shape[-1])
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """Of sums, and of the log-sum-exp."""
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
     @property
     def softmax_scale(self) -> float:
-        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+        return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
     @property
     def packed(self) -> bool:
@@ -66,7 +204,11 @@ class Call(NamedTuple):
     @property
     def ragged(self) -> bool:
         """Whether only the GPU knows the lengths."""
-        return self.packed or self.lengths is not None
+        return self.query_bounds is not None or self.lengths is not None
+
+    @property
+    def cached(self) -> bool:
+        return self.block_table is not None or (self.lengths is not None and not self.packed)
 
     @property
     def sequences(self) -> int:
@@ -74,27 +216,46 @@ class Call(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return layout.capacity(self.k, self.block_table)
+        """The most keys that one sequence can have."""
+        if self.block_table is not None:
+            return layout.capacity(self.k, self.block_table)
+        return self.k.shape[-2 if self.heads_first else -3]
+
+    @property
+    def is_empty(self) -> bool:
+        return min(self.q.numel(), self.k.numel(), self.capacity, self.sequences) == 0
+
+    @property
+    def has_only_batches(self) -> bool:
+        """Whether each tensor's first axis is the batch, and a sequence's result does not depend on its place there."""
+        return not any(isinstance(value, Tensor) for value in self[3:])
+
+    @property
+    def scores(self) -> int:
+        """For counting FLOPs as PyTorch does, with hidden scores included. Packed sequences count as equally long."""
+        if self.packed:
+            return self.heads * self.queries * self.capacity // (1 if self.cached else max(self.sequences, 1))
+        return self.heads * self.queries * self.capacity * self.sequences
 
     @property
     def window(self) -> tuple[int, int]:
         """Both sides as numbers that fit a kernel's integers."""
         left = self.capacity if self.left is None else min(self.left, self.capacity)
-        right = self.q.shape[1] if self.right is None else min(self.right, self.q.shape[1])
+        right = self.queries if self.right is None else min(self.right, self.queries)
         return left, right
 
     @property
     def most_queries(self) -> int:
         """That one sequence may have, if none is empty."""
         if self.max_queries is not None:
-            return min(self.max_queries, self.q.shape[1])
-        return max(self.q.shape[1] - self.sequences + 1, 1) if self.packed else self.q.shape[1]
+            return min(self.max_queries, self.queries)
+        return max(self.queries - self.sequences + 1, 1) if self.packed else self.queries
 
     @property
     def likely_queries(self) -> int:
         """Of the sequences that take most of the time."""
         if self.packed and self.max_queries is None:
-            return -(-self.q.shape[1] // max(self.sequences, 1))
+            return -(-self.queries // max(self.sequences, 1))
         return self.most_queries
 
     @property
@@ -108,13 +269,126 @@ class Call(NamedTuple):
         return min(keys, self.window[0] + self.likely_queries)
 
     def tiles(self, rows: int, rows_per_query: int = 1) -> int:
-        """Of one head. Packed sequences may start anywhere, so each is given one to spare."""
+        """Of one head. Each packed sequence has one to spare, as do the rows before the first and after the last."""
         if self.packed:
-            return self.q.shape[1] * rows_per_query // rows + self.sequences + 1
-        return self.sequences * -(-self.q.shape[1] * rows_per_query // rows)
+            return self.queries * rows_per_query // rows + self.sequences + 2
+        return self.sequences * -(-self.queries * rows_per_query // rows)
 
     def likely_tiles(self, rows: int, rows_per_query: int = 1) -> int:
         """Of those, the ones that hold work."""
         if self.packed:
-            return max(-(-self.q.shape[1] * rows_per_query // rows), self.sequences)
+            return max(-(-self.queries * rows_per_query // rows), self.sequences)
         return self.tiles(rows, rows_per_query)
+
+
+OPTIONS: dict[str, Callable[[AttentionCall, Any], Any]] = {
+    name: kind.__metadata__[0] for name, kind in AttentionCall.__annotations__.items() if hasattr(kind, "__metadata__")
+}
+
+
+class BackwardCall(NamedTuple):
+    """The backward operator's arguments, which an `AttentionCall`'s follow."""
+
+    d_out: Tensor
+    d_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+    wants_sinks: bool
+    wants_mask: bool
+
+    @classmethod
+    def split(cls, arguments: Sequence[Any]) -> tuple["BackwardCall", AttentionCall]:
+        own = len(cls._fields)
+        return cls(*arguments[:own]), AttentionCall(*arguments[own:])
+
+    def normalized(self, call: AttentionCall) -> "BackwardCall":
+        d_out, out = (by_rows(x, call.heads_first_out) for x in (self.d_out, self.out))
+        d_lse, lse = (x[None] if call.packed and x is not None else x for x in (self.d_lse, self.lse))
+        return self._replace(d_out=d_out, d_lse=d_lse, out=out, lse=lse)  # type: ignore[arg-type]
+
+
+def by_rows(tensor: Tensor, heads_first: bool) -> Tensor:
+    """The (batch, sequence, heads, dim) view of a tensor as a caller has it."""
+    if tensor.dim() == 3:
+        return tensor[None]
+    return tensor.transpose(1, 2) if heads_first else tensor
+
+
+def schema(*calls: Any) -> str:
+    """The fields of these named tuples, as the arguments of a torch operator."""
+    kinds: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", list[int] | None: "int[]?"}
+    kinds |= {bool: "bool", float: "float", float | None: "float?", int | None: "SymInt?"}
+    arguments = []
+    for call in calls:
+        for name, kind in typing.get_type_hints(call).items():
+            default = f"={call._field_defaults[name]}" if name in call._field_defaults else ""
+            arguments.append(f"{kinds[kind]} {name}{default}")
+    return ", ".join(arguments)
+
+
+# Dropout stores no mask. A weight's draw is the product of a hash of its row and a hash of its key, modulo 2^32.
+# reference.py, general/scores.py and device/dropout.cuh each compute it, and dropout.cuh gives the reasons.
+DROPOUT_MIXERS = (0x21F0AAAD, 0x735A2D97)
+DROPOUT_STEP = 0x2C9277B5
+DRAW_BITS = 24
+
+
+def dropout_threshold(dropout: float) -> int:
+    """The least draw that keeps its weight."""
+    return min(round(dropout * 2**DRAW_BITS), 2**DRAW_BITS - 1)
+
+
+def dropout_gain(dropout: float) -> float:
+    return 1 / (1 - dropout) if dropout < 1 else 0.0
+
+
+# As the device code names them.
+_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32", torch.bool: "Boolean"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a CUDA kernel is compiled for, apart from its config. No length is part of it. See device/variant.cuh."""
+
+    dtype: torch.dtype
+    qk_dim: int
+    v_dim: int
+    causal: bool = False
+    windowed: bool = False
+    ragged: bool = False
+    page_size: int = 0
+    split: bool = False
+    softcap: Literal["NONE", "FAST", "EXACT"] = "NONE"
+    alibi: bool = False
+    sinks: bool = False
+    mask: torch.dtype | None = None
+    dropout: bool = False
+
+    @classmethod
+    def of(cls, call: AttentionCall, splits: int = 1) -> "Variant":
+        return cls(
+            dtype=call.q.dtype,
+            qk_dim=call.q.shape[-1],
+            v_dim=call.v.shape[-1],
+            causal=call.right is not None,
+            windowed=call.left is not None,
+            ragged=call.ragged,
+            page_size=layout.page_size(call.k, call.block_table),
+            split=splits > 1,
+            # The hardware's tanh is finer than the output's half precision, but not than the float32 log-sum-exp.
+            softcap="NONE" if call.softcap is None else "EXACT" if call.return_lse else "FAST",
+            alibi=call.alibi_slopes is not None,
+            sinks=call.sinks is not None,
+            mask=None if call.mask is None else call.mask.dtype,
+            dropout=call.dropout > 0,
+        )
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.softcap != "NONE" or self.alibi or self.mask is not None
+
+    def defines(self, **config: object) -> dict[str, object]:
+        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "mask")}
+        fields |= {"element": _ELEMENTS[self.dtype], "mask_element": _ELEMENTS[self.mask or torch.bool]}
+        fields |= {"has_mask": self.mask is not None}
+        return {f"CONFIG_{name.upper()}": value for name, value in (fields | config).items()}

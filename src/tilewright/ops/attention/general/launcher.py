@@ -1,22 +1,41 @@
+"""Chooses the tiles of the Triton kernels, and prepares their launches. dispatch.py says what a backend provides."""
+
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright import planner
 from tilewright.hardware.gpus import KB
-from tilewright.ops.attention import problem
-from tilewright.ops.attention.call import Call
-from tilewright.ops.attention.general import arithmetic, dropout, kernel, merge
+from tilewright.ops.attention import reference
+from tilewright.ops.attention.call import (
+    BAD_INDEX,
+    LARGEST_DIM,
+    AttentionCall,
+    BackwardCall,
+    by_rows,
+    dropout_gain,
+    dropout_threshold,
+)
+from tilewright.ops.attention.general.backward_kernels import (
+    STATISTICS_BLOCK,
+    Statistics,
+    key_gradients,
+    query_gradient,
+)
+from tilewright.ops.attention.general.forward_kernel import general_attention
+from tilewright.ops.attention.general.merge import Merge
+from tilewright.ops.attention.general.scores import Dropout
 from tilewright.ops.cache import paging
-from tilewright.runtime.device import gpu_of
-from tilewright.runtime.reservation import reserved_sms
+from tilewright.runtime.device import gpu_of, reserved_sms
+from tilewright.runtime.prepared import Launcher
 from tilewright.runtime.triton_view import view
 from tilewright.runtime.tuning.tunable import rounded
 
-NAME = "general"
-SOURCES = [Path(str(module.__file__)) for module in (arithmetic, dropout, kernel, merge)]
 MOST_SPLITS = 64
 FEWEST_KEYS_PER_SPLIT = 128
 MOST_KEYS_UNSPLIT = 512  # a merge would take longer than the split saves
@@ -30,86 +49,228 @@ class GeneralConfig:
     programs_per_sm: int  # what the keys are split to reach
 
 
-ALL = list(itertools.starmap(GeneralConfig, itertools.product((32, 64, 128), (2, 3, 4), (1, 2, 4))))
+NAME, CONFIG = "general", GeneralConfig
 
 
-def default_config(call: Call) -> GeneralConfig:
-    gpu, row_bytes = gpu_of(call.q.device), max(block_dims(call)) * call.q.element_size()
+def refusal(call: AttentionCall) -> str | None:
+    if call.q.dtype == torch.float64 or call.dim > LARGEST_DIM:
+        return f"takes no float64, and dims up to {LARGEST_DIM}, so plain PyTorch serves this call"
+    return None
+
+
+def drawback(call: AttentionCall) -> None:
+    """It is the last."""
+
+
+def copies(call: AttentionCall) -> dict[str, Callable[[Tensor], Tensor]]:
+    names = ("query_bounds", "key_bounds", "lengths", "starts", "block_table", "alibi_slopes", "sinks")
+    given = {name: tensor for name in names if (tensor := getattr(call, name)) is not None}
+    return {name: Tensor.contiguous for name, x in given.items() if x.shape[-1] > 1 and x.stride(-1) != 1}
+
+
+def default_config(call: AttentionCall) -> GeneralConfig:
+    gpu, row_bytes = gpu_of(call.q.device), max(_block_dims(call)) * call.q.element_size()
     has_room = gpu.sm.shared_bytes >= 160 * KB
     if has_room and _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT:
         # Decoding, where one program keeps an SM's share of the bandwidth busy. Longer steps spread the cost of
-        # finding the pages and keep more bytes in flight; shorter ones suit the short shares of a split.
-        long_steps = call.block_table is not None or 2 * call.sequences * call.k.shape[2] > gpu.sm_count
+        # finding the pages and keep more bytes in flight; shorter ones suit the short shares of a split. Near the
+        # memory's limit, neither the Hopper kernel nor prefetching ahead of the lengths is faster.
+        long_steps = call.block_table is not None or 2 * call.sequences * call.kv_heads > gpu.sm_count
         return GeneralConfig(min(128 if long_steps else 64, 32 * KB // row_bytes), stages=3, programs_per_sm=1)
     block_n = min(64 if _on_tensor_cores(call) else 32, 16 * KB // row_bytes)
     return GeneralConfig(block_n, stages=3 if has_room else 2, programs_per_sm=2)
 
 
-def misfit(call: Call, config: GeneralConfig) -> str | None:
-    in_flight = (config.stages - 1) * config.block_n * sum(block_dims(call)) * call.q.element_size()
+def candidates(call: AttentionCall) -> list[GeneralConfig]:
+    return list(itertools.starmap(GeneralConfig, itertools.product((32, 64, 128), (2, 3, 4), (1, 2, 4))))
+
+
+def misfit(call: AttentionCall, config: GeneralConfig) -> str | None:
+    if config not in (default_config(call), *candidates(call)):
+        return "fields: the kernel is not built for these values"
+    in_flight = (config.stages - 1) * config.block_n * sum(_block_dims(call)) * call.q.element_size()
     if not planner.shared_memory(gpu_of(call.q.device), shared_bytes=in_flight).fits:
         return f"shared-memory: its K and V alone take {in_flight:,} bytes"
     return None
 
 
-def split_count(call: Call, config: GeneralConfig) -> int:
+def split_count(call: AttentionCall, config: GeneralConfig) -> int:
     """The lengths are on the GPU, so this goes by the capacity; the kernel shares out the keys that there are."""
     keys = call.likely_keys
     return planner.split_count(
         gpu_of(call.q.device),
-        blocks=max(call.likely_tiles(_block_m(call), call.group) * call.k.shape[2], 1),
+        blocks=max(call.likely_tiles(_block_m(call), call.group) * call.kv_heads, 1),
         blocks_per_sm=config.programs_per_sm,
         most=min(keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS) if keys > MOST_KEYS_UNSPLIT else 1,
         reserved_sms=reserved_sms(),
     )
 
 
-def run(call: Call, config: GeneralConfig) -> list[torch.Tensor]:
-    q, k, v = call.q, call.k, call.v
-    outputs = problem.empty_outputs(call)
-    if q.numel() == 0:
-        return outputs
-    block_m, splits, kv_heads = _block_m(call), split_count(call, config), k.shape[2]
-    parts, statistics = shares = merge.workspace(outputs[0], splits) if splits > 1 else (outputs[0].unsqueeze(3), None)
-    indices = (call.query_bounds, call.key_bounds, call.lengths, call.starts)
-    slopes, sinks = contiguous(call.alibi_slopes), contiguous(call.sinks)
-    block_dim, block_v_dim = block_dims(call)
-    kernel.general_attention.launch(
-        q.device,
-        (call.tiles(block_m, call.group) * kv_heads, splits),
-        *map(view, (q, k, v, parts)),
-        *(outputs[1] if call.return_lse else None, statistics),
-        *map(contiguous, indices),
-        *(call.sequences, q.shape[1], kv_heads, *call.window, call.softmax_scale, call.softcap),
-        *(slopes, 0 if slopes is None or len(slopes) == 1 else call.heads, sinks),
-        *(call.mask, *((0,) * 4 if call.mask is None else view(call.mask).strides)),
-        dropout.argument(call),
-        **paging.arguments(k, call.block_table),
+def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
+    if call.q.numel() == 0:
+        return lambda *fields: AttentionCall(*fields).empty_outputs()
+    outputs, results = (
+        call.empty_outputs(),
+        list(zip(call.output_shapes(), (call.q.dtype, torch.float32), strict=False)),
+    )
+    block_m, splits = _block_m(call), split_count(call, config)
+    merge = Merge(call, outputs, splits, MOST_SPLITS) if splits > 1 else None
+    out, statistics = (
+        merge.workspace(call.q) if merge else (by_rows(outputs[0], call.heads_first_out)[:, :, :, None], None)
+    )
+    fault = BAD_INDEX.flag(call.q.device) if call.ragged else None
+    kernel = general_attention.prepare(
+        call.q.device,
+        (call.tiles(block_m, call.group) * call.kv_heads, splits),
+        out=view(out),
+        lse=outputs[1] if call.return_lse and not merge else None,
+        statistics=statistics,
+        fault=fault,
+        starts=call.starts,
+        **paging.arguments(call.k, call.block_table),
+        kv_heads=call.kv_heads,
+        **_shared_arguments(call),
         GROUP=call.group,
-        DIM=q.shape[3],
-        V_DIM=v.shape[3],
-        BLOCK_DIM=block_dim,
-        BLOCK_V_DIM=block_v_dim,
         BLOCK_M=block_m,
         BLOCK_N=config.block_n,
         num_stages=config.stages,
     )
-    if isinstance(shares, merge.Workspace):
-        merge.launch(shares, MOST_SPLITS, *outputs)
-    return outputs
+
+    def launch(*fields: Any) -> list[Tensor]:
+        call = AttentionCall(*fields)
+        outputs = [call.q.new_empty(size=shape, dtype=dtype) for shape, dtype in results]
+        written = merge.workspace(call.q) if merge else outputs
+        kernel(*written, fault, call.starts, call.block_table, *_shared_tensors(call))
+        if merge:
+            merge.launch(*written, *outputs)
+        return outputs
+
+    return launch
 
 
-def _on_tensor_cores(call: Call) -> bool:
+class Tiles(NamedTuple):
+    """Of a backward kernel."""
+
+    rows: int  # that a program owns: queries for dq, keys for dk and dv
+    step: int  # how many of the other kind it takes at a time
+    warps: int
+    stages: int
+
+
+# For dq, and for dk and dv; each by the largest dim that it serves.
+HOPPER = {
+    64: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
+    256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 2)),
+}
+OTHER_CARDS = {
+    64: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
+    128: (Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 2)),
+    256: (Tiles(32, 32, 4, 2), Tiles(32, 32, 8, 2)),
+}
+FLOAT32 = {
+    64: (Tiles(16, 32, 4, 2), Tiles(16, 32, 4, 2)),
+    256: (Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+STEP_WITH_OPTIONS = 32  # they take registers, and a mask shared memory too
+
+
+def prepare_backward(backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> Launcher:
+    """Returns what backward.py calls a `Backend`."""
+    (dq, dk, dv), (query_tiles, key_tiles) = gradients, _backward_tiles(call)
+    blocks = call.q.shape[0] * call.queries // STATISTICS_BLOCK.value + call.sequences + 2
+    records = call.heads * blocks * STATISTICS_BLOCK.value
+    # A place for every score, since a sum over the mask's shared axes would need atomics.
+    scores_shape = (*backward.lse.shape, call.capacity) if backward.wants_mask else None
+
+    def workspace(lse: Tensor) -> tuple[Statistics, Tensor | None]:
+        statistics = Statistics(*lse.new_zeros(3 * records + 1).split(records))
+        statistics.offsets.fill_(torch.inf)
+        return statistics, None if scores_shape is None else lse.new_zeros(scores_shape)
+
+    statistics, d_scores = workspace(backward.lse)
+    shared = _shared_arguments(call) | {
+        "d_out": view(backward.d_out),
+        "statistics": statistics,
+        "statistics_blocks": blocks,
+        "total_keys": call.capacity,
+        "heads": call.heads,
+        "group": call.group,
+        "ALWAYS_RECOUNT": call.q.dtype == torch.float32 or (call.mask is not None and call.mask.is_floating_point()),
+    }
+    query_kernel = query_gradient.prepare(
+        call.q.device,
+        (call.tiles(query_tiles.rows) * call.heads,),
+        dq=view(dq),
+        all_d_scores=d_scores,
+        out=view(backward.out),
+        lse=backward.lse,
+        d_lse=backward.d_lse,
+        **shared,
+        **_tiling(query_tiles),
+    )
+    key_grid = (call._replace(q=call.k).tiles(key_tiles.rows) * call.kv_heads,)
+    key_kernel = key_gradients.prepare(call.q.device, key_grid, view(dk), view(dv), **shared, **_tiling(key_tiles))
+
+    def launch(backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> list[Tensor]:
+        (dq, dk, dv), (statistics, d_scores) = gradients, workspace(backward.lse)
+        shared = backward.d_out, *statistics, *_shared_tensors(call)
+        query_kernel(dq, d_scores, backward.out, backward.lse, backward.d_lse, *shared)
+        key_kernel(dk, dv, *shared)
+        if not (backward.wants_sinks or backward.wants_mask):
+            return []
+        return reference.option_gradients(backward.normalized(call), call, d_scores)
+
+    return launch
+
+
+def _backward_tiles(call: AttentionCall) -> list[Tiles]:
+    table = FLOAT32 if call.q.dtype == torch.float32 else HOPPER if gpu_of(call.q.device).is_hopper else OTHER_CARDS
+    both = next(both for dim, both in table.items() if call.dim <= dim)
+    if call.mask is None and call.alibi_slopes is None and call.softcap is None and not call.dropout:
+        return list(both)
+    return [tiles._replace(step=min(tiles.step, STEP_WITH_OPTIONS)) for tiles in both]
+
+
+def _tiling(tiles: Tiles) -> dict[str, int]:
+    return {"ROWS": tiles.rows, "STEP": tiles.step, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _shared_arguments(call: AttentionCall) -> dict[str, Any]:
+    """The last parameters of all three kernels. `_shared_tensors` gives the tensors among them, in their order."""
+    slopes, (left, right), (block_dim, block_v_dim) = call.alibi_slopes, call.window, _block_dims(call)
+    mask_strides = (0,) * 4 if call.mask is None else view(call.mask).strides
+    dropout = Dropout(call.seed, dropout_threshold(call.dropout), dropout_gain(call.dropout))
+    return {
+        **{name: view(getattr(call, name)) for name in ("q", "k", "v")},
+        **{name: getattr(call, name) for name in ("query_bounds", "key_bounds", "lengths", "sequences")},
+        **{name: getattr(call, name) for name in ("softcap", "alibi_slopes", "sinks", "mask")},
+        **{f"mask_{axis}_stride": mask_strides[i] for i, axis in enumerate(("batch", "head", "query", "key"))},
+        "total_queries": call.queries,
+        "left": left,
+        "right": right,
+        "scale": call.softmax_scale,
+        "slopes_stride": 0 if slopes is None or len(slopes) == 1 else slopes.stride(0),
+        "dropout": None if call.seed is None else dropout,
+        "DIM": call.q.shape[3],
+        "V_DIM": call.v.shape[3],
+        "BLOCK_DIM": block_dim,
+        "BLOCK_V_DIM": block_v_dim,
+    }
+
+
+_shared_tensors = attrgetter(
+    "q", "k", "v", "query_bounds", "key_bounds", "lengths", "alibi_slopes", "sinks", "mask", "seed"
+)
+
+
+def _on_tensor_cores(call: AttentionCall) -> bool:
     return call.q.dtype != torch.float32  # which they would round to 10 bits
 
 
-def _block_m(call: Call) -> int:
+def _block_m(call: AttentionCall) -> int:
     return 64 if call.likely_queries * call.group > SMALLEST_DOT and _on_tensor_cores(call) else SMALLEST_DOT
 
 
-def block_dims(call: Call) -> tuple[int, int]:
+def _block_dims(call: AttentionCall) -> tuple[int, int]:
     return max(rounded(call.q.shape[3]), SMALLEST_DOT), max(rounded(call.v.shape[3]), SMALLEST_DOT)
-
-
-def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -1,40 +1,43 @@
 """Joins the results of programs or tiles that each took a share of the same queries' keys."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from tilewright.ops.attention.call import AttentionCall, by_rows
+from tilewright.ops.attention.general.scores import MINUS_INFINITY, finite, nonzero
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 
-MINUS_INFINITY = tl.constexpr(float("-inf"))
 
+class Merge:
+    """`launch` takes a `workspace` and the outputs. It is compiled for `most_splits`, so that no length matters."""
 
-class Workspace(NamedTuple):
-    parts: torch.Tensor  # (batch, queries, heads, splits, v_dim), not normalized
-    statistics: torch.Tensor  # (batch, heads, queries, splits, 2): what was subtracted from the scores, and the sum
+    def __init__(self, call: AttentionCall, outputs: list[Tensor], splits: int, most_splits: int) -> None:
+        out = by_rows(outputs[0], call.heads_first_out)
+        batch, queries, heads, v_dim = out.shape
+        self._shapes = (batch, queries, heads, splits, v_dim), (batch, heads, queries, splits, 2)
+        parts, statistics = self.workspace(out)
+        self.launch = merge_splits.prepare(
+            out.device,
+            (batch * heads * queries,),
+            parts=view(parts),
+            statistics=statistics,
+            out=view(out),
+            lse=outputs[1] if call.return_lse else None,
+            queries=queries,
+            heads=heads,
+            splits=splits,
+            V_DIM=v_dim,
+            BLOCK_V_DIM=triton.next_power_of_2(v_dim),
+            BLOCK_SPLITS=most_splits,
+            num_warps=max(most_splits // 16, 1),
+        )
 
-
-def workspace(out: torch.Tensor, splits: int) -> Workspace:
-    batch, queries, heads, v_dim = out.shape
-    shapes = (batch, queries, heads, splits, v_dim), (batch, heads, queries, splits, 2)
-    return Workspace(*(out.new_empty(shape, dtype=torch.float32) for shape in shapes))
-
-
-def launch(shares: Workspace, most_splits: int, out: torch.Tensor, lse: torch.Tensor | None = None) -> None:
-    """Compiled for `most_splits`, a power of two, so that no length matters."""
-    batch, queries, heads, splits, v_dim = shares.parts.shape
-    merge_splits.launch(
-        out.device,
-        (batch * heads * queries,),
-        *(view(shares.parts), shares.statistics, view(out), lse, queries, heads, splits),
-        V_DIM=v_dim,
-        BLOCK_V_DIM=triton.next_power_of_2(v_dim),
-        BLOCK_SPLITS=most_splits,
-        num_warps=max(most_splits // 16, 1),
-    )
+    def workspace(self, like: Tensor) -> list[Tensor]:
+        """Each split's output, not normalized; and for each of its rows, what was subtracted and the sum."""
+        return [like.new_empty(size=shape, dtype=torch.float32) for shape in self._shapes]
 
 
 @triton_kernel(lengths=["queries", "heads", "splits"])
@@ -67,15 +70,3 @@ def merge_splits(
     tl.store(at(out, (sequence, query, head, channel)), merged, channel < V_DIM)
     if lse is not None:
         tl.store(lse + row, largest + tl.log(total))
-
-
-@triton.jit
-def finite(largest: tl.tensor) -> tl.tensor:
-    """What to subtract from a row's scores: its maximum, unless every one is minus infinity."""
-    return tl.where(largest == MINUS_INFINITY, 0.0, largest)
-
-
-@triton.jit
-def nonzero(total: tl.tensor) -> tl.tensor:
-    """A row that saw no key then gives zeros, and a log-sum-exp of minus infinity."""
-    return tl.where(total == 0, 1.0, total)

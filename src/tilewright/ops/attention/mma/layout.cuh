@@ -4,7 +4,7 @@
 #include <tilewright/mma.cuh>
 #include <tilewright/row_tile.cuh>
 
-#include "problem.cuh"
+#include "device/problem.cuh"
 
 namespace tw::attention {
 
@@ -49,6 +49,6 @@ struct SharedMemory {
   RowTile<B_C, D_HEAD, SWIZZLED> k;
   RowTile<B_C, D_HEAD, SWIZZLED> v;
 };
-static_assert(sizeof(SharedMemory) == CONFIG_SHARED_BYTES, "footprint.py and SharedMemory disagree");
+static_assert(sizeof(SharedMemory) == CONFIG_SHARED_BYTES, "config.py and SharedMemory disagree");
 
 }  // namespace tw::attention

@@ -1,10 +1,21 @@
-"""Which configs of the `mma` kernel cannot run, and which are not worth the tuner's time."""
+"""Judges configs of the `mma` kernel: which cannot run, which are not worth tuning, and which a card prefers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+import torch
+
+from tilewright import planner
+from tilewright.hardware.gpus import Gpu
+from tilewright.ops.attention.mma import config as configs
 from tilewright.ops.attention.mma.config import D_HEADS, DTYPES, grid
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as Config
+from tilewright.planner.budget import Footprint
+
+ENOUGH_WARPS = 8  # two to a scheduler, so that one's softmax falls under the other's products
+# (B_r, B_c, n_warps, Q's tile count), by how little they read from shared memory for each product.
+SHAPES = ((128, 64, 4, 2), (128, 32, 4, 2), (64, 64, 4, 0), (64, 32, 4, 2), (128, 32, 8, 2))
 
 
 @dataclass(frozen=True)
@@ -121,3 +132,75 @@ def should_autotune_config(config: Config) -> bool:
 def autotune_configs() -> list[Config]:
     """The configs worth tuning at head size 128, in both dtypes."""
     return list(filter(should_autotune_config, grid()))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Literal["illegal", "does not fit", "pruned", "kept"]
+    rule: str | None = None
+    reason: str | None = None
+    block: Footprint | None = None  # None if there is no such kernel for the card
+    spill_bytes: int | None = None  # known once compiled; until then the registers are an estimate
+
+
+def judge(config: Config, gpu: Gpu, *, compile_it: bool = False, causal: bool = False) -> Verdict:
+    if illegal := broken_rule(config, ILLEGAL):
+        return Verdict("illegal", illegal.name, illegal.reason)
+    block = Footprint(configs.threads(config), configs.estimated_registers(config), configs.shared_bytes(config))
+    if misfit := configs.misfit(config, gpu):
+        name, _, reason = misfit.partition(": ")
+        return Verdict("does not fit", name, reason, None if name == "capability" else block)
+
+    spill_bytes = None
+    objection = broken_rule(config, PRUNED) or configs.certain_spill(config)
+    if compile_it:
+        from tilewright.ops.attention.mma.forward import build, plain_variant
+
+        used = build(config, gpu, plain_variant(config, causal)).resources
+        block, spill_bytes = block._replace(registers=used.registers), used.spill_bytes
+        objection = objection or (f"spill: it spills {spill_bytes:,} bytes a thread" if spill_bytes else None)
+    if objection:
+        name, _, reason = str(objection).partition(": ")
+        return Verdict("pruned", name, reason, block, spill_bytes)
+    return Verdict("kept", block=block, spill_bytes=spill_bytes)
+
+
+def ranked_configs(
+    gpu: Gpu, dtype: torch.dtype, d_head: int, batch_heads: int, queries: int, reserved_sms: int = 0
+) -> tuple[Config, ...]:
+    """In the order of `SHAPES`, except that those which leave the card short of warps fall behind."""
+
+    def busy_warps(config: Config) -> float:
+        resident = configs.occupancy(config, gpu)
+        tiles = -(-queries // config.B_r)
+        grid = planner.waves(
+            gpu, blocks=batch_heads * tiles, blocks_per_sm=resident.blocks_per_sm, reserved_sms=reserved_sms
+        )
+        warps = min(resident.warps_per_sm * (grid.efficiency if grid.count == 1 else 1), ENOUGH_WARPS)
+        return warps / 2 if 2 * queries <= config.B_r and config.B_r > 64 else warps
+
+    shaped = [
+        Config(dtype, d_head, b_r, b_c, warps, True, True, True, q_tiles, 2, 2, double_buffer, True)
+        for b_r, b_c, warps, q_tiles in SHAPES
+        for double_buffer in (False, True)
+    ]
+    usable = (config for config in shaped if judge(config, gpu).kind == "kept")
+    return tuple(sorted(usable, key=busy_warps, reverse=True) or shaped)  # on a card too old, the verdict says so
+
+
+def completed(given: Mapping[str, Any], ranked: tuple[Config, ...], gpu: Gpu, **judging: bool) -> Config:
+    """The given fields with the rest from the first ranked config that goes with them, if any does."""
+
+    def with_given(config: Config) -> Config:
+        config = replace(config, **given)
+        follow = {"eager_load_blocks": config.async_copy}
+        counts = {"K_mma_load_K_tiles": config.Q_mma_load_K_tiles} if given.get("Q_mma_load_K_tiles") else {}
+        counts |= {"Q_mma_load_K_tiles": config.K_mma_load_K_tiles} if config.Q_mma_load_K_tiles else {}
+        return replace(config, **{**follow, **counts, **given})
+
+    options = list(map(with_given, ranked))
+    for kind in ("kept", "pruned"):
+        for config in options:
+            if judge(config, gpu, **judging).kind == kind:
+                return config
+    return options[0]

@@ -1,0 +1,167 @@
+// Numbers the tiles of a call in the order in which they had best be started.
+//
+// They go head by head, so that blocks running at the same time find the same K and V in L2, and within a head from
+// the last rows up, since causal tiles grow longer downwards. The last few heads go together, longest tile first:
+// what is left at the very end is then short, and the SMs finish at the same time.
+#pragma once
+#include "device/dropout.cuh"
+#include "device/mask.cuh"
+
+namespace tw::attention {
+
+// Not `__ldg`: the previous kernel may still be writing these when this one starts, and the compiler is free to move a
+// read-only load ahead of the wait for it. Every later load's address depends on a tile, and so on these or a barrier.
+template <class T>
+TW_DEVICE T load_settled(const T* address) {
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
+enum class Order {
+  QUERIES,
+  KEYS,          // the backward pass's transposed problem, in which a head's first tiles are the longest
+  KEYS_IN_TURN,  // the same, with all heads going a few together, so that a head's tiles start well apart
+};
+
+// A head's tiles cover more rows than it has. The spare ones go above row 0, in whole multiples of ALIGN, since there
+// they belong to the shortest causal tile instead of the longest.
+template <int BLOCK_M, int BLOCK_N, int ALIGN, Order ORDER = Order::QUERIES>
+struct Scheduler {
+  const Problem& problem;
+
+  // False for a number that packed sequences left unused.
+  TW_DEVICE bool find(u32 number, Tile& tile) const {
+    tile.split = SPLIT ? number % problem.splits : 0;
+    if constexpr (SPLIT) number /= problem.splits;
+    int index;
+    if (packed()) {
+      if (!OF_KEYS && number < problem.sequences) check_bounds(number);  // there are more tiles than sequences
+      const int sequence = sequence_with(number / problem.heads);
+      locate(sequence, tile);
+      number -= first_slot(sequence) * problem.heads;
+      const u32 per_head = ceil_div(tile.queries, BLOCK_M);
+      if (number >= per_head * problem.heads) return false;
+      tile.head = head_and_index(number, problem.heads, per_head, index);
+    } else {
+      const u32 per_head = ceil_div(problem.queries, BLOCK_M);
+      const u32 head = head_and_index(number, problem.sequences * problem.heads, per_head, index);
+      locate(head / problem.heads, tile);
+      tile.head = head % problem.heads;
+    }
+    if constexpr (OF_KEYS) index = ceil_div(tile.queries, BLOCK_M) - 1 - index;
+    const int spare_rows = ceil_div(tile.queries, BLOCK_M) * BLOCK_M - tile.queries;
+    tile.row = index * BLOCK_M - spare_rows / ALIGN * ALIGN;
+    choose_blocks(tile);
+    if constexpr (DROPOUT && !OF_KEYS) dropout::note_seed(tile, load_settled(problem.seed));
+    return true;
+  }
+
+ private:
+  static constexpr bool OF_KEYS = ORDER != Order::QUERIES;
+  static constexpr bool UNEVEN = OF_KEYS ? WINDOWED : CAUSAL;
+
+  TW_DEVICE bool packed() const { return RAGGED && problem.query_bounds; }
+
+  TW_DEVICE u32 head_and_index(u32 number, u32 heads, u32 per_head, int& index) const {
+    const u32 sorted_heads = min(heads, (problem.sorted_tiles + per_head - 1) / per_head);
+    if constexpr (ORDER == Order::KEYS_IN_TURN) {  // counted from the end, so that any smaller set of heads is first
+      const u32 from_end = heads * per_head - 1 - number;
+      const u32 later_heads = from_end / (sorted_heads * per_head) * sorted_heads;
+      const u32 together = min(sorted_heads, heads - later_heads);
+      index = (from_end - later_heads * per_head) / together;
+      return heads - 1 - later_heads - (from_end - later_heads * per_head) % together;
+    }
+    const u32 early_heads = heads - sorted_heads;
+    if (!UNEVEN || number < early_heads * per_head) {
+      index = per_head - 1 - number % per_head;
+      return number / per_head;
+    }
+    number -= early_heads * per_head;
+    index = per_head - 1 - number / sorted_heads;
+    return early_heads + number % sorted_heads;
+  }
+
+  TW_DEVICE int query_bound(int sequence) const {
+    if (sequence < 0) return 0;
+    if (sequence > problem.sequences) return problem.queries;
+    return clamp(load_settled(problem.query_bounds + sequence), 0, problem.queries);
+  }
+
+  // Each sequence has a slot for each of its tiles and at most one more, which spares a sum over all those before it.
+  TW_DEVICE u32 first_slot(int sequence) const { return u32(query_bound(sequence)) / BLOCK_M + sequence + 1; }
+
+  TW_DEVICE int sequence_with(u32 slot) const {
+    int low = -1;
+    int high = problem.sequences;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (first_slot(middle) <= slot) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
+  struct Span {
+    int start, end;
+
+    TW_DEVICE bool lies_within(int total) const { return 0 <= start && start <= end && end <= total; }
+  };
+
+  // As the indices in memory have it.
+  TW_DEVICE Span packed_keys(int sequence) const {
+    const int start = load_settled(problem.key_bounds + max(sequence, 0));
+    const int end = load_settled(problem.key_bounds + min(sequence + 1, problem.sequences));
+    return PAGE_SIZE ? Span{0, int(u32(end) - u32(start))} : Span{start, end};
+  }
+
+  TW_DEVICE void check_bounds(int sequence) const {
+    const Span queries = {load_settled(problem.query_bounds + sequence),
+                          load_settled(problem.query_bounds + sequence + 1)};
+    const Span keys = packed_keys(sequence);
+    const Span used = {0, problem.lengths ? load_settled(problem.lengths + sequence) : 0};
+    const bool is_sound = queries.lies_within(problem.queries) && keys.lies_within(problem.keys);
+    report_if(!is_sound || !used.lies_within(keys.end - keys.start), problem);
+  }
+
+  // Whatever the indices in memory are, the rows that this names exist.
+  TW_DEVICE void locate(int sequence, Tile& tile) const {
+    tile.sequence = tile.query_batch = tile.key_batch = sequence;
+    tile.query_start = 0;
+    tile.queries = problem.queries;
+    Span keys = {0, problem.keys};
+    if (packed()) {
+      tile.query_batch = tile.key_batch = 0;
+      tile.query_start = query_bound(sequence);
+      tile.queries = max(query_bound(sequence + 1) - tile.query_start, 0);
+      keys = packed_keys(sequence);
+    } else if (RAGGED) {
+      keys = {problem.starts ? load_settled(problem.starts + sequence) : 0, load_settled(problem.lengths + sequence)};
+      report_if(!keys.lies_within(problem.keys), problem);
+    }
+    tile.key_start = RAGGED ? clamp(keys.start, 0, problem.keys) : 0;
+    tile.keys = RAGGED ? clamp(keys.end, tile.key_start, problem.keys) - tile.key_start : keys.end;
+    if (packed() && problem.lengths && u32(sequence) < problem.sequences) {
+      int& used = OF_KEYS ? tile.queries : tile.keys;
+      used = clamp(load_settled(problem.lengths + sequence), 0, used);
+    }
+  }
+
+  // A tile with nothing to see takes one block past the keys, all of it masked, and so writes zeros like any other.
+  TW_DEVICE void choose_blocks(Tile& tile) const {
+    Blocks blocks = Mask<BLOCK_N>{problem, tile}.touched(tile.row, BLOCK_M);
+    if constexpr (SPLIT) {
+      const int count = max(blocks.end - blocks.first, 0);
+      blocks = {blocks.first + count * tile.split / problem.splits,
+                blocks.first + count * (tile.split + 1) / problem.splits};
+    }
+    const int past_the_keys = ceil_div(tile.keys, BLOCK_N);
+    if (blocks.first >= blocks.end) blocks = {past_the_keys, past_the_keys + 1};
+    tile.first_block = blocks.first;
+    tile.end_block = blocks.end;
+  }
+};
+
+}  // namespace tw::attention

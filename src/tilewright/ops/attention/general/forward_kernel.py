@@ -1,0 +1,168 @@
+"""Attention for few queries, as in decoding, and for whatever the CUDA kernels do not take.
+
+A program's rows are the queries of all the heads that share one head of K and V, so those are read once. When such
+programs are too few to fill the card, the keys are split among several.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.general.scores import (
+    LENGTHS,
+    MINUS_INFINITY,
+    Band,
+    Dropout,
+    finite,
+    kept,
+    nonzero,
+    scores_of,
+)
+from tilewright.ops.attention.general.tiles import cached_keys, check_bounds, dot, packed_rows, packed_tile, used_keys
+from tilewright.ops.cache import paging
+from tilewright.ops.cache.paging import locate, page_of
+from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
+from tilewright.runtime.triton_view import View, at
+
+_PAGES_AT_ONCE = tl.constexpr(128)
+
+
+@triton_kernel(lengths=[*LENGTHS, "starts", "kv_heads", *paging.LENGTHS])
+def general_attention(
+    out: View,  # (batch, queries, heads, splits, v_dim)
+    lse: tl.tensor | None,  # (batch, heads, queries), contiguous
+    statistics: tl.tensor | None,  # given when the keys are split
+    fault: tl.tensor | None,  # given with any indices
+    starts: tl.tensor | None,
+    block_table: tl.tensor | None,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    kv_heads: tl.tensor,
+    q: View,
+    k: View,
+    v: View,
+    query_bounds: tl.tensor | None,
+    key_bounds: tl.tensor | None,
+    lengths: tl.tensor | None,
+    sequences: tl.tensor,
+    total_queries: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    scale: float,
+    softcap: float | None,
+    alibi_slopes: tl.tensor | None,
+    slopes_stride: tl.tensor,
+    sinks: tl.tensor | None,
+    mask: tl.tensor | None,
+    mask_batch_stride: tl.tensor,
+    mask_head_stride: tl.tensor,
+    mask_query_stride: tl.tensor,
+    mask_key_stride: tl.tensor,
+    dropout: Dropout | None,
+    PAGE_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_V_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    tile, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    if query_bounds is None:
+        per_sequence = tl.cdiv(total_queries * GROUP, BLOCK_M)
+        sequence, tile, query_start, queries = tile // per_sequence, tile % per_sequence, 0, total_queries
+        key_start, keys = cached_keys(lengths, starts, sequence, capacity, fault)
+        batch = sequence
+    else:
+        if tile < sequences:  # there are more tiles than sequences, whatever the bounds are
+            check_bounds(query_bounds, key_bounds, lengths, tile, total_queries, capacity, fault, PAGE_SIZE > 0)
+        sequence, tile, query_start, queries = packed_tile(query_bounds, sequences, total_queries, tile, GROUP, BLOCK_M)
+        key_start, keys = packed_rows(key_bounds, sequence, sequences, capacity, PAGE_SIZE > 0)
+        keys, batch = used_keys(lengths, sequence, sequences, keys), tl.zeros_like(sequence)
+    first_row = (tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tile) * BLOCK_M  # the longest causal rows start first
+    if tile < 0 or first_row < 0:
+        return
+    row = first_row + tl.arange(0, BLOCK_M)
+    query, head = row // GROUP, kv_head * GROUP + row % GROUP
+    channel, v_channel = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_V_DIM)[None, :]
+    is_query = query < queries
+    q_row = query_start + query[:, None]
+    q_tile = tl.load(at(q, (batch, q_row, head[:, None], channel)), is_query[:, None] & (channel < DIM), other=0.0)
+
+    band = Band(queries, keys, left, right)
+    mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
+    first_seen = tl.maximum(first_row // GROUP + keys - queries - left, 0)
+    end_seen = tl.minimum((first_row + BLOCK_M - 1) // GROUP + keys - queries + right + 1, keys)
+    share = tl.cdiv(tl.maximum(end_seen - first_seen, 0), splits * BLOCK_N) * BLOCK_N
+    first, stop = first_seen + split * share, tl.minimum(first_seen + (split + 1) * share, end_seen)
+
+    largest = tl.full([BLOCK_M], MINUS_INFINITY, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    output = tl.zeros([BLOCK_M, BLOCK_V_DIM], tl.float32)
+    if sinks is not None:
+        largest = tl.load(sinks + head, split == 0, other=MINUS_INFINITY).to(tl.float32)
+        total = tl.where(largest == MINUS_INFINITY, 0.0, 1.0)
+
+    # The table is read a step ahead, or Triton would spend half of its pipeline's stages on it.
+    owner = batch if block_table is None else sequence
+    first_slots = key_start + first + tl.arange(0, BLOCK_N)[:, None]
+    next_outer = page_of(owner, first_slots, first_slots < key_start + stop, block_table, table_stride, PAGE_SIZE)
+    for start in steps(first, stop, BLOCK_N):
+        key, outer = start + tl.arange(0, BLOCK_N), next_outer
+        slots = key_start + key[:, None]
+        next_outer = page_of(
+            owner, slots + BLOCK_N, key[:, None] + BLOCK_N < stop, block_table, table_stride, PAGE_SIZE
+        )
+        inner, is_key = locate(outer, slots, key[:, None] < stop, pages, PAGE_SIZE)
+        # V is masked as well as the scores: an unused slot may hold NaN, and 0 times NaN is NaN.
+        k_tile = tl.load(at(k, (outer, inner, kv_head, channel)), is_key & (channel < DIM), other=0.0)
+        v_tile = tl.load(at(v, (outer, inner, kv_head, v_channel)), is_key & (v_channel < V_DIM), other=0.0)
+        index = (sequence, head[:, None], query[:, None], key[None, :])
+        scores, _ = scores_of(
+            dot(q_tile, tl.trans(k_tile)), index, band, True,
+            scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides,
+        )  # fmt: skip
+
+        previous, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        reference = finite(largest)
+        weights = tl.exp(scores - reference[:, None])
+        correction = tl.exp(previous - reference)
+        total = total * correction + tl.sum(weights, 1)
+        if dropout is not None:
+            weights = tl.where(kept(dropout, index), weights, 0.0)
+        output = _rescale_and_add(output, correction[:, None], dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
+
+    if dropout is not None:
+        output *= dropout.gain
+    flat_row = (batch.to(tl.int64) * kv_heads * GROUP + head) * total_queries + query_start + query
+    if statistics is None:
+        total = nonzero(total)
+        output = tl.div_rn(output, total[:, None])
+        if lse is not None:
+            tl.store(lse + flat_row, largest + tl.log(total), is_query)
+    else:
+        tl.store(statistics + (flat_row * splits + split) * 2, largest, is_query)
+        tl.store(statistics + (flat_row * splits + split) * 2 + 1, total, is_query)
+    tl.store(at(out, (batch, q_row, head[:, None], split, v_channel)), output, is_query[:, None] & (v_channel < V_DIM))
+    if block_table is not None:  # noqa: SIM102 (this is settled as the kernel compiles)
+        if kv_head == 0 and first < stop:  # last, when the table is in L1 and nothing waits for it
+            table = block_table + sequence.to(tl.int64) * table_stride
+            _check_pages(table, (key_start + first) // PAGE_SIZE, (key_start + stop - 1) // PAGE_SIZE + 1, pages, fault)
+
+
+@triton.jit
+def _check_pages(table: tl.tensor, first: tl.tensor, end: tl.tensor, pages: tl.tensor, fault: tl.tensor) -> None:
+    for start in steps(first, end, _PAGES_AT_ONCE):
+        entry = start + tl.arange(0, _PAGES_AT_ONCE)
+        page = tl.load(table + entry, entry < end, other=0)
+        tl.store(fault + tl.zeros_like(entry), 1, (page < 0) | (page >= pages))
+
+
+@triton.jit
+def _rescale_and_add(output: tl.tensor, correction: tl.tensor, product: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Triton folds a plain sum into the product: free on tensor cores, but one long, lossy chain in float32."""
+    return tl.fma(output, correction, product) if DTYPE.is_fp32() else output * correction + product

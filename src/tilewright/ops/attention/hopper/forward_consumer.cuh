@@ -1,0 +1,194 @@
+// A warpgroup that computes 64 rows of each tile.
+//
+// A step starts S = Q K^T for one block of keys together with O += P V for the block before, and then takes the softmax
+// of S while the tensor cores serve the other warpgroups. A warp stalls while it issues its products, so they keep the
+// tensor cores busy only if its softmax is no longer than they are: hence `try_absorb`.
+//
+// Nothing drains between tiles. The first product of a tile goes out with the last one of the tile before, whose output
+// is stored under the second.
+//
+// On an H100 none of these is faster: Q in registers, 176 keys to a block, prefetching the next tile's keys to L2, and
+// skipping the hidden half of the diagonal block.
+#pragma once
+#include "device/dropout.cuh"
+#include "device/results.cuh"
+#include "device/scores.cuh"
+#include "hopper/forward_layout.cuh"
+
+namespace tw::attention {
+
+struct Consumer {
+  const Problem& problem;
+  SharedMemory& shared;
+  const int index;  // among the consumers
+  const int warp;   // within the warpgroup
+  const int lane;
+  const TiledView<FRAGMENT_ROWS>* out;  // if the output is staged
+
+  u32 tiles_taken = 0;
+  u32 blocks_taken = 0;
+  int block;     // the next, counting down
+  Blocks whole;  // of this tile's, those that need no mask
+  int first_block;
+  bool output_started = false;
+  OnlineSoftmax softmax;
+  OnlineSoftmax finished;  // of the tile before
+  dropout::Queries draws;
+  Accumulator<BLOCK_N> scores;
+  Slice weights[BLOCK_N / SLICE_COLUMNS];  // of the block before
+  Accumulator<V_DIM> output;
+
+  enum class Step { FIRST_OF_ALL, FIRST_OF_TILE, SECOND_OF_TILE, MASKED, UNMASKED };
+
+  TW_DEVICE void run() {
+    if (!take_tile()) return;
+    if (index == CONSUMERS - 1) pass_turn();
+    step<Step::FIRST_OF_ALL>();
+    while (true) {
+      finish_blocks();
+      finished = softmax;
+      if (!take_tile()) break;
+      step<Step::FIRST_OF_TILE>();
+      if (block >= first_block) {
+        step<Step::SECOND_OF_TILE>();
+      } else {
+        store_finished();
+      }
+    }
+    drain();
+    store_finished();
+    store_wait<0>();
+  }
+
+  // It stays in shared memory, since registers are short and few steps need it.
+  TW_DEVICE const Tile& tile(int ago = 0) const { return shared.tiles[(tiles_taken - 1 - ago) % TILES_IN_FLIGHT]; }
+  TW_DEVICE int first_row(const Tile& of) const { return of.row + index * wgmma::ROWS + warp * FRAGMENT_ROWS; }
+  TW_DEVICE Mask<BLOCK_N> mask() const { return {problem, tile()}; }
+
+  TW_DEVICE bool take_tile() {
+    shared.q_pipeline[index].wait(tiles_taken++);
+    block = uniform(tile().end_block - 1);
+    first_block = uniform(tile().first_block);
+    const Blocks unmasked = mask().whole(tile().row + index * wgmma::ROWS, wgmma::ROWS);
+    whole = {WINDOWED ? uniform(max(unmasked.first, first_block)) : first_block, uniform(unmasked.end)};
+    if constexpr (DROPOUT) draws = dropout::Queries::of(tile(), first_row(tile()), lane);
+    return block >= 0;
+  }
+
+  TW_DEVICE void finish_blocks() {
+    if constexpr (CAUSAL) {
+#pragma unroll 1
+      while (block >= max(whole.end, first_block))
+        step<Step::MASKED>();
+    }
+#pragma unroll 1
+    while (block >= whole.first)
+      step<Step::UNMASKED>();
+    if constexpr (WINDOWED) {
+#pragma unroll 1
+      while (block >= first_block)
+        step<Step::MASKED>();
+    }
+  }
+
+  template <Step KIND>
+  TW_DEVICE void step() {
+    constexpr bool OPENS_TILE = KIND == Step::FIRST_OF_ALL || KIND == Step::FIRST_OF_TILE;
+    constexpr bool HAS_WEIGHTS = KIND != Step::FIRST_OF_ALL;
+    const KeyBuffer& keys = shared.k[shared.k_pipeline.wait(blocks_taken)];
+    wait_turn();
+    wgmma::start_times_transposed<Element>(scores, shared.q[index], keys);
+    if constexpr (KIND == Step::SECOND_OF_TILE) {
+      pass_turn();
+      store_finished();
+      start_output();
+    } else {
+      if constexpr (HAS_WEIGHTS) start_output();
+      pass_turn();
+    }
+
+    wgmma::wait<HAS_WEIGHTS ? 1 : 0>(scores);
+    shared.k_pipeline.release(blocks_taken, lane == 0);
+    shared.q_pipeline[index].release(0, block == first_block);
+    change_scores(scores, problem, tile(), first_row(tile()), block, lane);
+    if (needs_mask<KIND>()) mask().apply(scores, first_row(tile()), block, lane);
+    if constexpr (OPENS_TILE) softmax.guess_reference(scores, problem);
+    if constexpr (HAS_WEIGHTS) {
+      wgmma::wait<0>(output);
+      shared.v_pipeline.release(blocks_taken - 1, lane == 0);
+    }
+    const auto dropped = [&](int r, int i, float weight) {
+      return draws.left_of(weight, r, i, block * BLOCK_N, lane, problem);
+    };
+    const bool absorbed = softmax.try_absorb(scores, weights, problem, dropped);
+    if (__builtin_expect(!absorbed, false)) absorb_with_maxima<OPENS_TILE>();
+    output_started = !OPENS_TILE;
+    ++blocks_taken;
+    --block;
+  }
+
+  // Where the answer is nearly always yes, it is a constant: with no branch, the masking hides among the exponentials.
+  template <Step KIND>
+  TW_DEVICE bool needs_mask() const {
+    const bool is_cut = block >= whole.end || (WINDOWED && block < whole.first);
+    if constexpr (KIND == Step::MASKED || KIND == Step::UNMASKED) return KIND == Step::MASKED;
+    if constexpr (KIND == Step::SECOND_OF_TILE) return (CAUSAL || WINDOWED) && is_cut;
+    return CAUSAL || is_cut;
+  }
+
+  template <bool OPENS_TILE>
+  TW_DEVICE void absorb_with_maxima() {
+    softmax.settle<OPENS_TILE>(scores, output, problem);
+    softmax.absorb(scores, problem);
+    draws.drop(scores, block, lane, problem);
+#pragma unroll
+    for (int slice = 0; slice < scores.SLICES; ++slice) {
+      weights[slice] = scores.rounded<Element>(slice);
+    }
+  }
+
+  // The last product of all has no scores to go out with.
+  TW_DEVICE void drain() {
+    wait_turn();
+    start_output();
+    if (index != CONSUMERS - 1) pass_turn();
+    wgmma::wait<0>(output);
+  }
+
+  TW_DEVICE void start_output() {
+    const ValueBuffer& values = shared.v[shared.v_pipeline.wait(blocks_taken - 1)];
+    wgmma::start_times<Element>(output, weights, values, output_started);
+  }
+
+  // The consumers start their products in rotation, so that one's softmax falls under another's products.
+  TW_DEVICE void wait_turn() const {
+    if (CONSUMERS > 1) sync_named(1 + index, 2 * WARPGROUP_SIZE);
+  }
+  TW_DEVICE void pass_turn() const {
+    if (CONSUMERS > 1) arrive_named(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
+  }
+
+  // Each warp sends off its own 16 rows, so none waits for another.
+  TW_DEVICE void store_finished() {
+    const Strip strip = {problem, tile(1), first_row(tile(1)), lane};
+    if constexpr (SPLIT) return strip.store_part(output, finished);
+    strip.normalize(output, finished);
+#if CONFIG_STAGED_OUTPUT
+    OutputBuffer& staging = shared.out[index * WARPGROUP_WARPS + warp];
+    store_wait<0>();
+    __syncwarp();
+#pragma unroll
+    for (int slice = 0; slice < output.SLICES; ++slice) {
+      output.rounded<Element>(slice).store(staging.slice_address(0, slice, lane));
+    }
+    store_fence();
+    __syncwarp();
+    if (elect_one()) out->store(staging, strip.tile.query(strip.first_row), strip.present_rows());
+    __syncwarp();
+#else
+    strip.store(output, problem.out, problem.v_dim);
+#endif
+  }
+};
+
+}  // namespace tw::attention
