@@ -127,7 +127,7 @@ def test_the_digest_covers_what_an_op_imports_and_not_other_ops():
     shared = [*PACKAGE.glob("ops/cache/*.py"), *PACKAGE.rglob("wgmma.cuh"), PACKAGE / "runtime/triton_kernel.py"]
     assert sources >= {*own, *shared}
     assert sources.isdisjoint(PACKAGE.glob("ops/deformable/*"))
-    assert set(kernel_sources(PACKAGE / "ops/topk")) >= {*PACKAGE.glob("ops/sort/*.py")}
+    assert set(kernel_sources(PACKAGE / "ops/sort")) >= {*PACKAGE.glob("ops/reduce/*.py")}
 
 
 def test_only_so_many_buckets_are_remembered(monkeypatch):
