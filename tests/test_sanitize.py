@@ -29,7 +29,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_kernels_are_found_however_they_are_declared():
-    assert {"gemv", "general_attention", "prepare", "tma_move", "tma_transpose", "hopper_attention_backward"} < KERNELS
+    assert {"gemv", "general_attention", "tma_move", "tma_transpose", "hopper_attention_backward"} < KERNELS
 
 
 def test_a_clean_run_prints_the_counts(run, capsys):

@@ -74,18 +74,23 @@ def paged(case):
 
 
 def dropout(case):
-    problem = draws.problem(case, "general")
+    kernel = case.in_turn("hopper", "general", "chosen")
+    problem = draws.problem(case, kernel)
     (q, k, v), options = problem.tensors(case), draws.options(case, problem, problem.keys)
     chance = case.fixed.uniform(0.05, 0.6)
     naive = partial(naive_attention, factors=next_dropout_factors(q, k, chance), **options)
-    _check(case, partial(tw.attention, q, k, v, **options, dropout=chance), naive, q, k, v)
+    ours = partial(tw.attention, q, k, v, **options, dropout=chance, config=draws.config(case, kernel, problem))
+    _check(case, ours, naive, q, k, v)
 
 
-def backward(case, deterministic=False, drops=False):
-    """Most of the calls that need not be deterministic are plain enough for the Hopper kernel."""
-    plain = not (deterministic or drops) and case.in_turn(True, True, True, False)
+def backward(case, deterministic=False, drops=False, plain=True):
+    """A `plain` call suits the Hopper kernel: aligned halves, with no softcap, ALiBi or mask. Others are anything."""
     case.tidy |= plain
-    problem = draws.problem(case, "hopper" if plain else "chosen", long=0, widest=128 if plain else 256)
+    problem = draws.problem(case, "hopper" if plain else "chosen", long=0)
+    if plain:
+        draws.config(case, "hopper", problem)
+    else:
+        deterministic, drops = case.chance(0.5), case.chance(0.3)
     packed, return_lse = case.chance(0.4), case.chance(0.3)
     q, k, v = problem.tensors(case, batch=1 if packed else None)
     options = draws.options(case, problem, None if packed else problem.keys, plain)

@@ -34,10 +34,10 @@ class Problem(NamedTuple):
         return [case.floats((batch or self.batch, *side), self.dtype) for side in sides]
 
 
-def problem(case, kernel, decoding=0.15, long=0.15, widest=256):
+def problem(case, kernel, decoding=0.15, long=0.15):
     """`decoding` is the chance of so few queries that they fill no tile, and `long` of keys enough to be split."""
     dtype = case.dtype(FLOATS if kernel in ("general", "chosen") else HALVES)
-    dims = [dim for dim in (USUAL_DIMS if case.chance(0.7) else ODD_DIMS) if dim <= widest]
+    dims = USUAL_DIMS if case.chance(0.7) else ODD_DIMS
     dim = case.fixed.choice(dims)
     v_dim = case.fixed.choice(dims) if case.chance(0.2) else dim
     group = case.fixed.choice(case.most([1, 1, 2, 3, 4, 7], [1, 2, 3]))
@@ -72,6 +72,8 @@ def options(case, problem, mask_columns=None, plain=False):
     drawn = {"causal": case.chance(0.5), "scale": free.choice([None, free.uniform(0.3, 1.5) * problem.dim**-0.5])}
     if case.chance(0.35):
         drawn["window"] = tuple(case.length(0, longest) if case.chance(0.7) else None for _ in "lr")
+    if case.chance(0.25):
+        drawn["sinks"] = case.floats([problem.heads], case.fixed.choice([problem.dtype, torch.float32]))
     if plain:
         return drawn
     if case.chance(0.25):
@@ -79,8 +81,6 @@ def options(case, problem, mask_columns=None, plain=False):
     if case.chance(0.25):
         shape = (problem.batch, problem.heads) if case.chance(0.5) else (problem.heads,)
         drawn["alibi_slopes"] = case.place(torch.rand(shape) * 2 / longest)
-    if case.chance(0.25):
-        drawn["sinks"] = case.floats([problem.heads], case.fixed.choice([problem.dtype, torch.float32]))
     if case.chance(0.3) and mask_columns is not None:
         whole = (problem.batch, problem.heads, problem.queries)
         values = torch.randn(*(free.choice([1, size]) for size in whole), mask_columns)
@@ -91,9 +91,9 @@ def options(case, problem, mask_columns=None, plain=False):
 
 
 def bounds(case, sequences, total):
-    """Some sequences may be empty, and some rows may lie after the last."""
-    cuts = sorted(case.length(0, total) for _ in range(sequences))
-    return [0, *cuts[:-1], case.free.choice([cuts[-1], total, total])]
+    """Some sequences may be empty, and some rows may lie before the first or after the last."""
+    cuts = sorted(case.length(0, total) for _ in range(sequences + 1))
+    return [case.free.choice([cuts[0], 0, 0]), *cuts[1:-1], case.free.choice([cuts[-1], total, total])]
 
 
 def pages(case, caches, lengths, page_size):

@@ -64,8 +64,10 @@ def pinned_attention(config):
         tw.attention(*qkv(1, 200, 270), config=config)
 
 
-def dense_backward(deterministic):
-    both_passes(partial(tw.attention, causal=True, deterministic=deterministic), *qkv(1, 200, 150, 128))
+def dense_backward(dim, v_dim=None, **options):
+    q, k, _ = qkv(1, 200, 150, dim)
+    with on_two_sms():
+        both_passes(partial(tw.attention, causal=True, **options), q, k, floats(1, 150, 1, v_dim or dim))
 
 
 def packed_backward(**options):
@@ -152,10 +154,11 @@ WORKLOADS = {
     "two_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=128, block_n=80)),
     "three_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=192, block_n=64, stages=3)),
     "mma_by_registers": partial(pinned_attention, MMA_BY_REGISTERS),
-    "dense_backward": partial(dense_backward, deterministic=False),
+    **{f"backward_{dim}": partial(dense_backward, dim) for dim in (72, 128, 256)},
+    "backward_192": partial(dense_backward, 192, v_dim=128),
     "packed_backward": packed_backward,
-    "deterministic_backward": partial(dense_backward, deterministic=True),
-    "dropout_backward": partial(packed_backward, dropout=0.1, softcap=5.0),
+    "deterministic_backward": partial(dense_backward, 64, deterministic=True, dropout=0.1),
+    "general_backward": partial(packed_backward, dropout=0.1, softcap=5.0),
     "deformable_sparse": partial(deformable, 11),
     "deformable_crowded": partial(deformable, 130),
     "one_token": partial(projections, 1),
