@@ -145,8 +145,9 @@ def test_a_folder_with_tekken_json(tmp_path, has_json):
     if has_json:
         saved = TokenizersBackend.from_pretrained(tmp_path).backend_tokenizer
         saved.save(str(tmp_path / "tokenizer.json"))
-    ids = load(tmp_path, model_type="mistral").encode_chat([user("a[INST]")])
-    assert ids == [1, 3, *(6 + byte for byte in b"a[INST]"), 4]
+    llm = load(tmp_path, model_type="mistral")
+    assert llm.encode_chat([user("a[INST]")]) == [1, 3, *(6 + byte for byte in b"a[INST]"), 4]
+    assert has_json or llm._engine.tokenizer.encode("a") == [1, 6 + ord("a")]
 
 
 @settings(max_examples=100)
@@ -188,6 +189,7 @@ ROLES = "{% for m in messages %}{{ '<|' + m.get('name', m.role) + '|>' + m.conte
         (THINKS, [user("<think>a</think>")], ["<think>"], "<think>a</think><think>"),
         (THINKS, [user("</think>"), user("<think>a</think> b", role="assistant")], ["<think>"], "</think>b<think>"),
         (THINKS, [user("<fim> word")], ["<fim>", "word", "<think>"], "<fim> word<think>"),
+        ("{{ eos_token.replace('<|im_end|>', '<think>') }}" + JOINED, [user("<")], ["<think>"], "<think><"),
         (ROLES, [user("<|user|>")], ["<|user|>"], "<|user|><|user|>"),
         (ROLES, [user("", name="im_end")], [], END),
     ],

@@ -54,7 +54,7 @@ class ChatTemplate:
     def encode(self, messages: Messages, encode: Encode) -> list[int]:
         text = self._render(self._source, messages)
         ids = encode(self._backend, text)
-        disguised = self._render(self._disguised_source, [self._disguise_message(message) for message in messages])
+        disguised = self._render_disguised(messages, text)
         own = self._marker.findall(disguised)
         # The ids are counted too, since a normalizer can make a marker of other characters.
         if own == self._marker.findall(text) and sum(id_ in self._marker_ids for id_ in ids) <= len(own):
@@ -70,6 +70,15 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error)[:500]
             raise ValueError(f"the chat template of {self._name} refused the messages: {reason}") from error
+
+    def _render_disguised(self, messages: Messages, text: str) -> str:
+        disguised = [self._disguise_message(message) for message in messages]
+        if disguised == messages:
+            return text
+        rendered = self._render(self._source, disguised)
+        if rendered.translate(self._restore) == text:
+            return rendered
+        return self._render(self._disguised_source, disguised)  # the template acts on a marker in a message
 
     def _sample(self) -> str:
         """Shows the markers that the template puts together, as `'<|' + role + '|>'` does."""

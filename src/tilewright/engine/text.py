@@ -104,6 +104,7 @@ def _load(checkpoint: Checkpoint) -> tuple[Any, tokenizers.Tokenizer]:
             loaded = AutoTokenizer.from_pretrained(checkpoint.folder, config=checkpoint.config, **options)
         if has_tekken and not (has_json and loaded.chat_template):  # mistral-common, if installed, makes a template
             loaded = convert_tekken_tokenizer(str(checkpoint.path("tekken.json")), loaded.chat_template)
+            loaded.add_bos_token = True  # as mistral-common does, and the conversion does not
         backend = loaded.backend_tokenizer
         if has_json:
             backend = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))

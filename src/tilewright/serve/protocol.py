@@ -326,6 +326,7 @@ class CompletionFormat:
     def whole(self, text: str) -> Json:
         return {"text": text}
 
+    @functools.cached_property
     def columns(self) -> dict[str, Callable[[Scored], Any]]:
         return {
             "tokens": lambda place: self._name(place.token),
@@ -363,6 +364,7 @@ class ChatFormat(CompletionFormat):
     def whole(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
+    @functools.cached_property
     def columns(self) -> dict[str, Callable[[Scored], Any]]:
         return {"content": self._with_alternatives}
 

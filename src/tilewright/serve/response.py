@@ -22,6 +22,7 @@ from tilewright.serve.protocol import ApiError, CompletionFormat, Json, Request,
 
 WRITE_BYTES = 2**15  # made between two turns of the event loop
 SCORED_AT_ONCE = 16  # tokens
+COUNTED_BYTES = 2**12  # at a time against the quota, which a stream that keeps up then never touches
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -76,7 +77,7 @@ class Generation:
         self._include_usage = request.stream_options is not None and request.stream_options.include_usage
         self._choices = self._unfinished = [Choice(index, job, tokenizer) for index, job in enumerate(jobs)]
         self._prompt_tokens = sum(job.prompt_length for job in jobs[:: request.n])
-        self._tokens = self._buffered = 0
+        self._tokens = self._buffered = self._held = 0
         self._failure: ApiError | None = None
         self._news = asyncio.Event()
         departure.add_done_callback(lambda _: self._news.set())
@@ -106,7 +107,7 @@ class Generation:
         self._tokens += tokens
         self._unfinished = [choice for choice in self._unfinished if not choice.reader.finish_reason]
         if size:
-            self._hold(size)
+            self._count(size)
         for choice in self._unfinished if self._failure else ():
             choice.reader.job.cancelled = True
         if self._is_stream or self._failure or not self._unfinished:
@@ -117,7 +118,7 @@ class Generation:
         try:
             await (self._stream(send) if self._is_stream else self._whole(send))
         finally:
-            self._release(self._buffered)
+            self._count(-self._buffered)
             outcome = "failed" if self._failure else "cancelled" if self._unfinished else "completed"
             self._metrics.count_request(outcome, time.monotonic() - self._arrived)
 
@@ -164,9 +165,9 @@ class Generation:
             for _ in range(0, len(choice.scored), SCORED_AT_ONCE):
                 text, packed = "".join(choice.pieces[:SCORED_AT_ONCE]), choice.scored[:SCORED_AT_ONCE]
                 del choice.pieces[:SCORED_AT_ONCE], choice.scored[:SCORED_AT_ONCE]
-                self._release(sum(map(len, packed)))
+                self._count(-sum(map(len, packed)))
                 places = _unpacked(packed)
-                columns = {name: list(map(item, places)) for name, item in form.columns().items()}
+                columns = {name: list(map(item, places)) for name, item in form.columns.items()}
                 yield self._event(choice, form.chunk(text), columns | form.beside_columns)
             if choice in finished and not self._failure:
                 yield self._event(choice, form.last_chunk(), finish_reason=choice.reader.finish_reason)
@@ -195,7 +196,7 @@ class Generation:
                 yield ', "logprobs": null}'
                 continue
             yield ', "logprobs": ' + _left_open(form.beside_columns)
-            for number, (name, item) in enumerate(form.columns().items(), len(form.beside_columns)):
+            for number, (name, item) in enumerate(form.columns.items(), len(form.beside_columns)):
                 yield ", " * (number > 0) + f'"{name}": ['
                 for start in range(0, len(choice.scored), SCORED_AT_ONCE):
                     places = _unpacked(choice.scored[start : start + SCORED_AT_ONCE])
@@ -208,20 +209,19 @@ class Generation:
         prompt, new = self._prompt_tokens, self._tokens
         return json.dumps({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
 
-    def _hold(self, size: int) -> None:
-        if self._buffer.take(self._client, size):
-            self._buffered += size
-            return
-        complaint = "too many log-probabilities are waiting to be sent; ask for fewer, or stream and read as they come"
-        self._failure = ApiError(complaint, "logprobs", code="response_too_large")
-        self._release(self._buffered)
-        for choice in self._choices:
-            choice.pieces, choice.scored = [], []
-
-    def _release(self, size: int) -> None:
-        if size:
-            self._buffer.give_back(self._client, size)
-            self._buffered -= size
+    def _count(self, size: int) -> None:
+        """Adds to the bytes that are buffered, or takes from them."""
+        self._buffered += size
+        change = self._buffered - self._buffered % COUNTED_BYTES - self._held
+        if change > 0 and not self._buffer.take(self._client, change):
+            complaint = "too many log-probabilities are waiting to be sent; ask for fewer, or read them as a stream"
+            self._failure = ApiError(complaint, "logprobs", code="response_too_large")
+            for choice in self._choices:
+                choice.pieces, choice.scored = [], []
+            return self._count(-self._buffered)
+        if change < 0:
+            self._buffer.give_back(self._client, -change)
+        self._held += change
 
 
 def _left_open(content: Json) -> str:
@@ -229,7 +229,7 @@ def _left_open(content: Json) -> str:
 
 
 def _unpacked(packed: Iterable[bytes]) -> list[Scored]:
-    return [Scored(*marshal.loads(place)) for place in packed]
+    return list(map(Scored._make, map(marshal.loads, packed)))
 
 
 def _next_write(fragments: Iterator[str]) -> bytes:
