@@ -35,8 +35,8 @@ def flash_attn_func(
 ) -> Any:
     """Attention over (batch, sequence, heads, dim). `return_attn_probs` gives `(out, lse)`."""
     _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = conventions.options(softmax_scale, causal, window_size, softcap)
-    return attention(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
+    return attention(q, k, v, **options, return_lse=return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -73,10 +73,11 @@ def flash_attn_varlen_func(
         cu_seqlens_q = torch.cat([_in_turn(starts, starts + seqused_q), cu_seqlens_q[-1:]])
         cu_seqlens_k = cu_seqlens_k.repeat_interleave(2)[1:]
         seqused_k = None if seqused_k is None else _in_turn(seqused_k, torch.zeros_like(seqused_k))
-    options = conventions.options(softmax_scale, causal, window_size, softcap)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
     options |= conventions.longest(max_seqlen_q, max_seqlen_k)
-    options |= {"seqused_k": seqused_k, "deterministic": deterministic, "return_lse": return_attn_probs}
-    return attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return attention_varlen(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k=seqused_k, **options, return_lse=return_attn_probs
+    )
 
 
 def flash_attn_with_kvcache(

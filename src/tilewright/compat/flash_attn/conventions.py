@@ -11,25 +11,32 @@ from tilewright.ops import checks
 
 
 def options(
-    scale: float | None, causal: bool, window_size: Any, softcap: float, alibi_slopes: torch.Tensor | None = None
+    scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float,
+    alibi_slopes: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
-    """The keywords that all our attention functions take."""
+    """The keywords for our attention functions. Those left out let a plain call take a shorter way."""
     try:
         left, right = _side(window_size[0]), _side(window_size[1])
     except (TypeError, IndexError):
         raise TypeError(
             f"window_size is {window_size!r}; it must be two ints (left, right), with -1 for no bound"
         ) from None
-    softcap = number(softcap)
-    if softcap != 0:
-        checks.require_number("softcap", softcap)
-    return {
-        "scale": number(scale),
-        "causal": bool(causal),
-        "window": None if left is None and right is None else (left, right),
-        "softcap": softcap if softcap > 0 else None,
-        "alibi_slopes": alibi_slopes,
-    }
+    window = None if left is None and right is None else (left, right)
+    given = {"scale": number(scale), "causal": bool(causal), "window": window}
+    if softcap != 0 and checks.require_number("softcap", softcap := number(softcap)) > 0:
+        given["softcap"] = softcap
+    if alibi_slopes is not None:
+        given["alibi_slopes"] = alibi_slopes
+    if dropout_p != 0:
+        given["dropout"] = number(dropout_p)
+    if deterministic:
+        given["deterministic"] = True
+    return given
 
 
 def _side(side: Any) -> Any:

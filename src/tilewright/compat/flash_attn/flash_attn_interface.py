@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
-from tilewright.compat.arguments import number
 from tilewright.compat.flash_attn import conventions, kv_cache
+from tilewright.compat.flash_attn.passes import _flash_attn_backward as _flash_attn_backward
+from tilewright.compat.flash_attn.passes import _flash_attn_forward as _flash_attn_forward
+from tilewright.compat.flash_attn.passes import _flash_attn_varlen_backward as _flash_attn_varlen_backward
+from tilewright.compat.flash_attn.passes import _flash_attn_varlen_forward as _flash_attn_varlen_forward
 from tilewright.ops.attention.api import attention, attention_varlen
 
 
@@ -23,8 +26,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over (batch, sequence, heads, dim). `return_attn_probs` gives `(out, lse, an empty tensor)`."""
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend((q, k, v), options, dropout_p, deterministic, return_attn_probs)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    return _attend((q, k, v), options, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -41,8 +44,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """kv is (batch, keys, 2, kv_heads, dim)."""
     k, v = conventions.unpacked("kv", kv, batch=None, keys=None, parts=2, kv_heads=None, dim=None)
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend((q, k, v), options, dropout_p, deterministic, return_attn_probs)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    return _attend((q, k, v), options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -58,8 +61,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is (batch, sequence, 3, heads, dim)."""
     q, k, v = conventions.unpacked("qkv", qkv, batch=None, sequence=None, parts=3, heads=None, dim=None)
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend((q, k, v), options, dropout_p, deterministic, return_attn_probs)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
+    return _attend((q, k, v), options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -81,10 +84,10 @@ def flash_attn_varlen_func(
     block_table: torch.Tensor | None = None,
 ) -> Any:
     """Attention within sequences packed end to end, as (total, heads, dim). With `block_table`, k and v are pages."""
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
     k, v, options["block_table"] = conventions.in_our_pages(k, v, block_table)
     options |= conventions.longest(max_seqlen_q, max_seqlen_k)
-    return _attend((q, k, v, cu_seqlens_q, cu_seqlens_k), options, dropout_p, deterministic, return_attn_probs)
+    return _attend((q, k, v, cu_seqlens_q, cu_seqlens_k), options, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -105,9 +108,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """kv is (total, 2, kv_heads, dim)."""
     k, v = conventions.unpacked("kv", kv, total=None, parts=2, kv_heads=None, dim=None)
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
     options |= conventions.longest(max_seqlen_q, max_seqlen_k)
-    return _attend((q, k, v, cu_seqlens_q, cu_seqlens_k), options, dropout_p, deterministic, return_attn_probs)
+    return _attend((q, k, v, cu_seqlens_q, cu_seqlens_k), options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -125,9 +128,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """qkv is (total, 3, heads, dim)."""
     q, k, v = conventions.unpacked("qkv", qkv, total=None, parts=3, heads=None, dim=None)
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
     options |= conventions.longest(max_seqlen, max_seqlen)
-    return _attend((q, k, v, cu_seqlens, cu_seqlens), options, dropout_p, deterministic, return_attn_probs)
+    return _attend((q, k, v, cu_seqlens, cu_seqlens), options, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -173,10 +176,8 @@ def flash_attn_with_kvcache(
     return (result[0], conventions.their_lse(result[1])) if return_softmax_lse else result
 
 
-def _attend(
-    tensors: tuple[torch.Tensor, ...], options: dict[str, Any], dropout: float, deterministic: bool, with_lse: bool
-) -> Any:
+def _attend(tensors: tuple[torch.Tensor, ...], options: dict[str, Any], with_lse: bool) -> Any:
     """`tensors` are q, k and v, and the bounds if they are packed. The probabilities are never formed."""
     function: Any = attention if len(tensors) == 3 else attention_varlen
-    result = function(*tensors, **options, dropout=number(dropout), deterministic=deterministic, return_lse=with_lse)
+    result = function(*tensors, **options, return_lse=with_lse)
     return (result[0], conventions.their_lse(result[1]), result[0].new_empty(0)) if with_lse else result
