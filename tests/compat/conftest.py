@@ -22,20 +22,3 @@ def calls(monkeypatch):
     record(attention, "attention_cached", "attention_cached")
     record(packing, "attention_varlen", "attention_varlen")
     return seen
-
-
-@pytest.fixture(autouse=True)
-def _transitional(request):  # TRANSITIONAL
-    waiting = (
-        "float64",
-        "slice_of",
-        "rows_in_use",
-        "own_flash",
-        "patch",
-        "test_transforms",
-        "flop",
-        "dtensors",
-        "each_call",
-    )
-    if any(word in request.node.name for word in waiting):
-        request.applymarker(pytest.mark.xfail(reason="awaits the operators"))

@@ -8,6 +8,7 @@ from datetime import timedelta
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 import torch
+import torch._dynamo  # DTensor needs it, and the ranks then share one import
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 

@@ -3,10 +3,20 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.compat.mmcv import MultiScaleDeformableAttnFunction
 from tilewright.compat.transformers import patch_deformable
-from tilewright.ops.deformable import api
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **kwargs or {})
 
 
 def backbone(stages):
@@ -38,15 +48,16 @@ def test_a_patched_model_gives_the_same_outputs_and_gradients(fast_device, make,
     assert patch_deformable(patch_deformable(patched)) is patched
     assert list(patched.state_dict()) == list(model.state_dict())
 
-    calls, operator = [], api.DEFORMABLE_ATTENTION
-    monkeypatch.setattr(api, "DEFORMABLE_ATTENTION", lambda *arguments: calls.append(1) or operator(*arguments))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     results = []
     for each in (model, patched):
-        out = getattr(each(images), output)
+        with Operators() as operators:
+            out = getattr(each(images), output)
         out.square().sum().backward()
         results.append([out.flatten(), torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None])])
-        assert len(calls) == (layers if each is patched else 0)
+        assert operators.seen.count(torch.ops.tilewright.deformable_attention.default) == (
+            layers if each is patched else 0
+        )
     for expected, found in zip(*results, strict=True):
         assert (found - expected).norm() < 1e-4 * expected.norm()
 

@@ -19,7 +19,7 @@ def per_sample_gradients(f):
 
 TRANSFORMS = {
     "grad": lambda f, q, k, v, mask: grad(lambda q: f(q, k[0], v, is_causal=True).sin().sum())(q[0]),
-    "vmap": lambda f, q, k, v, mask: vmap(lambda k: f(q[0], k, v, is_causal=True).view(-1))(k),
+    "vmap": lambda f, q, k, v, mask: vmap(lambda k: f(q[0], k, v, is_causal=True))(k),
     "vmap over three axes": lambda f, q, k, v, mask: vmap(f, in_dims=1)(q, k, k),
     "vmap of grad": lambda f, q, k, v, mask: per_sample_gradients(f)(q, k, v, mask),
 }

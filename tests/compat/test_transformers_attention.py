@@ -260,6 +260,10 @@ def test_what_cannot_be_honoured_is_refused():
     ):
         with pytest.raises(NotImplementedError, match=next(iter(keywords))):
             model(ids, **keywords)
+    asked_by_its_config = build("llama", "cpu", "eager", output_attentions=True)
+    asked_by_its_config.set_attn_implementation("tilewright")
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        asked_by_its_config(ids)
     qkv = torch.ones(3, 2, 1, 2, 8)
     with pytest.raises(NotImplementedError, match="sliding_window=1"):
         layer.attend(None, *qkv, None, sliding_window=1)

@@ -25,12 +25,3 @@ def autocast(tensor: Any) -> Any:
 def top_left_causal(queries: int, keys: int) -> tuple[int, Window]:
     """How many keys to keep, and the window over those in which query i sees keys 0 to i."""
     return (queries, (None, 0)) if queries <= keys else (keys, (None, queries - keys))
-
-
-def attention_heads_first(
-    q: Any, k: Any, v: Any, *, heads_first_out: bool, **options: Any
-) -> torch.Tensor:  # TRANSITIONAL
-    from tilewright.ops.attention.api import attention
-
-    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-    return out.transpose(1, 2).contiguous() if heads_first_out else out

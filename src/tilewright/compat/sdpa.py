@@ -5,18 +5,16 @@ import math
 from typing import Any
 
 import torch
-from torch._C import _SDPBackend as Backend
 
-from tilewright.compat.arguments import attention_heads_first, autocast, number, top_left_causal
+from tilewright.compat.arguments import autocast, number, top_left_causal
+from tilewright.compat.sdpa_layout import pytorch_sdpa, result_strides
 from tilewright.ops import checks, shards
-from tilewright.ops.attention.api import Window
-from tilewright.ops.mixed_precision import any_autocast
+from tilewright.ops.attention.api import Window, attention_heads_first
+from tilewright.ops.checks import any_autocast
 
 __all__ = ["scaled_dot_product_attention"]
 
 _LARGEST_DIM = 256
-_HALVES = (torch.float16, torch.bfloat16)
-_pytorch = torch._C._nn.scaled_dot_product_attention  # the public name may have been patched with ours
 
 
 def scaled_dot_product_attention(
@@ -38,13 +36,10 @@ def scaled_dot_product_attention(
         query, key, value, attn_mask = autocast(query), autocast(key), autocast(value), autocast(attn_mask)
     if type(dropout_p) is not float or (scale is not None and type(scale) is not float):
         dropout_p, scale = number(dropout_p), number(scale)
-    if attn_mask is None and _is_common(query, key, value, is_causal, enable_gqa):
-        dropout = {"dropout": dropout_p} if dropout_p else {}  # a call with no options takes a shorter way
-        return _attend(
-            query, key, value, query.stride(), window=(None, 0) if is_causal else None, scale=scale, **dropout
-        )
-
     options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    if _is_ready(query, key, value, attn_mask, is_causal, enable_gqa):
+        return _attend(query, key, value, attn_mask, (None, 0) if is_causal else None, options)
+
     if _is_causal_bias(attn_mask) and is_causal:
         raise ValueError("a causal attn_mask cannot go with is_causal=True")
     if shards.is_distributed(query):
@@ -52,7 +47,7 @@ def scaled_dot_product_attention(
             return shards.on_shards(_with_options(attn_mask=attn_mask, **options), query, key, value, whole_axes=2)
         return shards.on_shards(_with_options(**options), query, key, value, attn_mask, whole_axes=2)
     if any(isinstance(x, torch.Tensor) and x.is_nested for x in (query, key, value)):
-        return _pytorch(query, key, value, attn_mask, **options)
+        return pytorch_sdpa(query, key, value, attn_mask, **options)
     return _in_any_form(query, key, value, attn_mask, options)
 
 
@@ -60,30 +55,46 @@ def _with_options(**options: Any) -> Any:
     return functools.partial(scaled_dot_product_attention, **options)
 
 
-def _is_common(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool, enable_gqa: bool) -> bool:
-    """Whether nothing has to be reshaped, and PyTorch would lay its result out like the query."""
-    if not (type(query) is type(key) is type(value) is torch.Tensor) or query.is_nested:
+def _is_ready(q: Any, k: Any, v: Any, mask: Any, is_causal: bool, enable_gqa: bool) -> bool:
+    """Whether the tensors can go to the kernels as they are, as most can. Attention checks the rest."""
+    if not (type(q) is type(k) is type(v) is torch.Tensor) or q.is_nested or not (q.is_cuda or q.is_cpu):
         return False
-    q_shape, k_shape = query.shape, key.shape
-    if not (len(q_shape) == len(k_shape) == 4 and query.is_cuda and query.dtype in _HALVES and k_shape == value.shape):
+    if mask is not None and (is_causal or type(mask) is not torch.Tensor or mask.dim() != 4):
+        return False
+    q_shape, k_shape = q.shape, k.shape
+    if not (len(q_shape) == len(k_shape) == 4 and k_shape == v.shape and q.dtype in checks.FLOATS):
         return False
     batch, heads, queries, dim = q_shape
     return (
         batch == k_shape[0]
-        and (heads == k_shape[1] or (enable_gqa and heads > k_shape[1] > 0))
-        and (queries == k_shape[2] or not is_causal)
         and heads > 0
+        and (heads == k_shape[1] or (enable_gqa and k_shape[1] > 0 and heads % k_shape[1] == 0))
+        and (queries == k_shape[2] or not is_causal)
         and 0 < dim <= _LARGEST_DIM
-        and dim % 8 == 0
-        and query.stride(3) == key.stride(3) == value.stride(3) == 1
     )
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, like: tuple[int, ...], **options: Any) -> torch.Tensor:
-    """On (batch, heads, sequence, dim). The result's axes lie in the order of the strides `like`."""
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    window: Window | None,
+    options: dict[str, Any],
+    like: tuple[int, ...] | None = None,
+) -> torch.Tensor:
+    """On (batch, heads, sequence, dim). The result's axes lie in the order of the strides `like`, or as PyTorch's."""
+    if like is None:
+        is_flash = mask is None and q.is_cuda and q.dtype != torch.float32 and q.shape[3] % 8 == 0 and q.stride(3) == 1
+        like = q.stride() if is_flash else result_strides(q, k, v, mask, options)  # asking takes microseconds
+    extras: dict[str, Any] = {}  # a call with none takes a shorter way
+    if mask is not None or options["dropout_p"]:
+        extras = {"mask": mask, "dropout": options["dropout_p"]}
     batch_stride, head_stride, row_stride, _ = like
     heads_inside = 0 < head_stride < row_stride
-    out = attention_heads_first(q, k, v, heads_first_out=not heads_inside, **options)
+    out = attention_heads_first(
+        q, k, v, heads_first_out=not heads_inside, scale=options["scale"], window=window, **extras
+    )
     out = out.transpose(1, 2) if heads_inside else out
     if 0 < batch_stride < head_stride or 0 < batch_stride < row_stride:  # rare, and the kernels write batch first
         outer, inner = (2, 1) if heads_inside else (1, 2)
@@ -112,9 +123,9 @@ def _in_any_form(
     if not has_kernel or max(dims) > _LARGEST_DIM or 0 in dims or 0 in leading:
         if window is not None and not is_causal:
             mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        return _pytorch(query, key, value, mask, **options | {"is_causal": is_causal})
+        return pytorch_sdpa(query, key, value, mask, **options | {"is_causal": is_causal})
 
-    like = _result_strides(query, key, value, mask, options)
+    like = result_strides(query, key, value, mask, options)
     if is_causal:
         key, value, mask, window = _causal(queries, key, value, mask)
     batch, heads = leading[:-1], leading[-1] if leading else 1
@@ -124,7 +135,7 @@ def _in_any_form(
         mask = mask.reshape(mask.shape[-3:]) if shared else _folded(mask, batch, _heads(mask))
     kv_heads = _heads(key) if _heads(key) == _heads(value) else heads
     q, k, v = _folded(query, batch, heads), _folded(key, batch, kv_heads), _folded(value, batch, kv_heads)
-    out = _attend(q, k, v, like, window=window, mask=mask, scale=options["scale"], dropout=options["dropout_p"])
+    out = _attend(q, k, v, mask, window, options, like)
     return out if len(leading) == 2 else out.view(*leading, queries, dims[1])
 
 
@@ -135,49 +146,6 @@ def _causal(
     if keys == key.shape[-2]:
         return key, value, mask, window
     return key[..., :keys, :], value[..., :keys, :], None if mask is None else mask[..., :keys], window
-
-
-def _result_strides(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
-) -> tuple[int, ...]:
-    """Four strides in the order of those of PyTorch's result, which decides what `.view` of it is allowed."""
-    contiguous, heads_inside = (4, 3, 2, 1), (4, 2, 3, 1)
-    if query.dim() == key.dim() == value.dim() == 3 and _FUSES_THREE_AXES:
-        query, key, value = query[None], key[None], value[None]
-        mask = mask[None] if mask is not None and mask.dim() == 3 else mask
-    if not query.dim() == key.dim() == value.dim() == 4:
-        return contiguous
-    backend = _backend(query, key, value, mask, options)
-    if backend == Backend.EFFICIENT_ATTENTION:
-        return heads_inside
-    is_padded = query.is_cuda and query.shape[3] % 8 != 0
-    return contiguous if backend == Backend.MATH or is_padded else query.stride()
-
-
-def _backend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
-) -> Backend:
-    """The one that PyTorch would choose. It cannot be asked while compiling or under vmap."""
-    if not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
-        return Backend(torch._fused_sdp_choice(query, key, value, mask, **options))
-    broadcasts = key.shape[0] != query.shape[0] or (key.shape[1] != query.shape[1] and not options["enable_gqa"])
-    if broadcasts or key.shape[:2] != value.shape[:2] or not query.stride(3) == key.stride(3) == value.stride(3) == 1:
-        return Backend.MATH
-    if query.is_cuda:
-        unfused = Backend.EFFICIENT_ATTENTION if key.shape[1] == query.shape[1] else Backend.MATH
-        return Backend.FLASH_ATTENTION if query.dtype in _HALVES else unfused
-    takes_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
-    is_fused = takes_mask and not options["dropout_p"] and query.shape[3] == value.shape[3]
-    return Backend.FLASH_ATTENTION if is_fused else Backend.MATH
-
-
-def _fuses_three_axes() -> bool:
-    """Newer versions of PyTorch do, and the result then lies like the query."""
-    x = torch.zeros(2, 2, 8, dtype=torch.float32, device="cpu").transpose(0, 1)
-    return not _pytorch(x, x, x).is_contiguous()
-
-
-_FUSES_THREE_AXES = _fuses_three_axes()
 
 
 def _check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from tilewright.compat.arguments import attention_heads_first, autocast, top_left_causal
+from tilewright.compat.arguments import autocast, top_left_causal
 from tilewright.compat.transformers import packing
 from tilewright.compat.transformers.masks import EVERYTHING, BandMask
 from tilewright.compat.transformers.packing import Documents, unsupported
-from tilewright.ops.attention.api import Window, attention_cached
-from tilewright.ops.mixed_precision import any_autocast
+from tilewright.ops.attention.api import Window, attention_cached, attention_heads_first
+from tilewright.ops.checks import any_autocast
 
 # A layer also passes on whatever the model was called with, so other keywords cannot be refused.
 _UNSUPPORTED = {
@@ -116,7 +116,8 @@ def _documents_by_position(positions: Any, band: BandMask | None, batch: int, le
 
 
 def _refuse_unsupported(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
-    if keywords.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)):
+    config = getattr(module, "config", None)  # its property would take a third of this function's time
+    if keywords.get("output_attentions", config is not None and vars(config).get("_output_attentions")):
         raise unsupported("output_attentions, since it never forms the attention weights")
     for name in _UNSUPPORTED:
         if name in keywords and keywords[name] is not None:
