@@ -7,7 +7,7 @@ from torch._C import _SDPBackend as Backend
 
 pytorch_sdpa = torch._C._nn.scaled_dot_product_attention  # the public name may have been patched with ours
 
-_MATH, _FLASH, _EFFICIENT = int(Backend.MATH), int(Backend.FLASH_ATTENTION), int(Backend.EFFICIENT_ATTENTION)
+_MATH, _FLASH, _EFFICIENT = Backend.MATH.value, Backend.FLASH_ATTENTION.value, Backend.EFFICIENT_ATTENTION.value
 _CONTIGUOUS, _HEADS_INSIDE = (4, 3, 2, 1), (4, 2, 3, 1)
 
 
