@@ -190,6 +190,7 @@ def test_defaults_follow_the_cards_shared_memory_and_the_problems_size():
     assert [shape("a100", 64), shape("rtx4090", 64), shape("a100", 2)] == [(128, 64), (128, 32), (64, 64)]
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize("card", ["a100", "rtx3090", "rtx4090", "h100", "b200", "rtx5090"])
 @pytest.mark.parametrize(("d_head", "causal"), [(32, True), (64, False), (96, True), (128, False), (256, True)])
 def test_the_default_compiles_without_spills_and_as_planned(card, d_head, causal):

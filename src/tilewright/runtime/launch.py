@@ -69,7 +69,7 @@ class Launch:
         self.kernel, self.blocks, self.threads = kernel, blocks, threads
         self._device = kernel.device
         self._doing = f"launching {kernel.name} with {blocks} blocks of {threads} threads"
-        self._arguments = arguments  # kept alive for the pointers below
+        self.arguments = arguments  # kept alive for the pointers below
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._stream = 0
         self._config = config = driver.CUlaunchConfig()

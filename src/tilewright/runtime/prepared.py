@@ -113,5 +113,5 @@ class PreparedLaunch:
                         next(addresses).value = tensor.data_ptr()
                 self._launch()
             elif launch := self._launch_in_full(*(tensor for tensor in tensors if tensor is not None)):
-                self._addresses = [value for value in launch._arguments if isinstance(value, ctypes.c_void_p)]
+                self._addresses = [value for value in launch.arguments if isinstance(value, ctypes.c_void_p)]
                 self._launch = launch

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from tilewright.runtime.descriptor import ALIGNMENT
+from tilewright.runtime.tensor_map import ALIGNMENT
 from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.tensor_map import TensorMap
 

@@ -241,7 +241,8 @@ def _checked_packed(call: AttentionCall) -> AttentionCall:
     checks.require_beside("v", v, "q", q)
     _check_indices("cu_seqlens_q", call.query_bounds, q, bounds=None)
     _check_indices("cu_seqlens_k", call.key_bounds, q, bounds=call.sequences + 1)
-    torch._check_value(call.sequences >= 0, lambda: "cu_seqlens_q is empty; it must have a bound more than the batch")
+    if call.sequences < 0:
+        raise ValueError("cu_seqlens_q is empty; it must have one bound more than there are sequences")
     if call.lengths is not None:
         _check_indices("seqused_k", call.lengths, q, batch=call.sequences)
     if call.block_table is None:

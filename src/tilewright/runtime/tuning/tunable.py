@@ -55,7 +55,7 @@ class Winner(NamedTuple):
 class Tunable(ABC):
     """Calling it launches the op. A `call` is a named tuple of the op's arguments, a tensor first."""
 
-    def __init__(self, name: str, describe: Callable[..., Any], _: object = None) -> None:  # TRANSITIONAL: the third
+    def __init__(self, name: str, describe: Callable[..., Any]) -> None:
         self.name, self.describe = name, describe
         self._folder = Path(inspect.getfile(type(self))).parent
         self._records: list[store.Record] | None = None

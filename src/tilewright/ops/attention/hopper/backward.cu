@@ -44,7 +44,9 @@ struct Producer {
     v.prefetch_to_l2<SwizzledTile<KEYS, V_DIM>>(first_key(), tile.queries_from(tile.row));
 #pragma unroll 1
     for (int step = 0; step < max(steps, 1); ++step) {
-#if CONFIG_HEADS_OUTER
+#if CONFIG_ASCENDING
+      if (step < steps) load_queries(tile.first_block + step / gradients.group, step % gradients.group);
+#elif CONFIG_HEADS_OUTER
       const int blocks = tile.end_block - tile.first_block;
       if (step < steps) load_queries(tile.end_block - 1 - step % blocks, step / blocks);
 #else

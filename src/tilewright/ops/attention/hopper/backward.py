@@ -50,6 +50,9 @@ class Layout:
     registers: int = 240
     staged: bool = False
     heads_outer: bool = False
+    ascending: bool = False
+    no_adds: bool = False
+    piece: int = 0
 
     @classmethod
     def of(cls, variant: Variant, in_turn: bool) -> "Layout":
@@ -64,7 +67,7 @@ class Layout:
 
     @property
     def piece_columns(self) -> int:
-        return {80: 80, 96: 96, 256: 128}.get(self.variant.qk_dim, 64)
+        return self.piece or {80: 80, 96: 96, 256: 128}.get(self.variant.qk_dim, 64)
 
     @property
     def entry_bytes(self) -> int:
@@ -134,7 +137,7 @@ class Backward:
         self._transposed = transposed = cuda.Problem.of(swapped)
         transposed.heads = call.kv_heads * parts
         blocks = transposed.deal(swapped.tiles(layout.keys) * transposed.heads, main, THREADS)
-        transposed.sorted_tiles = TWEAKS.get("sorted", 2) * blocks
+        transposed.sorted_tiles = max(int(TWEAKS.get("sorted", 2) * blocks), 1)
 
         self._problem = problem = cuda.Problem.of(call)
         problem.out = StridedView.of(backward.out)

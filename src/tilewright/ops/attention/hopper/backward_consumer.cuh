@@ -274,6 +274,7 @@ struct Consumer {
     }
     __syncwarp();
 #else
+    if (CONFIG_NO_ADDS && problem.tiles > 0) return;
     if (IN_TURN && previous.turn == 0) {
       each_four(dq, [&](int i, float4 four) { sums.values[i][lane] = four; });
     } else {

@@ -1,1 +1,0 @@
-from tilewright.ops.checks import any_autocast as any_autocast  # TRANSITIONAL
