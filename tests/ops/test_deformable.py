@@ -49,7 +49,7 @@ def check(value, locations, weights, shapes=SHAPES, given_shapes=None, config=No
 
 
 def test_both_passes_match_the_oracle(device, dtype):
-    check(*inputs(device, dtype))
+    check(*inputs(device, dtype, queries=11 if device == "cuda" else 5))
 
 
 @pytest.mark.parametrize(("channels", "levels", "points"), [(3, 3, 3), (8, 1, 2), (48, 2, 9), (300, 1, 3)])
@@ -168,6 +168,9 @@ def test_wrong_shapes_in_a_tensor_are_an_error_and_stay_inside_value(device, sha
     with raises_by_the_next_call(device, "spatial_shapes"):
         out = with_shapes_in_a_tensor(inside, shapes, locations, weights)
     assert out.isfinite().all()
+    if device == "cuda":  # where a backward pass may run before the error comes
+        arguments = (torch.ones_like(out), inside, locations, weights, torch.tensor(shapes, device=device), [])
+        assert torch.ops.tilewright.deformable_value_gradient(*arguments).isfinite().all()
 
 
 def test_an_empty_level_is_no_error_and_reads_nothing(device):
@@ -297,10 +300,11 @@ def test_it_tunes_over_both_kernels(monkeypatch):
     assert ("DeformableTmaConfig" in kinds) == (torch.cuda.get_device_capability() >= (9, 0))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.targets
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_the_cuda_kernels_compile_without_spills(dtype):
     call = DeformableCall(*inputs("cpu", dtype), None, [])
-    for card in ("a100", "h100", "b200"):
+    for card in ("a100", "rtx4090", "h100", "b200", "rtx5090"):
         for kernel in (*cuda.gradient_kernels(call, cuda.CROWDED), *cuda.gradient_kernels(call, cuda.SPARSE)):
             assert (kernel.resources(card).spill_bytes, kernel.resources(card).stack_bytes) == (0, 0)
     for shape in COMMON_SHAPES:

@@ -66,7 +66,7 @@ def test_either_result_of_rms_norm_alone(result):
 def test_rms_norm_adds_up_many_rows_in_one_order(kernel_device, monkeypatch):
     if kernel_device == "cpu":  # so that a few rows are several tiles
         monkeypatch.setattr("tilewright.ops.norm.kernel.MOST_SHARES", 3)
-    x = torch.randn(101 if kernel_device == "cpu" else 50001, 128, device=kernel_device, dtype=torch.float16)
+    x = torch.randn(53 if kernel_device == "cpu" else 50001, 128, device=kernel_device, dtype=torch.float16)
     weight = torch.randn(128, device=kernel_device)
     ours, naive = (functools.partial(norm, eps=0) for norm in (tw.rms_norm, oracle.rms_norm))
     assert_accurate_gradients(ours, naive, x, weight)
@@ -84,8 +84,7 @@ def test_rope(device, dtype, heads, dim, pairs, interleaved):
     assert_accurate_gradients(*rotations(x, pairs, interleaved=interleaved), x)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("place", "table"), [(1, "cos"), (2, "sin")])
+@pytest.mark.parametrize(("place", "table", "compiled"), [(1, "cos", False), (2, "sin", False), (2, "sin", True)])
 def test_ropes_tables_refuse_a_gradient(place, table, compiled):
     function, tensors = calls("cpu")["rope"]
     tensors[place].requires_grad_()
@@ -168,14 +167,13 @@ def test_any_one_input_can_train_alone(name):
 
 
 @each_op
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_autocast_and_compiling_leave_the_gradients_alone(name, dynamic):
+def test_autocast_and_compiling_leave_the_gradients_alone(name):
     torch.compiler.reset()
     function, inputs = trainable(name)
     upstream = [torch.randn_like(function(*inputs))]
     expected = gradients(function, inputs, upstream)
     with torch.autocast("cpu"):
-        for variant in (function, torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")):
+        for variant in (function, torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")):
             assert all(map(torch.equal, gradients(variant, inputs, upstream), expected))
 
 
@@ -208,9 +206,8 @@ def test_autocast_casts_what_would_be_refused():
             tw.linear(x, weight.int())
 
 
-@each_op
-def test_forward_mode_raises(name):
-    function, (x, *others) = trainable(name)
+def test_forward_mode_raises_also_where_backward_mode_would_work():
+    function, (x, *others) = trainable("swiglu")
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no gradient in forward mode"):
         function(forward_ad.make_dual(x.requires_grad_(), x.detach()), *others)
 

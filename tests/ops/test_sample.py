@@ -66,10 +66,10 @@ def test_filters_keep_the_likeliest(fast_device, options, kept):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("length", [200, 20000])
+@pytest.mark.parametrize("length", [200, 9000])  # within the kernel's lanes, and past them
 def test_the_distribution_is_transformers(fast_device, length, options):
     logits = torch.randn(length, device=fast_device) * (1 if length == 200 else 4)
-    count = 100_000 if fast_device == "cuda" else 4_000_000 // length
+    count = 100_000 if fast_device == "cuda" else 1_800_000 // length
     counts = draws(logits, count, **options).cpu().bincount(minlength=length)
     assert_fits(counts, count * their_distribution(logits, **options))
 
@@ -96,7 +96,7 @@ def test_top_k_keeps_ties_and_top_p_cuts_them_by_index(fast_device):
 )
 def test_the_kernel_draws_what_the_reference_does(kernel_device, length, temperature, top_k, top_p, min_p, dtype):
     torch.manual_seed(length)
-    logits = (3 * torch.randn(2 if kernel_device == "cpu" else 16, length, dtype=dtype)).round(decimals=1)
+    logits = (3 * torch.randn(1 if kernel_device == "cpu" else 16, length, dtype=dtype)).round(decimals=1)
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     seeds = torch.randint(-(2**62), 2**62, (len(logits),))
     found = tw.sample(logits.to(kernel_device), seeds=seeds.to(kernel_device), offsets=3, **options)

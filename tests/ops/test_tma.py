@@ -177,8 +177,14 @@ def test_past_2_to_the_31_elements():
     assert torch.equal(tw.tma.copy(src)[-9999:], src[-9999:])
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3, 4, 5])
-@pytest.mark.parametrize("card", ["h100", "b200", "rtx5090"])
+@pytest.mark.parametrize(
+    ("rank", "card"),
+    [
+        pytest.param(rank, card, marks=() if (rank, card) == (3, "h100") else pytest.mark.targets)
+        for rank in range(1, 6)
+        for card in ("h100", "b200", "rtx5090")
+    ],
+)
 def test_the_instructions_are_in_the_code(rank, card):
     to_cluster = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     load = to_cluster.replace("::cluster", "::cta") if card == "rtx5090" else to_cluster
