@@ -22,7 +22,7 @@ def on_shards(op: Callable[..., Any], leader: Any, *operands: Any, whole_axes: i
         raise TypeError("one tensor is a DTensor, so the others must be too")
     mesh, given = leader.device_mesh, [x for x in operands if x is not None]
     # For each axis of the mesh, the tensors' axis that it shards, counted from the right.
-    axes = [each.dim % leader.dim() - leader.dim() if type(each) is Shard else None for each in leader.placements]
+    axes = [each.dim % leader.dim() - leader.dim() if isinstance(each, Shard) else None for each in leader.placements]
 
     def can_stay_sharded(axis: int | None) -> bool:
         if axis is None or axis >= -whole_axes:
