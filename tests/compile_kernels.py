@@ -27,7 +27,13 @@ from tilewright.runtime.registration import Operator
 from tilewright.runtime.triton_kernel import _CachedJitFunction
 
 CARDS = {name: GPUS[name] for name in ("a100", "rtx3090", "rtx4090", "h100", "b200", "rtx5090")}
-HOPPER_ONLY = {"hopper_attention", "hopper_attention_backward", "hopper_backward_prepare", "hopper_backward_finish"}
+HOPPER_ONLY = {
+    "hopper_attention",
+    "hopper_attention_backward",
+    "hopper_gemm",
+    "hopper_backward_prepare",
+    "hopper_backward_finish",
+}
 NEED_TMA = {"tma_move", "tma_broadcast", "tma_transpose", "tma_gather", "deformable_staged"}
 READ_AHEAD = {"gemv", "rotate_and_cache"}  # of the wait: weights, tables and positions, which no running kernel writes
 TENSOR_MEMORY_COLUMNS = 512

@@ -19,6 +19,7 @@ from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
 from tilewright.ops.deformable.reference import DeformableCall
+from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.sort import launcher as sort
 
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -41,6 +42,10 @@ def each_kernel(gpu, record):
     for head_norms in (False, True):
         _decode(head_norms)
     _cuda_attention(gpu, record, 64, HALF)
+    if gpu.is_hopper:
+        call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
+        config = gemm.default_config(call)
+        record(gemm.build(call, config), gemm.threads(call), gemm.shared_bytes(call, config))
     if gpu.capability >= (9, 0):
         _tma(HALF, 2)
         _staged(HALF, COMMON_SHAPES[:1])

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from tilewright.runtime.tensor_map import ALIGNMENT
 from tilewright.runtime.encoded_map import EncodedMap
-from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tensor_map import ALIGNMENT, TensorMap
 
 PANEL_COLUMNS = 64
 FAR = 2**30

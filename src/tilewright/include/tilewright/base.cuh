@@ -24,6 +24,8 @@ TW_DEVICE T* opaque(T* pointer) {
   return pointer;
 }
 
+TW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 TW_DEVICE constexpr int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
 TW_DEVICE int clamp(int value, int lowest, int highest) { return min(max(value, lowest), highest); }
 

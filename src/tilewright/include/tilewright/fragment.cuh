@@ -14,12 +14,6 @@ constexpr int SLICE_COLUMNS = 16;  // the depth of one tensor-core instruction
 struct Slice {
   u32 pairs[4];
 
-  // The i-th of the four values that this lane holds of its r-th row.
-  template <class Element>
-  TW_DEVICE float widened(int r, int i) const {
-    return Element{static_cast<unsigned short>(pairs[i / 2 * 2 + r] >> i % 2 * 16)}.widened();
-  }
-
   // Each lane names the address of one 16-byte chunk: row `lane % 16`, from column `lane / 16 * 8`.
   TW_DEVICE void load(u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -49,6 +43,11 @@ struct Accumulator {
   TW_DEVICE float& at(int r, int i) { return values[i / 2 * 4 + r * 2 + i % 2]; }
   static TW_DEVICE int row(int lane, int r) { return lane / 4 + r * 8; }
   static TW_DEVICE int column(int lane, int i) { return lane % 4 * 2 + i / 2 * 8 + i % 2; }
+
+  // As one 16-byte access takes them.
+  TW_DEVICE float4 four(int i) const {
+    return {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+  }
 
   TW_DEVICE void scale_rows(const float (&factors)[ROWS_PER_LANE]) {
 #pragma unroll

@@ -12,6 +12,23 @@ struct Float32 {
   static TW_DEVICE Float32 rounded(float value) { return {value}; }
 };
 
+// Arithmetic on pairs of halves. bfloat16 has it from compute capability 9.0 on.
+// clang-format off
+#define TW_PAIR_ARITHMETIC(TYPE)                                                \
+  static TW_DEVICE u32 multiply(u32 a, u32 b) {                                 \
+    asm("mul.rn." TYPE " %0, %0, %1;" : "+r"(a) : "r"(b));                      \
+    return a;                                                                   \
+  }                                                                             \
+  static TW_DEVICE u32 subtract(u32 a, u32 b) {                                 \
+    asm("sub.rn." TYPE " %0, %0, %1;" : "+r"(a) : "r"(b));                      \
+    return a;                                                                   \
+  }                                                                             \
+  static TW_DEVICE u32 fma(u32 a, u32 b, u32 c) {                               \
+    asm("fma.rn." TYPE " %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));          \
+    return a;                                                                   \
+  }
+// clang-format on
+
 struct Float16 {
   static constexpr int EXPONENT_BITS = 5;
   unsigned short bits;
@@ -27,6 +44,7 @@ struct Float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  TW_PAIR_ARITHMETIC("f16x2")
 };
 
 struct BFloat16 {
@@ -40,7 +58,25 @@ struct BFloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  TW_PAIR_ARITHMETIC("bf16x2")
 };
+
+// e4m3. What is too large for it becomes its largest value.
+struct Float8 {
+  unsigned char bits;
+
+  static TW_DEVICE Float8 rounded(float value) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+    return {static_cast<unsigned char>(pair)};
+  }
+};
+
+// The low half of a pair, or the high one.
+template <class Element>
+TW_DEVICE float widened(u32 pair, int half) {
+  return Element{static_cast<unsigned short>(pair >> half * 16)}.widened();
+}
 
 constexpr int HALF_BYTES = 2;
 constexpr float LN_2 = 0.69314718056f;

@@ -36,15 +36,15 @@ TW_DEVICE void grow_registers() {
 }
 
 // A flag between blocks. What a block wrote before it set the flag is seen by whoever has waited for that.
-TW_DEVICE void set_flag(u32* flag, u32 value) {
-  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+TW_DEVICE void set_flag(u64* flag, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
-TW_DEVICE void wait_for_flag(const u32* flag, u32 value) {
+TW_DEVICE void wait_for_flag(const u64* flag, u64 value) {
   asm volatile(
-      "{.reg .pred p; .reg .u32 seen;"
-      "RETRY: ld.acquire.gpu.global.u32 seen, [%0]; setp.ne.u32 p, seen, %1; @p bra RETRY;}"
+      "{.reg .pred p; .reg .u64 seen;"
+      "RETRY: ld.acquire.gpu.global.u64 seen, [%0]; setp.ne.u64 p, seen, %1; @p bra RETRY;}"
       :
-      : "l"(flag), "r"(value)
+      : "l"(flag), "l"(value)
       : "memory");
 }
 

@@ -22,8 +22,10 @@ struct Descriptor {
 
 // The instruction names each accumulator register, and PTX has no loops; hence these lists.
 // clang-format off
-#define TW_NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define TW_NAMES_4 "%0, %1, %2, %3"
+#define TW_NAMES_8 TW_NAMES_4 ", %4, %5, %6, %7"
+#define TW_NAMES_16 TW_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TW_NAMES_32 TW_NAMES_16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TW_NAMES_40 TW_NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39"
@@ -37,15 +39,18 @@ struct Descriptor {
 #define TW_NAMES_128 TW_NAMES_96 ", " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TW_SUMS_4(i) "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
-#define TW_SUMS_8(i) TW_SUMS_4(i), TW_SUMS_4(i + 4)
-#define TW_SUMS_16(i) TW_SUMS_8(i), TW_SUMS_8(i + 8)
-#define TW_SUMS_32 TW_SUMS_16(0), TW_SUMS_16(16)
-#define TW_SUMS_40 TW_SUMS_32, TW_SUMS_8(32)
-#define TW_SUMS_48 TW_SUMS_40, TW_SUMS_8(40)
-#define TW_SUMS_64 TW_SUMS_48, TW_SUMS_16(48)
-#define TW_SUMS_96 TW_SUMS_64, TW_SUMS_16(64), TW_SUMS_16(80)
-#define TW_SUMS_128 TW_SUMS_96, TW_SUMS_16(96), TW_SUMS_16(112)
+#define TW_RUN_4(i) "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
+#define TW_RUN_8(i) TW_RUN_4(i), TW_RUN_4(i + 4)
+#define TW_RUN_16(i) TW_RUN_8(i), TW_RUN_8(i + 8)
+#define TW_SUMS_4 TW_RUN_4(0)
+#define TW_SUMS_8 TW_RUN_8(0)
+#define TW_SUMS_16 TW_RUN_16(0)
+#define TW_SUMS_32 TW_RUN_16(0), TW_RUN_16(16)
+#define TW_SUMS_40 TW_SUMS_32, TW_RUN_8(32)
+#define TW_SUMS_48 TW_SUMS_40, TW_RUN_8(40)
+#define TW_SUMS_64 TW_SUMS_48, TW_RUN_16(48)
+#define TW_SUMS_96 TW_SUMS_64, TW_RUN_16(64), TW_RUN_16(80)
+#define TW_SUMS_128 TW_SUMS_96, TW_RUN_16(96), TW_RUN_16(112)
 
 // d = a b + (accumulate ? d : 0), 16 deep, with `a` in shared memory or in registers.
 // The capitals after SIZE are the names of the operands that follow the accumulator's.
@@ -72,6 +77,9 @@ struct Descriptor {
   }
 
 #define TW_DEFINE_WGMMAS(...) TW_DEFINE_WGMMA(Float16, "f16", __VA_ARGS__) TW_DEFINE_WGMMA(BFloat16, "bf16", __VA_ARGS__)
+TW_DEFINE_WGMMAS(8, 4, "%4", "%5", "%6", "%7", "%8", "%9, %10, %11")
+TW_DEFINE_WGMMAS(16, 8, "%8", "%9", "%10", "%11", "%12", "%13, %14, %15")
+TW_DEFINE_WGMMAS(32, 16, "%16", "%17", "%18", "%19", "%20", "%21, %22, %23")
 TW_DEFINE_WGMMAS(64, 32, "%32", "%33", "%34", "%35", "%36", "%37, %38, %39")
 TW_DEFINE_WGMMAS(80, 40, "%40", "%41", "%42", "%43", "%44", "%45, %46, %47")
 TW_DEFINE_WGMMAS(96, 48, "%48", "%49", "%50", "%51", "%52", "%53, %54, %55")
@@ -83,10 +91,16 @@ TW_DEFINE_WGMMAS(256, 128, "%128", "%129", "%130", "%131", "%132", "%133, %134, 
 TW_DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TW_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until all but the latest PENDING products are done, `result` among them.
+// Waits until all but the latest PENDING products are done, so that their operands may change.
+template <int PENDING>
+TW_DEVICE void wait_for_operands() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The same, with `result` among them.
 template <int PENDING, int N>
 TW_DEVICE void wait(Accumulator<N>& result) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  wait_for_operands<PENDING>();
 #pragma unroll
   for (int i = 0; i < result.SIZE; ++i) {
     asm volatile("" : "+f"(result.values[i])::"memory");  // keeps the compiler from reading it any earlier
@@ -99,25 +113,39 @@ TW_DEVICE constexpr u32 slice_offset(int slice) {
   return slice / PANEL_SLICES * Tile::PANEL_BYTES + slice % PANEL_SLICES * SLICE_COLUMNS * HALF_BYTES;
 }
 
-// Starts d = a b^T, with the 64 rows of `a` from `first_row` on.
+// Starts d = a b^T, or d += a b^T, with the 64 rows of `a` from `first_row` on.
 template <class Element, int N, int DEPTH, int A_ROWS>
 TW_DEVICE void start_times_transposed(Accumulator<N>& d, const SwizzledTile<A_ROWS, DEPTH>& a,
-                                      const SwizzledTile<N, DEPTH>& b, int first_row = 0) {
+                                      const SwizzledTile<N, DEPTH>& b, int first_row = 0, bool accumulate = false) {
   const Descriptor first = Descriptor::of(b);
   fence();
 #pragma unroll
   for (int slice = 0; slice < DEPTH / SLICE_COLUMNS; ++slice) {
     const Descriptor left =
         Descriptor::of(a) + first_row * PANEL_ROW_BYTES + slice_offset<SwizzledTile<A_ROWS, DEPTH>>(slice);
-    issue<false>(Element(), d, left, first + slice_offset<SwizzledTile<N, DEPTH>>(slice), slice > 0);
+    issue<false>(Element(), d, left, first + slice_offset<SwizzledTile<N, DEPTH>>(slice), accumulate || slice > 0);
+  }
+  commit();
+}
+
+// Starts d += a b^T, with one panel of `b`.
+template <class Element, int N, int DEPTH>
+TW_DEVICE void start_times_panel_transposed(Accumulator<N>& d, const Slice (&a)[PANEL_SLICES],
+                                            const SwizzledTile<N, DEPTH>& b, int panel) {
+  const Descriptor first = Descriptor::of(b);
+  fence();
+#pragma unroll
+  for (int slice = 0; slice < PANEL_SLICES; ++slice) {
+    issue<false>(Element(), d, a[slice], first + slice_offset<SwizzledTile<N, DEPTH>>(panel * PANEL_SLICES + slice),
+                 true);
   }
   commit();
 }
 
 // Starts d = a^T b, with one panel of `a`, and the N columns of `b` from a panel on.
 template <class Element, int N, int DEPTH, int A_COLUMNS, int B_COLUMNS>
-TW_DEVICE void start_transposed_times(Accumulator<N>& d, const SwizzledTile<DEPTH, A_COLUMNS>& a,
-                                      int a_panel, const SwizzledTile<DEPTH, B_COLUMNS>& b, int b_panel) {
+TW_DEVICE void start_transposed_times(Accumulator<N>& d, const SwizzledTile<DEPTH, A_COLUMNS>& a, int a_panel,
+                                      const SwizzledTile<DEPTH, B_COLUMNS>& b, int b_panel) {
   const Descriptor left = Descriptor::of(a) + a_panel * a.PANEL_BYTES;
   const Descriptor right = Descriptor::of(b) + b_panel * b.PANEL_BYTES;
   fence();

@@ -29,10 +29,10 @@ struct Problem {
   int left, right;
   int splits;
   int tiles;
-  int sorted_tiles;  // how many at the end are dealt by length
+  int sorted_tiles;       // how many at the end are dealt by length
   u32 dropout_threshold;  // the least draw that keeps its weight
   float dropout_gain;
-  float scale;       // unless CHANGES_SCORES: positive, and times log2(e)
+  float scale;  // unless CHANGES_SCORES: positive, and times log2(e)
   float softcap;
 };
 

@@ -24,7 +24,8 @@ struct Strip {
   // Normalizes the output and writes the log-sum-exp. A row that saw no key gives zeros and minus infinity.
   template <int DIM>
   TW_DEVICE void normalize(Accumulator<DIM>& output, const OnlineSoftmax& softmax) const {
-    const OnlineSoftmax::Row rows[ROWS_PER_LANE] = {softmax.finish(0, sink(), problem), softmax.finish(1, sink(), problem)};
+    const OnlineSoftmax::Row rows[ROWS_PER_LANE] = {softmax.finish(0, sink(), problem),
+                                                    softmax.finish(1, sink(), problem)};
     output.scale_rows({rows[0].factor(), rows[1].factor()});
     if (!problem.lse) return;
 #pragma unroll

@@ -52,6 +52,7 @@ class Layout:
     heads_outer: bool = False
     ascending: bool = False
     no_adds: bool = False
+    early: bool = False
     piece: int = 0
 
     @classmethod
@@ -71,7 +72,7 @@ class Layout:
 
     @property
     def entry_bytes(self) -> int:
-        header = self._terms_bytes + 4 * self.queries + 4
+        header = self._terms_bytes + 4 * self.queries + 8
         return header + -header % 128 + 4 * self.queries * self.variant.qk_dim
 
     @property

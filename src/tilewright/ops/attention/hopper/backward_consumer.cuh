@@ -129,12 +129,11 @@ struct Consumer {
     wgmma::wait<TOGETHER ? 1 : 0>(scores);
     if (block < whole.first || block >= whole.end) mask(scores, block);
     if (__builtin_expect(has_shifts, false)) {
-      const float(&shifts)[QUERIES] = gradients.entries[shared.steps[stage].entry].shifts;
+      const float (&shifts)[QUERIES] = gradients.entries[shared.steps[stage].entry].shifts;
       each_value([&](int r, int i) { scores.at(r, i) -= term(shifts, i); });
     }
-    each_value([&](int r, int i) {
-      scores.at(r, i) = fast_exp2(fmaf(scores.at(r, i), problem.scale, -term(terms.lse, i)));
-    });
+    each_value(
+        [&](int r, int i) { scores.at(r, i) = fast_exp2(fmaf(scores.at(r, i), problem.scale, -term(terms.lse, i))); });
 
     if constexpr (TIGHT) {
       round(scores, weights);
@@ -142,9 +141,10 @@ struct Consumer {
       start_d_weights();
       wgmma::wait<0>(dv);
     }
+    if constexpr (HAS_DK && CONFIG_EARLY) shared.d_score_pipeline.acquire(taken);
     if constexpr (HAS_DK) wgmma::wait<0>(d_weights);
     each_value([&](int r, int i) {
-      const float weight = TIGHT ? weights[i / 4].template widened<Element>(r, i % 4) : scores.at(r, i);
+      const float weight = TIGHT ? widened<Element>(weights[i / 4].pairs[i / 2 % 2 * 2 + r], i % 2) : scores.at(r, i);
       if constexpr (DROPOUT) {
         scores.at(r, i) = dropout::left_of(weight, term(terms.dropout_words, i) * key_words[r], problem);
         d_weights.at(r, i) = fmaf(scores.at(r, i), d_weights.at(r, i), -weight * term(terms.delta, i));
@@ -195,7 +195,8 @@ struct Consumer {
   }
 
   TW_DEVICE void share_d_scores() {
-    auto& buffer = shared.d_scores[shared.d_score_pipeline.acquire(taken)];
+    auto& buffer =
+        shared.d_scores[CONFIG_EARLY ? shared.d_score_pipeline.stage(taken) : shared.d_score_pipeline.acquire(taken)];
 #pragma unroll
     for (int slice = 0; slice < Scores::SLICES; ++slice) {
       d_scores[slice].store(buffer.slice_address(row_in_tile(), slice, lane));
@@ -286,8 +287,8 @@ struct Consumer {
   template <class Send>
   static TW_DEVICE void each_four(const Piece& dq, Send send) {
 #pragma unroll
-    for (int i = 0; i < Piece::SIZE; i += 4) {
-      send(i / 4, float4{dq.values[i], dq.values[i + 1], dq.values[i + 2], dq.values[i + 3]});
+    for (int i = 0; i < Piece::SIZE / 4; ++i) {
+      send(i, dq.four(i));
     }
   }
 

@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   Accumulator<QK_DIM> dq;
 #pragma unroll
   for (int i = 0; i < dq.SIZE; i += 4) {
-    const PartialSums& sums = entry.dq[warp / WARPGROUP_WARPS * PIECES_ACROSS + i / Piece::SIZE][warp % WARPGROUP_WARPS];
+    const PartialSums& sums =
+        entry.dq[warp / WARPGROUP_WARPS * PIECES_ACROSS + i / Piece::SIZE][warp % WARPGROUP_WARPS];
     const float4 four = has_sums ? sums.values[i % Piece::SIZE / 4][lane] : float4{};
     dq.values[i] = four.x;
     dq.values[i + 1] = four.y;

@@ -52,7 +52,7 @@ struct alignas(16) RowTerms {
 struct alignas(128) Entry {
   RowTerms terms;
   float shifts[QUERIES];
-  u32 turn;  // if IN_TURN: the number of the tile that may add next, within its head; 0 until one has stored
+  u64 turn;  // if IN_TURN: the number of the tile that may add next, within its head; 0 until one has stored
   alignas(128) PartialSums dq[PIECES][WARPGROUP_WARPS];
 };
 static_assert(sizeof(Entry) == CONFIG_ENTRY_BYTES, "backward.py and Entry disagree");
@@ -69,8 +69,8 @@ struct Gradients {
   const float* d_lse;
   float* d_sinks;  // a term for each query, laid out as `lse`
   int dim, v_dim;
-  int group;  // query heads that a tile goes through
-  int parts;  // how many tiles share out the query heads of the same keys; each has a head of `dk` and `dv`
+  int group;    // query heads that a tile goes through
+  int parts;    // how many tiles share out the query heads of the same keys; each has a head of `dk` and `dv`
   float scale;  // of dQ and dK, dropout's gain included
 };
 
@@ -106,7 +106,7 @@ struct SharedMemory {
   RowTerms row_terms[STAGES];
   Step steps[STAGES];
   Work work[WORK_IN_FLIGHT];
-  Step added[2];              // whose dQ is on its way, each with the next turn; one with turn 0 is the end
+  Step added[2];  // whose dQ is on its way, each with the next turn; one with turn 0 is the end
 
   Pipeline<KEY_STAGES> key_pipeline;  // k, v and work
   Pipeline<STAGES> query_pipeline;    // q, d_out, row_terms and steps

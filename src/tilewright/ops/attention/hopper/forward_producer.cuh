@@ -1,7 +1,7 @@
 // The one thread that picks the tiles and has TMA load their Q, K and V.
 #pragma once
-#include "hopper/forward_layout.cuh"
 #include "device/scheduler.cuh"
+#include "hopper/forward_layout.cuh"
 
 namespace tw::attention {
 
@@ -59,7 +59,7 @@ struct Producer {
 #pragma unroll
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       const int row = tile.row + consumer * wgmma::ROWS;
-      q.prefetch_to_l2<QueryBuffer>(tile.query(row), tile.queries_from(row));
+      if (!CONFIG_NO_PREFETCH) q.prefetch_to_l2<QueryBuffer>(tile.query(row), tile.queries_from(row));
     }
     load_keys(block);
 #pragma unroll

@@ -1,9 +1,9 @@
 // FlashAttention-2's forward pass on mma.sync. A block takes B_R queries of one head, and each warp its own rows of
 // them; they go through the keys B_C at a time, last block first. layout.cuh says who owns which buffer.
-#include "mma/layout.cuh"
 #include "device/results.cuh"
 #include "device/scheduler.cuh"
 #include "device/scores.cuh"
+#include "mma/layout.cuh"
 
 using namespace tw;
 using namespace tw::attention;

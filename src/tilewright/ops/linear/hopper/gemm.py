@@ -1,0 +1,232 @@
+"""Shapes, compiles and launches the Hopper GEMM for small batches. layout.cuh describes the kernel."""
+
+import ctypes
+import functools
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.hardware.gpus import GPUS, KB
+from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
+from tilewright.runtime.compiler import Binary, Source, compile_kernel
+from tilewright.runtime.device import gpu_of, reserved_sms
+from tilewright.runtime.encoded_map import EncodedMap
+from tilewright.runtime.launch import Launch, LoadedKernel
+from tilewright.runtime.prepared import Prepared
+from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tuning.tunable import report_spills, rounded
+
+SOURCE = Source.from_file("hopper_gemm", Path(__file__).with_name("gemm.cu"))
+MOST_TOKENS = 128
+TILE_ROWS, STEP_BYTES, WARPS = 128, 128, 8
+BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
+MOST_NORMED = 4096  # elements of x in a step; two warps could not keep up with more
+_SM = GPUS["h100"].sm
+_ELEMENTS = {
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "Float32",
+    torch.float8_e4m3fn: "Float8",
+    torch.uint8: "Exponent",
+}
+
+
+@dataclass(frozen=True)
+class HopperGemm:
+    stages: int
+    prefetched: int = 8
+    hint: str = "EVICT_FIRST"
+    promotion: int = 256
+    blocks: int = 0
+
+
+class GemmCall(NamedTuple):
+    """A projection with all that is fused to it, flat, so that `Prepared` can tell a repeat."""
+
+    x: Tensor
+    data: Tensor
+    bias: Tensor | None = None
+    format: str = "PLAIN"
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    group_size: int = 0  # 0 if a whole row shares a scale
+    block_rows: int = 1
+    settled: bool = False
+    norm: Tensor | None = None
+    eps: float = 0.0
+    then: str = "NOTHING"
+    residual: Tensor | None = None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    positions: Tensor | None = None
+    slots: Tensor | None = None
+    k_cache: Tensor | None = None
+    v_cache: Tensor | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+    @property
+    def tokens(self) -> int:
+        return self.x.shape[:-1].numel()
+
+    @property
+    def padded_tokens(self) -> int:
+        return max(rounded(self.tokens), 8)
+
+    @property
+    def step(self) -> int:
+        return STEP_BYTES * 8 // BITS[self.format]
+
+    @property
+    def stage_bytes(self) -> int:
+        norm = 2 * self.step + 4 * self.padded_tokens if self.norm is not None else 0
+        return TILE_ROWS * STEP_BYTES + 2 * self.padded_tokens * self.step + norm + 24
+
+    @property
+    def span(self) -> int:
+        """In features: how far apart the two lie that the epilogue combines."""
+        return self.data.shape[0] // 2 if self.then == "SWIGLU" else 8 if self.cos is None else self.cos.shape[1]
+
+
+def default_config(call: GemmCall) -> HopperGemm:
+    """Half an SM's shared memory, unless that is too little to keep the memory busy."""
+    half, whole = ((size - 2 * KB) // call.stage_bytes for size in (_SM.shared_bytes // 2, _SM.shared_bytes))
+    return HopperGemm(stages=half if half >= 3 else whole)
+
+
+def shared_bytes(call: GemmCall, config: HopperGemm) -> int:
+    return -(-config.stages * call.stage_bytes // KB) * KB
+
+
+def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
+    scale_dtype = call.x.dtype if call.scales is None else call.scales.dtype
+    size = shared_bytes(call, config)
+    constants = {
+        "element": _ELEMENTS[call.x.dtype],
+        "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
+        "scale": _ELEMENTS[scale_dtype],
+        "scale_is_element": scale_dtype == call.x.dtype,
+        "format": call.format,
+        "plain": call.format == "PLAIN",
+        "group": call.group_size,
+        "zeros": call.zeros is not None,
+        "tokens": call.padded_tokens,
+        "norm": call.norm is not None,
+        "then": call.then,
+        "settled": call.settled,
+        "stages": config.stages,
+        "prefetched": config.prefetched,
+        "hint": config.hint,
+        "shared_bytes": size,
+        "blocks_per_sm": 2 if 2 * (size + KB) <= _SM.shared_bytes and call.padded_tokens <= 64 else 1,
+        "partial_bytes": _partial_bytes(call),
+    }
+    return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
+
+
+def threads(call: GemmCall) -> int:
+    return 32 * (WARPS + (1 if call.norm is None else 3))
+
+
+def build(call: GemmCall, config: HopperGemm) -> Binary:
+    return compile_kernel(SOURCE, "sm_90a", defines(call, config))
+
+
+def _partial_bytes(call: GemmCall) -> int:
+    return -(-(68 * call.padded_tokens + 8) // 128) * 128
+
+
+@functools.cache
+def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
+    named = dict(constants)
+    return LoadedKernel(compile_kernel(SOURCE, "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
+
+
+_POINTED_AT = ("scales", "zeros", "bias", "residual", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
+_COUNTS = ("tokens", "features", "width", "out_width", "steps", "all_steps", "groups", "block_rows", "span")
+
+
+class Problem(ctypes.Structure):
+    """Mirrors `Problem` in layout.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("out", "partials", *_POINTED_AT, "fault")),
+        *((name, ctypes.c_int) for name in (*_COUNTS, "kv_width", "table_length", "capacity")),
+        *((name, ctypes.c_float) for name in ("eps", "k_factor", "v_factor")),
+    )
+
+    @classmethod
+    def of(cls, call: GemmCall) -> "Problem":
+        features, width = call.data.shape[0], call.x.shape[-1]
+        steps = -(-width // call.step)
+        problem = cls(
+            tokens=call.tokens,
+            features=features,
+            width=width,
+            out_width=call.span if call.then == "SWIGLU" else features,
+            steps=steps,
+            all_steps=steps * -(-features // TILE_ROWS),
+            groups=1 if call.scales is None else call.scales.shape[1],
+            block_rows=call.block_rows,
+            span=call.span // 8,
+            eps=call.eps,
+            k_factor=1 / call.k_scale,
+            v_factor=1 / call.v_scale,
+        )
+        if call.k_cache is not None and call.cos is not None:
+            problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()
+            problem.out_width, problem.table_length = features - 2 * problem.kv_width, call.cos.shape[0]
+            problem.fault = OUT_OF_RANGE.flag(call.x.device).data_ptr()
+        return problem
+
+
+class Launcher:
+    """All of a launch that depends only on shapes and strides. It takes a `GemmCall`'s fields."""
+
+    def __init__(self, call: GemmCall, config: HopperGemm) -> None:
+        kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
+        report_spills(kernel.resources.spill_bytes)
+        self._problem = problem = Problem.of(call)
+        blocks = min(config.blocks or gpu_of(call.x.device).sm_count - reserved_sms(), problem.all_steps)
+        self._out_shape = (*call.x.shape[:-1], problem.out_width)
+        self._partials_shape = (blocks * WARPS * _partial_bytes(call) // call.x.element_size(),)
+
+        x = TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
+        maps = {"data": _weights_map(call, config), "x": x}
+        if call.norm is not None:
+            maps["norm"] = TensorMap(call.norm, (call.step,))
+        self._maps = [(EncodedMap.of(described), call._fields.index(name)) for name, described in maps.items()]
+        self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
+        self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
+        weights, x_map, norm = (self._maps[place][0].argument for place in (0, 1, -1))
+        self._launch = Launch(kernel, blocks, threads(call), [weights, x_map, norm, problem], overlap=True)
+
+    def __call__(self, *fields: Any) -> Tensor:
+        x, problem = fields[0], self._problem
+        out, partials = x.new_empty(size=self._out_shape), x.new_empty(size=self._partials_shape)
+        with self._lock:
+            for encoded, place in self._maps:
+                encoded.point_at(fields[place].data_ptr())
+            for name, place in self._pointers:
+                setattr(problem, name, fields[place].data_ptr())
+            problem.out, problem.partials = out.data_ptr(), partials.data_ptr()
+            self._launch()
+        return out
+
+
+def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
+    """A box is a step of a tile. Where the epilogue combines two features, 8 rows from each side take turns in it."""
+    data = call.data.view(torch.uint8)
+    if call.then in ("SWIGLU", "ROTATION"):
+        strips = WARPS if call.then == "SWIGLU" else min(call.span // 8, WARPS)
+        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (WARPS // strips, strips, 2, 8)
+    else:
+        view, box = data[None, None, None], (1, 1, 1, TILE_ROWS)
+    return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES, l2_promotion=config.promotion)
+
+
+launch = Prepared(lambda *arguments: Launcher(GemmCall(*arguments[:-1]), arguments[-1]))  # the config comes last
