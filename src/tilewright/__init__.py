@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tilewright.ops.deformable.api import deformable_attention as deformable_attention
     from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
     from tilewright.ops.linear.api import linear as linear
+    from tilewright.ops.linear.quantized import QuantizedWeight as QuantizedWeight
+    from tilewright.ops.linear.rounding import quantize as quantize
     from tilewright.ops.norm.api import rms_norm as rms_norm
     from tilewright.ops.reduce.api import Monoid as Monoid
     from tilewright.ops.reduce.api import argmax as argmax
@@ -54,6 +56,8 @@ _HOMES = {
     "deformable_attention": "ops.deformable.api",
     "DeformableTmaConfig": "ops.deformable.budget",
     "linear": "ops.linear.api",
+    "quantize": "ops.linear.rounding",
+    "QuantizedWeight": "ops.linear.quantized",
     "rms_norm": "ops.norm.api",
     "reduce": "ops.reduce.api",
     "scan": "ops.reduce.api",

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 
 import torch
 
+from tilewright.ops.linear.quantized import QuantizedWeight
+
 ALIGNMENT = 16  # elements; cuBLAS is slower on sizes that are not multiples of this
 
 
@@ -29,7 +31,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    data: torch.Tensor  # (features, width)
+    data: torch.Tensor | QuantizedWeight  # (features, width)
     bias: torch.Tensor | None = None
 
     @staticmethod
