@@ -137,10 +137,12 @@ def attention_cached(
 
     A cache is (batch, capacity, kv_heads, dim) or, with `block_table`, (pages, page_size, kv_heads, dim). In the first
     kind, sequence b may lie in row `cache_indices[b]`, and begin at slot `starts[b]`. A mask's columns are slots.
+
+    The caches may be in `torch.float8_e4m3fn`. The keys and values are then their numbers times the options `k_scale`
+    and `v_scale`.
     """
     checks.require_tensor("q", q, DTYPES)
-    checks.require_beside("k_cache", k_cache, "q", q)
-    checks.require_beside("v_cache", v_cache, "q", q)
+    layout.check_dtypes(k_cache, v_cache, "q", q, ("k_cache", "v_cache"))
     checks.require_shape("q", q, batch=None, queries=None, heads=None, dim=None)
     _check_indices("lengths", lengths, q, batch=q.shape[0])
     if starts is not None:
@@ -237,8 +239,6 @@ def _checked_packed(call: AttentionCall) -> AttentionCall:
     q, k, v = call.q, call.k, call.v
     checks.require_tensor("q", q, DTYPES)
     checks.require_shape("q", q, total=None, heads=None, dim=None)
-    checks.require_beside("k", k, "q", q)
-    checks.require_beside("v", v, "q", q)
     _check_indices("cu_seqlens_q", call.query_bounds, q, bounds=None)
     _check_indices("cu_seqlens_k", call.key_bounds, q, bounds=call.sequences + 1)
     if call.sequences < 0:
@@ -246,9 +246,12 @@ def _checked_packed(call: AttentionCall) -> AttentionCall:
     if call.lengths is not None:
         _check_indices("seqused_k", call.lengths, q, batch=call.sequences)
     if call.block_table is None:
+        checks.require_beside("k", k, "q", q)
+        checks.require_beside("v", v, "q", q)
         checks.require_shape("k", k, total=None, kv_heads=None, dim=None)
         checks.require_shape("v", v, total=k.shape[0], kv_heads=k.shape[1], v_dim=None)
     else:
+        layout.check_dtypes(k, v, "q", q, ("k", "v"))
         layout.check_cache(k, v, call.block_table, call.sequences, "k", "v")
     call.check_heads("k", "v")
     return call

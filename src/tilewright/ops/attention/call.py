@@ -41,6 +41,14 @@ def _deterministic(call: "AttentionCall", deterministic: bool) -> bool:
     return bool(deterministic)
 
 
+def _k_scale(call: "AttentionCall", scale: float) -> float:
+    return layout.checked_scale("k_scale", scale, call.k)
+
+
+def _v_scale(call: "AttentionCall", scale: float) -> float:
+    return layout.checked_scale("v_scale", scale, call.v)
+
+
 def _alibi_slopes(call: "AttentionCall", slopes: Tensor) -> Tensor:
     checks.require_beside("alibi_slopes", slopes, "q", call.q, DTYPES)
     if slopes.shape not in ((call.heads,), (call.sequences, call.heads)):
@@ -101,6 +109,8 @@ class AttentionCall(NamedTuple):
     dropout: Annotated[float, _dropout] = 0.0
     seed: Annotated[Tensor | None, _seed] = None
     deterministic: Annotated[bool, _deterministic] = False
+    k_scale: Annotated[float, _k_scale] = 1.0  # the keys are an FP8 cache's numbers times this
+    v_scale: Annotated[float, _v_scale] = 1.0
 
     def with_options(self, options: dict[str, Any]) -> "AttentionCall":
         """Checks a public function's keywords. None leaves an option at its default."""
@@ -195,7 +205,12 @@ class AttentionCall(NamedTuple):
 
     @property
     def softmax_scale(self) -> float:
-        return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        """Of q's products with k as it is stored."""
+        return (self.q.shape[-1] ** -0.5 if self.scale is None else self.scale) * self.k_scale
+
+    @property
+    def fp8(self) -> bool:
+        return self.k.dtype == layout.FP8
 
     @property
     def packed(self) -> bool:

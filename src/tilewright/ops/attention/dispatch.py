@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.ops.attention import api, cuda, reference
+from tilewright.ops.attention import api, cuda, reference, widening
 from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.mma import forward as mma
+from tilewright.ops.cache import layout
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, Config, Explanation, rounded
 
@@ -26,11 +27,20 @@ def best_backend(call: AttentionCall) -> tuple[ModuleType | None, str]:
     """And why not the one before it. None is plain PyTorch."""
     reason = "it is the fastest kernel on this card, and takes all of this call"
     for backend in BACKENDS:
-        objection = backend.refusal(call) or backend.drawback(call)
+        objection = _refusal(backend, call) or backend.drawback(call)
+        if objection is None and call.fp8 and backend is not general:
+            objection = widening.drawback(call)
         if objection is None:
             return backend, reason
         reason = f"the {backend.NAME} kernel {objection}"
     return None, reason
+
+
+def _refusal(backend: ModuleType, call: AttentionCall) -> str | None:
+    if call.fp8 and not (layout.comes_in_pairs(call.k) and layout.comes_in_pairs(call.v)):
+        return "reads an FP8 cache only in aligned pairs of channels"
+    reason: str | None = backend.refusal(call)
+    return reason
 
 
 def _backend_of(config: Config) -> ModuleType:
@@ -46,7 +56,7 @@ class Attention(PreparedTunable):
         if config is None or call.is_empty or not call.q.is_cuda:
             return super().choose(call)
         backend = _backend_of(config)
-        if reason := backend.refusal(call):
+        if reason := _refusal(backend, call):
             raise ValueError(f"config pins the {backend.NAME} kernel, which {reason}")
         return config
 
@@ -54,6 +64,8 @@ class Attention(PreparedTunable):
         if config is None:
             return reference.attention
         backend = _backend_of(config)
+        if call.fp8 and backend is not general:
+            return widening.prepare(call, lambda wide: self.prepare(wide, config))
         copies = backend.copies(call)
         if not copies:
             return backend.prepare(call, config)
@@ -61,7 +73,7 @@ class Attention(PreparedTunable):
 
         def launch(*fields: Any) -> list[Tensor]:
             given = AttentionCall(*fields).normalized()
-            out, *lse = on_copies(*cuda.copied(given, copies)._replace(scale=given.softmax_scale))
+            out, *lse = on_copies(*cuda.copied(given, copies)._replace(scale=given.softmax_scale, k_scale=1.0))
             return [out[..., : given.v.shape[3]].contiguous(), *lse]
 
         return launch
@@ -77,7 +89,9 @@ class Attention(PreparedTunable):
             reasons = [reason, self.origin(call)] if backend is best else [self.origin(call)]
         if (splits := backend.split_count(call, config)) > 1:
             reasons.append(f"the queries alone would not fill the card, so the keys are split {splits} ways")
-        if copies := backend.copies(call):
+        if call.fp8 and backend is not general:
+            reasons.append("it first widens the FP8 keys and values in use into a temporary")
+        elif copies := backend.copies(call):
             reasons.append(f"it first copies {', '.join(copies)} into a form that it can read")
         return Explanation(backend.NAME, config, tuple(reasons))
 
@@ -92,6 +106,7 @@ class Attention(PreparedTunable):
             "group": call.group,
             "queries": rounded(call.likely_queries),
             "keys": rounded(call.likely_keys),
+            **({"cache": "fp8"} if call.fp8 else {}),
         }
 
     def default(self, call: AttentionCall) -> Config:

@@ -223,7 +223,7 @@ def _attend_chunk(call: AttentionCall, chunk: Chunk) -> list[Tensor]:
     else:
         weights, lse = _softmax(call, chunk)
         out = (weights if factors is None else weights * factors) @ v.repeat_interleave(call.group, 1)
-    out = out.transpose(1, 2).to(call.q.dtype)
+    out = (out if call.v_scale == 1 else out * call.v_scale).transpose(1, 2).to(call.q.dtype)
     return [out, lse] if call.return_lse and lse is not None else [out]
 
 

@@ -14,16 +14,22 @@ def append_to_cache(
     *,
     block_table: torch.Tensor | None = None,
     cache_indices: torch.Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """Writes k and v, (batch, tokens, kv_heads, dim), into the caches in place, from slot `starts[b]` on.
 
     `starts` is one integer for the whole batch, or a tensor, in which a negative start skips its sequence.
     `block_table` and `cache_indices` say where a sequence lies, as for `attention_cached`. A token with no slot is
     a `ValueError`. Indices on a GPU cannot be read without a stall, so there it comes from a later call of any op.
+
+    Caches in `torch.float8_e4m3fn` take `k / k_scale` and `v / v_scale`, which saturate at 448.
     """
-    checks.require_tensor("k_cache", k_cache)
-    for name, tensor in (("v_cache", v_cache), ("k", k), ("v", v)):
-        checks.require_beside(name, tensor, "k_cache", k_cache)
+    checks.require_tensor("k_cache", k_cache, (*checks.FLOATS, layout.FP8))
+    checks.require_beside("v_cache", v_cache, "k_cache", k_cache)
+    for name, tensor in (("k", k), ("v", v)):
+        checks.require_beside(name, tensor, "k_cache", k_cache, checks.FLOATS if k_cache.dtype == layout.FP8 else ())
+    scales = layout.checked_scale("k_scale", k_scale, k_cache), layout.checked_scale("v_scale", v_scale, v_cache)
     checks.require_shape("k", k, batch=None, tokens=None, kv_heads=None, dim=None)
     batch, tokens = k.shape[:2]
     block_table = layout.checked_table(k_cache, v_cache, block_table, cache_indices, batch)
@@ -35,12 +41,12 @@ def append_to_cache(
         starts = k.new_full((batch,), starts, dtype=torch.int32)
     checks.require_beside("starts", starts, "k_cache", k_cache, checks.INDICES)
     checks.require_shape("starts", starts, batch=batch)
-    APPEND_TO_CACHE(k_cache, v_cache, k, v, starts, block_table)
+    APPEND_TO_CACHE(k_cache, v_cache, k, v, starts, block_table, *scales)
 
 
 APPEND_TO_CACHE = Operator(
-    "append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor starts, Tensor? block_table)"
-    " -> ()",
+    "append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor starts, Tensor? block_table,"
+    " float k_scale, float v_scale) -> ()",
     outputs=lambda *_: None,
     reference=reference.append_to_cache,
     kernel="tilewright.ops.cache.store:launch",

@@ -5,6 +5,38 @@ import torch
 from tilewright.ops import checks
 
 WHOLE_ROW = 2**30  # as a page size: no slot lies past the first page
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
+
+
+def check_dtypes(
+    k: torch.Tensor, v: torch.Tensor, leader_name: str, leader: torch.Tensor, names: tuple[str, str]
+) -> None:
+    """Both are in the leader's dtype, or both in FP8."""
+    checks.require_beside(names[0], k, leader_name, leader, (leader.dtype, FP8))
+    checks.require_beside(names[1], v, leader_name, leader, (k.dtype,))
+
+
+def checked_scale(name: str, scale: float, cache: torch.Tensor) -> float:
+    """What the cache's numbers are multiplied by to give keys or values."""
+    scale = checks.require_number(name, scale, 1e-15, 1e15)
+    if scale != 1 and cache.dtype != FP8:
+        raise ValueError(f"{name} is {scale}, but only a cache in {FP8} has scales, and this is {cache.dtype}")
+    return scale
+
+
+def as_bytes(cache: torch.Tensor) -> torch.Tensor:
+    """As Triton kernels write it."""
+    return cache.view(torch.uint8) if cache.dtype == FP8 else cache
+
+
+def as_pairs(cache: torch.Tensor) -> torch.Tensor:
+    """As they read it."""
+    return cache.view(torch.int16) if cache.dtype == FP8 else cache
+
+
+def comes_in_pairs(cache: torch.Tensor) -> bool:
+    offsets = cache.shape[-1], cache.storage_offset(), *cache.stride()[:-1]
+    return cache.stride(-1) == 1 and all(offset % 2 == 0 for offset in offsets)
 
 
 def check_cache(

@@ -13,6 +13,8 @@ def append_to_cache(
     v: torch.Tensor,
     starts: torch.Tensor,
     block_table: torch.Tensor | None,
+    k_scale: float,
+    v_scale: float,
 ) -> None:
     tokens, page_size = k.shape[1], k_cache.shape[1]
     sequences = (starts >= 0).nonzero()[:, 0]
@@ -22,15 +24,24 @@ def append_to_cache(
     if block_table is not None:
         pages = block_table[pages, slots // page_size]
         _require_pages(pages.flatten().tolist(), k_cache, block_table)
-    store(k_cache, v_cache, (pages, slots % page_size), k[sequences], v[sequences])
+    store(k_cache, v_cache, (pages, slots % page_size), k[sequences], v[sequences], k_scale, v_scale)
 
 
 def store(
-    k_cache: torch.Tensor, v_cache: torch.Tensor, index: tuple[torch.Tensor, ...], k: torch.Tensor, v: torch.Tensor
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    index: tuple[torch.Tensor, ...],
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """Every write to a cache on a CPU, as `store.store` is on a GPU."""
-    k_cache[index] = k
-    v_cache[index] = v
+    for cache, x, scale in ((k_cache, k, k_scale), (v_cache, v, v_scale)):
+        if cache.dtype == layout.FP8:
+            cache[index] = (x.float() / scale).clamp(-layout.FP8_LARGEST, layout.FP8_LARGEST).to(layout.FP8)
+        else:
+            cache[index] = x
 
 
 def read(

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.cache import paging
+from tilewright.ops.cache import fp8, layout, paging
 from tilewright.ops.cache.paging import locate, page_of
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
@@ -19,9 +19,18 @@ NO_SLOT = Fault(
 
 @triton.jit
 def store(
-    k_cache: View, v_cache: View, index: tl.tuple, k: tl.tensor, v: tl.tensor, in_k: tl.tensor, in_v: tl.tensor
+    k_cache: View,
+    v_cache: View,
+    scales: tl.tuple,
+    index: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    in_k: tl.tensor,
+    in_v: tl.tensor,
 ) -> None:
     """Every write to a cache, which rounds to the cache's dtype here. The masks must keep `index` inside it."""
+    if k_cache.base.dtype.element_ty == tl.uint8:
+        k, v = fp8.rounded(k, scales[0]), fp8.rounded(v, scales[1])
     tl.store(at(k_cache, index), k, in_k)
     tl.store(at(v_cache, index), v, in_v)
 
@@ -33,6 +42,8 @@ def launch(
     v: torch.Tensor,
     starts: torch.Tensor,
     block_table: torch.Tensor | None,
+    k_scale: float,
+    v_scale: float,
 ) -> None:
     batch, tokens, heads, dim = k.shape
     block_dim = triton.next_power_of_2(max(dim, v.shape[3], 1))
@@ -40,8 +51,9 @@ def launch(
     append_to_cache.launch(
         k.device,
         (batch * tokens, triton.cdiv(heads, block_heads)),
-        k_cache=view(k_cache),
-        v_cache=view(v_cache),
+        k_cache=view(layout.as_bytes(k_cache)),
+        v_cache=view(layout.as_bytes(v_cache)),
+        scales=(k_scale, v_scale),
         k=view(k),
         v=view(v),
         starts=starts.contiguous(),
@@ -60,6 +72,7 @@ def launch(
 def append_to_cache(
     k_cache: View,
     v_cache: View,
+    scales: tl.tuple,
     k: View,
     v: View,
     starts: tl.tensor,
@@ -90,5 +103,5 @@ def append_to_cache(
     fits = wanted & (start < capacity - token)  # `slot` may have overflowed
     outer = page_of(sequence, slot, fits, block_table, table_stride, PAGE_SIZE)
     inner, fits = locate(outer, slot, fits, pages, PAGE_SIZE)
-    store(k_cache, v_cache, (outer, inner, head, channel), keys, values, in_k & fits, in_v & fits)
+    store(k_cache, v_cache, scales, (outer, inner, head, channel), keys, values, in_k & fits, in_v & fits)
     tl.store(fault, 1, wanted & ~fits)

@@ -33,6 +33,8 @@ class Rotation(NamedTuple):
     k_cache: torch.Tensor  # (pages, page_size, kv_heads, dim), contiguous
     v_cache: torch.Tensor
     head_norms: tuple[Norm, Norm] | None = None  # of q and k, before they are rotated
+    k_scale: float = 1.0  # an FP8 cache holds k / k_scale; any other ignores it
+    v_scale: float = 1.0
 
 
 Epilogue = Residual | SwiGlu | Rotation

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.cache.layout import as_bytes
 from tilewright.ops.cache.store import store
 from tilewright.ops.linear.epilogue import Rotation
 from tilewright.runtime.faults import Fault
@@ -28,6 +29,7 @@ class RotationView(NamedTuple):
     slots: Any
     k_cache: Any
     v_cache: Any
+    scales: tuple[float, float]
     q_width: int
     kv_width: int
     table_length: int
@@ -42,8 +44,9 @@ class RotationView(NamedTuple):
             sin=rotation.sin,
             positions=rotation.positions,
             slots=rotation.slots,
-            k_cache=rotation.k_cache,
-            v_cache=rotation.v_cache,
+            k_cache=as_bytes(rotation.k_cache),
+            v_cache=as_bytes(rotation.v_cache),
+            scales=(rotation.k_scale, rotation.v_scale),
             q_width=features - 2 * kv_heads * dim,
             kv_width=kv_heads * dim,
             table_length=rotation.cos.shape[0],
@@ -150,7 +153,7 @@ def rotate_and_store(
     for side in tl.static_range(2):
         tl.store(in_q + side * HALF, rotated[side], exists & is_q)
         index = slot, head_start + channel + side * HALF
-        store(k_cache, v_cache, index, rotated[side], plain[side], cached & ~is_v, cached & is_v)
+        store(k_cache, v_cache, rotation.scales, index, rotated[side], plain[side], cached & ~is_v, cached & is_v)
 
 
 @triton.jit

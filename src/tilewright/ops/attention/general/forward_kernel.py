@@ -2,6 +2,9 @@
 
 A program's rows are the queries of all the heads that share one head of K and V, so those are read once. When such
 programs are too few to fill the card, the keys are split among several.
+
+An FP8 cache is read as pairs of channels, since the hardware transposes V's tiles only in elements of 16 bits. The even
+and the odd channels then have a product each, in float16, to which one instruction widens two numbers.
 """
 
 import triton
@@ -17,13 +20,23 @@ from tilewright.ops.attention.general.scores import (
     nonzero,
     scores_of,
 )
-from tilewright.ops.attention.general.tiles import cached_keys, check_bounds, dot, packed_rows, packed_tile, used_keys
+from tilewright.ops.attention.general.tiles import (
+    add_dot,
+    cached_keys,
+    check_bounds,
+    dot,
+    packed_rows,
+    packed_tile,
+    used_keys,
+)
 from tilewright.ops.cache import paging
+from tilewright.ops.cache.fp8 import widened
 from tilewright.ops.cache.paging import locate, page_of
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import View, at
 
 _PAGES_AT_ONCE = tl.constexpr(128)
+_WEIGHT_GAIN = tl.constexpr(2.0**15)  # in float16, the small weights of a long context would otherwise vanish
 
 
 @triton_kernel(lengths=[*LENGTHS, "starts", "kv_heads", *paging.LENGTHS])
@@ -59,6 +72,7 @@ def general_attention(
     mask_query_stride: tl.tensor,
     mask_key_stride: tl.tensor,
     dropout: Dropout | None,
+    v_scale: float | None,  # given with an FP8 cache
     PAGE_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -92,6 +106,10 @@ def general_attention(
     is_query = query < queries
     q_row = query_start + query[:, None]
     q_tile = tl.load(at(q, (batch, q_row, head[:, None], channel)), is_query[:, None] & (channel < DIM), other=0.0)
+    PACKING: tl.constexpr = 1 if v_scale is None else 2
+    k_column, v_column = tl.arange(0, BLOCK_DIM // PACKING)[None, :], tl.arange(0, BLOCK_V_DIM // PACKING)[None, :]
+    if v_scale is not None:
+        q_even, q_odd, scale = _halves(q_tile, scale)
 
     band = Band(queries, keys, left, right)
     mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
@@ -119,13 +137,17 @@ def general_attention(
         )
         inner, is_key = locate(outer, slots, key[:, None] < stop, pages, PAGE_SIZE)
         # V is masked as well as the scores: an unused slot may hold NaN, and 0 times NaN is NaN.
-        k_tile = tl.load(at(k, (outer, inner, kv_head, channel)), is_key & (channel < DIM), other=0.0)
-        v_tile = tl.load(at(v, (outer, inner, kv_head, v_channel)), is_key & (v_channel < V_DIM), other=0.0)
+        k_tile = tl.load(at(k, (outer, inner, kv_head, k_column)), is_key & (k_column < DIM // PACKING), other=0.0)
+        v_tile = tl.load(at(v, (outer, inner, kv_head, v_column)), is_key & (v_column < V_DIM // PACKING), other=0.0)
+        if v_scale is None:
+            products = dot(q_tile, tl.trans(k_tile))
+        else:
+            k_even, k_odd = widened(tl.trans(k_tile))
+            products = add_dot(dot(q_even, k_even.to(q_even.dtype)), q_odd, k_odd.to(q_odd.dtype))
         index = (sequence, head[:, None], query[:, None], key[None, :])
         scores, _ = scores_of(
-            dot(q_tile, tl.trans(k_tile)), index, band, True,
-            scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides,
-        )  # fmt: skip
+            products, index, band, True, scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides
+        )
 
         previous, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         reference = finite(largest)
@@ -134,8 +156,16 @@ def general_attention(
         total = total * correction + tl.sum(weights, 1)
         if dropout is not None:
             weights = tl.where(kept(dropout, index), weights, 0.0)
-        output = _rescale_and_add(output, correction[:, None], dot(weights.to(v_tile.dtype), v_tile), v_tile.dtype)
+        if v_scale is None:
+            weighted = dot(weights.to(v_tile.dtype), v_tile)
+        else:
+            weights = (weights * _WEIGHT_GAIN).to(q_even.dtype)
+            v_even, v_odd = widened(v_tile)
+            weighted = tl.interleave(dot(weights, v_even.to(weights.dtype)), dot(weights, v_odd.to(weights.dtype)))
+        output = _rescale_and_add(output, correction[:, None], weighted, q_tile.dtype)
 
+    if v_scale is not None:
+        output *= v_scale / _WEIGHT_GAIN
     if dropout is not None:
         output *= dropout.gain
     flat_row = (batch.to(tl.int64) * kv_heads * GROUP + head) * total_queries + query_start + query
@@ -152,6 +182,21 @@ def general_attention(
         if kv_head == 0 and first < stop:  # last, when the table is in L1 and nothing waits for it
             table = block_table + sequence.to(tl.int64) * table_stride
             _check_pages(table, (key_start + first) // PAGE_SIZE, (key_start + stop - 1) // PAGE_SIZE + 1, pages, fault)
+
+
+@triton.jit
+def _halves(q: tl.tensor, scale: float) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The even and the odd channels, and the scale that goes with them.
+
+    A row in bfloat16 moves by a power of two to the top of float16, which then holds all within 2^31 of its largest.
+    """
+    if q.dtype.is_bf16():
+        wide = q.to(tl.float32)
+        exponent = tl.max(tl.abs(wide), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23
+        unit = (tl.maximum(exponent - 14, 1) << 23).to(tl.float32, bitcast=True)
+        q, scale = tl.div_rn(wide, unit).to(tl.float16), scale * unit
+    even, odd = tl.split(q.reshape(q.shape[0], q.shape[1] // 2, 2))
+    return even, odd, scale
 
 
 @triton.jit

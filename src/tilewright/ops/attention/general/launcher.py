@@ -30,7 +30,7 @@ from tilewright.ops.attention.general.backward_kernels import (
 from tilewright.ops.attention.general.forward_kernel import general_attention
 from tilewright.ops.attention.general.merge import Merge
 from tilewright.ops.attention.general.scores import Dropout
-from tilewright.ops.cache import paging
+from tilewright.ops.cache import layout, paging
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.prepared import Launcher
 from tilewright.runtime.triton_view import view
@@ -71,7 +71,10 @@ def copies(call: AttentionCall) -> dict[str, Callable[[Tensor], Tensor]]:
 def default_config(call: AttentionCall) -> GeneralConfig:
     gpu, row_bytes = gpu_of(call.q.device), max(_block_dims(call)) * call.q.element_size()
     has_room = gpu.sm.shared_bytes >= 160 * KB
-    if has_room and _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT:
+    decodes = _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT
+    if decodes and call.fp8:
+        return GeneralConfig(min(64, 16 * KB // row_bytes), stages=3, programs_per_sm=4)
+    if decodes and has_room:
         # Decoding, where one program keeps an SM's share of the bandwidth busy. Longer steps spread the cost of
         # finding the pages and keep more bytes in flight; shorter ones suit the short shares of a split. Near the
         # memory's limit, neither the Hopper kernel nor prefetching ahead of the lengths is faster.
@@ -88,7 +91,7 @@ def candidates(call: AttentionCall) -> list[GeneralConfig]:
 def misfit(call: AttentionCall, config: GeneralConfig) -> str | None:
     if config not in (default_config(call), *candidates(call)):
         return "fields: the kernel is not built for these values"
-    in_flight = (config.stages - 1) * config.block_n * sum(_block_dims(call)) * call.q.element_size()
+    in_flight = (config.stages - 1) * config.block_n * sum(_block_dims(call)) * call.k.element_size()
     if not planner.shared_memory(gpu_of(call.q.device), shared_bytes=in_flight).fits:
         return f"shared-memory: its K and V alone take {in_flight:,} bytes"
     return None
@@ -118,7 +121,7 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
     out, statistics = (
         merge.workspace(call.q) if merge else (by_rows(outputs[0], call.heads_first_out)[:, :, :, None], None)
     )
-    fault = BAD_INDEX.flag(call.q.device) if call.ragged else None
+    fault, fp8 = BAD_INDEX.flag(call.q.device) if call.ragged else None, call.fp8
     kernel = general_attention.prepare(
         call.q.device,
         (call.tiles(block_m, call.group) * call.kv_heads, splits),
@@ -130,6 +133,7 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
         **paging.arguments(call.k, call.block_table),
         kv_heads=call.kv_heads,
         **_shared_arguments(call),
+        v_scale=call.v_scale if call.fp8 else None,
         GROUP=call.group,
         BLOCK_M=block_m,
         BLOCK_N=config.block_n,
@@ -138,6 +142,8 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
 
     def launch(*fields: Any) -> list[Tensor]:
         call = AttentionCall(*fields)
+        if fp8:
+            call = call._replace(k=layout.as_pairs(call.k), v=layout.as_pairs(call.v))
         outputs = [call.q.new_empty(size=shape, dtype=dtype) for shape, dtype in results]
         written = merge.workspace(call.q) if merge else outputs
         kernel(*written, fault, call.starts, call.block_table, *_shared_tensors(call))
@@ -242,7 +248,7 @@ def _shared_arguments(call: AttentionCall) -> dict[str, Any]:
     mask_strides = (0,) * 4 if call.mask is None else view(call.mask).strides
     dropout = Dropout(call.seed, dropout_threshold(call.dropout), dropout_gain(call.dropout))
     return {
-        **{name: view(getattr(call, name)) for name in ("q", "k", "v")},
+        **{name: view(layout.as_pairs(getattr(call, name))) for name in ("q", "k", "v")},
         **{name: getattr(call, name) for name in ("query_bounds", "key_bounds", "lengths", "sequences")},
         **{name: getattr(call, name) for name in ("softcap", "alibi_slopes", "sinks", "mask")},
         **{f"mask_{axis}_stride": mask_strides[i] for i, axis in enumerate(("batch", "head", "query", "key"))},
@@ -273,4 +279,5 @@ def _block_m(call: AttentionCall) -> int:
 
 
 def _block_dims(call: AttentionCall) -> tuple[int, int]:
-    return max(rounded(call.q.shape[3]), SMALLEST_DOT), max(rounded(call.v.shape[3]), SMALLEST_DOT)
+    least = SMALLEST_DOT * (2 if call.fp8 else 1)  # its even and odd channels are multiplied apart
+    return max(rounded(call.q.shape[3]), least), max(rounded(call.v.shape[3]), least)
