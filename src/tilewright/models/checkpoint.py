@@ -4,10 +4,10 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -17,8 +17,10 @@ from safetensors import SafetensorError, safe_open
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+QUANTIZE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # and whose each is
 _SMALL_FILES = [CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 _SMALL_FILES += ["vocab.json", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja"]
+_SMALL_FILES += QUANTIZE_CONFIGS
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -26,7 +28,7 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 class Checkpoint:
     """Weights are fetched only when asked for, so a model that cannot run is refused before its download."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         if not self.name:
             raise ValueError("model is empty; it must be a folder or a Hugging Face name")
@@ -34,11 +36,13 @@ class Checkpoint:
         self._on_hub = not self.folder.exists() and isinstance(model, str) and _is_hub_name(model)
         if self._on_hub:
             with _hub_errors(self.name, f"{self.name} is not a folder, and"):
-                self.folder = _fetch_small_files(self.name)
+                self.folder = _fetch_small_files(self.name, revision)
         elif not self.folder.exists():
             raise FileNotFoundError(f"the model folder {self.name} does not exist")
         elif not self.folder.is_dir():
             raise NotADirectoryError(f"{self.name} is a file; give the folder that holds config.json and the weights")
+        elif revision is not None:
+            raise ValueError(f"revision is {revision!r}, but {self.name} is a folder; only the Hub has revisions")
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -125,6 +129,34 @@ class Checkpoint:
         return self.path(name)
 
 
+class Header(NamedTuple):
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
+class SavedTensors(dict[str, Header]):
+    """By name, those of all the weight files. `check` is called before each is read, and may raise to give up."""
+
+    def __init__(self, checkpoint: Checkpoint, check: Callable[[], None] | None = None) -> None:
+        self.checkpoint, self._check = checkpoint, check
+        for path in checkpoint.weight_files():
+            with open_weights(path) as file:
+                for name in file.keys():  # noqa: SIM118, it is no dict
+                    unread = file.get_slice(name)
+                    self[name] = Header(path, unread.get_dtype(), tuple(unread.get_shape()))
+
+    def read(self, name: str, region: tuple[slice, ...] = ()) -> torch.Tensor:
+        """Each has a mapping of its own, so that what has been read leaves the process's memory with it."""
+        if self._check is not None:
+            self._check()
+        with open_weights(self[name].path) as file:
+            return file.get_tensor(name)[region]
+
+    def describe(self, name: str) -> str:
+        return f"{name} in {self[name].path.name}"
+
+
 @contextmanager
 def open_weights(path: Path) -> Iterator[Any]:
     try:
@@ -138,9 +170,9 @@ def _is_hub_name(model: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) is not None
 
 
-def _fetch_small_files(name: str) -> Path:
+def _fetch_small_files(name: str, revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar))
     except EntryNotFoundError as error:
         # Offline, the cache may hold only the files that transformers needed. Those are enough.
         cached = getattr(error, "snapshot_path", None)

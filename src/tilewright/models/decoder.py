@@ -10,6 +10,7 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.kv_cache import KVCache
 from tilewright.models.layers import AllReduce, Layer, Rank, Step
 from tilewright.models.loader import WHOLE, Shard, Weights
+from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.weight import Weight
 
@@ -27,6 +28,7 @@ class Architecture:
     tied: bool  # the embedding is the head too
     context_length: int
     dtype: torch.dtype | None  # if the config names one
+    quantization: Quantization = PLAIN
 
     def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
         return Decoder(self, dtype=dtype, device=torch.device("meta"), max_length=1, shard=shard).weights.nbytes
@@ -59,11 +61,11 @@ class Decoder:
         all_reduce: AllReduce | None = None,
     ) -> None:
         self.architecture, self.dtype, self.device, self.shard = architecture, dtype, device, shard
-        self.weights = weights = Weights(dtype, device, shard)
+        self.weights = weights = Weights(dtype, device, shard, architecture.quantization)
         self._rank = Rank(weights, max_length, all_reduce)
         vocabulary, hidden = architecture.vocab_size, architecture.hidden_size
         self._vocabulary = shard.of(vocabulary)
-        self.embedding = weights.by_rows({EMBEDDING: vocabulary}, width=hidden).data
+        self.embedding = weights.embedding(EMBEDDING, vocabulary, hidden)
         self.layers = [replace(layer) for layer in architecture.layers]
         for layer in self.layers:
             layer.allocate(self._rank)
@@ -83,11 +85,16 @@ class Decoder:
 
     def __call__(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
+        residual = self.hidden(step, cache)
+        return self.logits(residual if step.wanted is None else residual.index_select(0, step.wanted))
+
+    def hidden(self, step: Step, cache: KVCache) -> torch.Tensor:
+        """The residual of every token after the last layer."""
         with torch._C._DisableAutocast():
             residual = self._embed(step.tokens)
             for layer, its_cache in zip(self.layers, cache.tensors, strict=True):
                 residual = layer.forward(residual, step, its_cache)
-            return self._logits(residual if step.wanted is None else residual.index_select(0, step.wanted))
+            return residual
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         if self._rank.all_reduce is None:
@@ -97,8 +104,9 @@ class Decoder:
         held = rows.clamp(0, len(self.embedding) - 1)
         return self._rank.all_reduce(F.embedding(held, self.embedding).masked_fill_((held != rows)[:, None], 0))
 
-    def _logits(self, residual: torch.Tensor) -> torch.Tensor:
-        logits = self._rank.linear(residual, self.head, norm=self._norm)
+    def logits(self, residual: torch.Tensor) -> torch.Tensor:
+        with torch._C._DisableAutocast():
+            logits = self._rank.linear(residual, self.head, norm=self._norm)
         if self._rank.all_reduce is None:
             return logits
         # A sum with zeros is exact, and unlike a gather it takes parts of unequal size.

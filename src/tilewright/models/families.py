@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.models.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
 from tilewright.models.decoder import Architecture
 from tilewright.models.layers import Attention, Layer, Mlp
+from tilewright.models.quantization import read_quantization
 from tilewright.models.rotary import ROPE_TYPES, Rotary
 from tilewright.ops.attention.call import LARGEST_DIM
 
@@ -67,9 +68,9 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_architecture(checkpoint: Checkpoint) -> Architecture:
+def read_architecture(checkpoint: Checkpoint, quantize: str | None = None) -> Architecture:
     family = _supported_family(checkpoint)  # first, since transformers takes seconds to import
-    config = checkpoint.config
+    quantization, config = read_quantization(checkpoint, quantize), checkpoint.config
     blocks = [family.block(config, i) for i in range(_size(config, "num_hidden_layers"))]
     return Architecture(
         vocab_size=_size(config, "vocab_size"),
@@ -79,6 +80,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         tied=bool(config.tie_word_embeddings),
         context_length=_context_length(config),
         dtype=config.dtype,
+        quantization=quantization,
     )
 
 
@@ -97,8 +99,6 @@ def _supported_family(checkpoint: Checkpoint) -> Family:
         found = f"{', '.join(classes)} " if classes else ""
         supported = ", ".join(family.causal_lm for family in FAMILIES.values())
         raise ValueError(f"{name} has the architecture {found}(model_type {model_type!r}); tilewright runs {supported}")
-    if key := next(filter(saved.get, ("quantization_config", "compression_config")), None):
-        raise ValueError(f"{name} is quantized (its config has {key}); tilewright runs plain weights")
     if saved.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"{name} has the activation {saved['hidden_act']!r} (hidden_act); tilewright implements silu")
     for key, harmless in UNIMPLEMENTED.items():

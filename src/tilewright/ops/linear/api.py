@@ -1,32 +1,41 @@
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
 from tilewright.ops import checks
 from tilewright.ops.linear import reference
 from tilewright.ops.linear.epilogue import Epilogue, Norm
-from tilewright.ops.linear.weight import Weight
+from tilewright.ops.linear.quantized import LAYOUT, QuantizedWeight
+from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.runtime.prepared import checked_when_prepared
 from tilewright.runtime.registration import Operator
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """As `F.linear`: `x @ weight.T + bias`. One or two rows of x take our GEMV, and more take cuBLAS.
+def linear(x: torch.Tensor, weight: Matrix, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """As `F.linear`: `x @ weight.T + bias`. The weight may be one that `tw.quantize` gave; x keeps its dtype.
 
     Under autocast, `weight` and `bias` are cast to x's dtype.
     """
     checks.require_tensor("x", x)
     if checks.any_autocast():
         weight, bias = checks.cast_like(weight, x), checks.cast_like(bias, x)
+    if isinstance(weight, QuantizedWeight):
+        check(x, weight, bias)
+        if weight.order is not None:
+            x, weight = x.index_select(-1, weight.order), weight.as_stored()
+        return QUANTIZED_LINEAR(x, weight.data, bias, *weight.layout)
     if not checked_when_prepared(x):
         check(x, weight, bias)
     return LINEAR(x, weight, bias)
 
 
-def check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+def check(x: torch.Tensor, weight: Matrix, bias: torch.Tensor | None) -> None:
     checks.require_axes("x", x, "width")
-    checks.require_beside("weight", weight, "x", x)
-    checks.require_shape("weight", weight, features=None, width=x.shape[-1])
+    if isinstance(weight, QuantizedWeight):
+        checks.require_beside("weight", weight.data, "x", x, (weight.data.dtype,))
+    else:
+        checks.require_beside("weight", weight, "x", x)
+    checks.require_shape("weight", cast(torch.Tensor, weight), features=None, width=x.shape[-1])
     if bias is not None:
         checks.require_beside("bias", bias, "x", x)
         checks.require_shape("bias", bias, features=weight.shape[0])
@@ -51,6 +60,26 @@ class _WithGradients(torch.autograd.Function):
         )
 
 
+class _QuantizedWithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, *layout: Any) -> torch.Tensor:
+        ctx.save_for_backward(data, *layout[:2])
+        ctx.sizes = layout[2:]
+        return QUANTIZED_LINEAR(x, data, bias, *layout).detach()
+
+    @staticmethod
+    def backward(ctx: Any, out_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weight, dtype = QuantizedWeight(*ctx.saved_tensors, *ctx.sizes), out_gradient.dtype
+        if ctx.needs_input_grad[3]:
+            raise NotImplementedError("tilewright.linear has no gradient for a quantized weight's scales")
+        return (
+            LINEAR(out_gradient, weight.dequantize(dtype).T, None) if ctx.needs_input_grad[0] else None,
+            None,
+            _token_columns(out_gradient).sum(1, dtype=dtype) if ctx.needs_input_grad[2] else None,
+            *[None] * len(weight.layout),
+        )
+
+
 def _token_columns(tensor: torch.Tensor) -> torch.Tensor:
     """(..., width) as (width, tokens)."""
     return tensor.unsqueeze(0).flatten(0, -2).T
@@ -62,6 +91,13 @@ LINEAR = Operator(
     reference=reference.linear,
     kernel="tilewright.ops.linear.dispatch:launch",
     gradients=_WithGradients,
+)
+QUANTIZED_LINEAR = Operator(
+    f"quantized_linear(Tensor x, Tensor data, Tensor? bias, {LAYOUT}) -> Tensor",
+    outputs=lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])),
+    reference=reference.quantized_linear,
+    kernel="tilewright.ops.linear.dispatch:launch",
+    gradients=_QuantizedWithGradients,
 )
 
 

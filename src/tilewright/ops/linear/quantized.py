@@ -11,7 +11,9 @@ from tilewright.ops import checks
 from tilewright.runtime.registration import Operator
 
 RUN = 32  # columns of 4-bit codes that are shuffled together, into the order of a tensor core's fragments
+BLOCK_ROWS = 128  # of fp8-block
 SLAB = 2**18  # elements that the CPU unpacks at a time, so that they stay in its cache
+LAYOUT = "Tensor scales, Tensor? zeros, str format, SymInt width, SymInt group_size, SymInt block_rows"
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the sizes of MXFP4's codes; bit 3 is the sign
 
 
@@ -41,7 +43,11 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.format in ("int4", "mxfp4") else 8
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format}, {tuple(self.shape)}, group_size={self.group_size}, on {self.device})"
@@ -49,7 +55,7 @@ class QuantizedWeight:
     def to(self, device: torch.device | str) -> Self:
         if isinstance(device, torch.dtype):
             raise TypeError(f"a QuantizedWeight only moves between devices; for its values, call dequantize({device})")
-        return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
+        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if dtype not in (*checks.FLOATS, torch.float64):
@@ -57,8 +63,12 @@ class QuantizedWeight:
         if self.order is not None:  # a column that it names again is padding, and holds zeros
             values = self.as_stored().dequantize(dtype)
             return values.new_zeros(self.shape).index_add_(-1, self.order, values)
-        layout = self.format, self.width, self.group_size, self.block_rows
-        return DEQUANTIZE(self.data, self.scales, self.zeros, *layout, dtype)
+        return DEQUANTIZE(self.data, *self.layout, dtype)
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """The fields after `data`, as an operator takes them."""
+        return self.scales, self.zeros, self.format, self.width, self.group_size, self.block_rows
 
     def as_stored(self) -> Self:
         """The weight for `x[..., order]`. Kernels take no other."""
@@ -75,7 +85,18 @@ class QuantizedWeight:
             zeros = None if self.zeros is None else self.zeros[..., rows, :]
             yield rows, replace(self, data=self.data[..., rows, :], scales=scales, zeros=zeros)
 
-    def _tensors(self) -> dict[str, Any]:
+    def row_scales(self) -> torch.Tensor:
+        """(..., features, groups)."""
+        if self.block_rows == 1:
+            return self.scales
+        return self.scales.repeat_interleave(self.block_rows, -2)[..., : self.shape[-2], :]
+
+    def zeros_or_middle(self) -> torch.Tensor:
+        if self.zeros is not None:
+            return self.zeros
+        return self.data.new_full((*self.shape[:-1], self.scales.shape[-1]), 2 ** (self.bits - 1), dtype=torch.uint8)
+
+    def tensors(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
 
 
@@ -101,7 +122,7 @@ def in_groups(matrix: torch.Tensor, group_size: int) -> torch.Tensor:
 
 def values_of(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
     """In plain PyTorch, and all at once. Only the product with the scale rounds, in float32 or wider."""
-    wide, data, scales = torch.promote_types(dtype, torch.float32), weight.data, weight.scales
+    wide, data, scales = torch.promote_types(dtype, torch.float32), weight.data, weight.row_scales()
     if weight.format == "mxfp4":  # as the bits of a float16, a code is 2^-14 of its value
         codes = unpack(data)
         values = (codes << 12).bitwise_and_(-0x8000).bitwise_or_((codes & 7) << 9).view(torch.float16).to(wide)
@@ -116,8 +137,6 @@ def values_of(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
         values -= weight.zeros.to(wide).sub_(128 if weight.format == "int8" else 0)[..., None]
     elif weight.format == "int4":
         values -= 8
-    if weight.block_rows > 1:
-        scales = scales.repeat_interleave(weight.block_rows, -2)[..., : data.shape[-2], :]
     return values.mul_(scales.to(wide)[..., None]).flatten(-2)[..., : weight.width].to(dtype)
 
 
@@ -134,8 +153,7 @@ def _reference(*arguments: Any) -> torch.Tensor:
 
 
 DEQUANTIZE = Operator(
-    "dequantize(Tensor data, Tensor scales, Tensor? zeros, str format, SymInt width, SymInt group_size, "
-    "SymInt block_rows, ScalarType dtype) -> Tensor",
+    f"dequantize(Tensor data, {LAYOUT}, ScalarType dtype) -> Tensor",
     outputs=_unfilled,
     reference=_reference,
     kernel="tilewright.ops.linear.quantized:_reference",

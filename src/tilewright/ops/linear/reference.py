@@ -1,8 +1,12 @@
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from tilewright.ops.cache.reference import store
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
-from tilewright.ops.linear.weight import Weight
+from tilewright.ops.linear.quantized import SLAB, QuantizedWeight, values_of
+from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.rope.api import ROPE
 from tilewright.ops.swiglu.api import SWIGLU
@@ -23,6 +27,32 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
     return torch_linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
+def quantized_linear(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, *layout: Any) -> torch.Tensor:
+    return _product(x, QuantizedWeight(data, *layout), bias)
+
+
+def _product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+    if isinstance(matrix, torch.Tensor):
+        return linear(x, matrix, bias)
+    wide, slabs = x.float(), matrix.slabs(SLAB * (1 if x.shape[:-1].numel() < 128 else 8))
+    out = torch.cat([torch_linear(wide, values_of(slab, torch.float32)) for _, slab in slabs], -1)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+def project(
+    x: torch.Tensor, weight: Weight, product: Callable[[torch.Tensor, Matrix, torch.Tensor | None], torch.Tensor]
+) -> torch.Tensor:
+    """By any weight, given the `product` with one matrix whose columns are in x's order."""
+    outs, start = [], 0
+    for matrix in weight.matrices:
+        bias = None if weight.bias is None else weight.bias[start : (start := start + matrix.shape[0])]
+        if isinstance(matrix, QuantizedWeight) and matrix.order is not None:
+            outs.append(product(x.index_select(-1, matrix.order), matrix.as_stored(), bias))
+        else:
+            outs.append(product(x, matrix, bias))
+    return torch.cat(outs, -1) if weight.below else outs[0]
+
+
 class UnfusedLinear:
     """A `FusedLinear` out of the other ops' references, which it finds once for all its calls."""
 
@@ -34,7 +64,7 @@ class UnfusedLinear:
     ) -> torch.Tensor:
         if norm is not None:
             (x,) = self._rms_norm(x, norm.weight, norm.eps, None)
-        out = linear(x, weight.data, weight.bias)
+        out = project(x, weight, _product)
         match then:
             case Residual(residual):
                 return residual.add_(out)

@@ -5,16 +5,14 @@ import itertools
 import torch
 
 from tilewright.ops import checks
-from tilewright.ops.linear.quantized import E2M1, QuantizedWeight, in_groups, pack
+from tilewright.ops.linear.quantized import BLOCK_ROWS, E2M1, QuantizedWeight, in_groups, pack
 
 GROUP_SIZES = {"fp8": None, "fp8-block": 128, "int8": None, "int4": 128, "mxfp4": 32}  # None is a whole row
 FIXED_GROUPS = ("fp8-block", "mxfp4")
-BLOCK_ROWS = 128
 LARGEST_FP8 = 448.0
 ELEMENTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**24}
 
 
-@torch.no_grad()
 def quantize(weight: torch.Tensor, format: str, group_size: int | None = None) -> QuantizedWeight:
     """A matrix, (features, width), or a stack of them, in "fp8", "fp8-block", "int8", "int4" or "mxfp4".
 
@@ -32,19 +30,23 @@ def quantize(weight: torch.Tensor, format: str, group_size: int | None = None) -
     group_size = (usual or width) if group_size is None else checks.require_integer("group_size", group_size, 1)
     if format in FIXED_GROUPS and group_size != usual:
         raise ValueError(f"group_size is {group_size}; in {format} it must be {usual}")
-    group_size = group_size if format in FIXED_GROUPS else min(group_size, width)
+    return round_to_nearest(weight, format, group_size if format in FIXED_GROUPS else min(group_size, width))
 
+
+@torch.no_grad()
+def round_to_nearest(weight: torch.Tensor, format: str, group_size: int, *, symmetric: bool = False) -> QuantizedWeight:
+    """A few rows at a time, so that it takes little memory. Only int4 has zeros, unless it is `symmetric`."""
     elements = ELEMENTS_AT_ONCE.get(weight.device.type, weight.numel())
     height = max(elements // (weight[..., 0, :].numel() * BLOCK_ROWS), 1) * BLOCK_ROWS
-    slabs = [_round(slab, format, group_size) for slab in weight.split(height, -2)]
+    slabs = [_round(slab, format, group_size, symmetric) for slab in weight.split(height, -2)]
     data, scales, *zeros = (torch.cat(parts, -2) for parts in zip(*slabs, strict=True))
     if not weight.is_meta and not torch.stack(torch.aminmax(weight)).isfinite().all():
         raise ValueError("weight holds NaN or infinity, which no scale can cover")
     block_rows = BLOCK_ROWS if format == "fp8-block" else 1
-    return QuantizedWeight(data, scales, zeros[0] if zeros else None, format, width, group_size, block_rows)
+    return QuantizedWeight(data, scales, zeros[0] if zeros else None, format, weight.shape[-1], group_size, block_rows)
 
 
-def _round(weight: torch.Tensor, format: str, group_size: int) -> tuple[torch.Tensor, ...]:
+def _round(weight: torch.Tensor, format: str, group_size: int, symmetric: bool) -> tuple[torch.Tensor, ...]:
     """The data, the scales and any zeros."""
     groups = in_groups(weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True), group_size)
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
@@ -54,10 +56,11 @@ def _round(weight: torch.Tensor, format: str, group_size: int) -> tuple[torch.Te
         return codes.flatten(-2)[..., : weight.shape[-1]].to(dtype).contiguous()
 
     if format == "int4":
-        scales = _rounded_up(high / 15 - low / 15, torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
+        steps = largest / 7 if symmetric else high / 15 - low / 15
+        scales = _rounded_up(steps, torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
         zeros = (-low / scales).round_()
-        codes = groups.div_(scales).round_().add_(zeros).clamp_(0, 15)
-        return pack(matrix(codes, torch.uint8)), scales[..., 0], zeros[..., 0].to(torch.uint8)
+        data = pack(matrix(groups.div_(scales).round_().add_(8 if symmetric else zeros).clamp_(0, 15), torch.uint8))
+        return (data, scales[..., 0]) if symmetric else (data, scales[..., 0], zeros[..., 0].to(torch.uint8))
     if format == "mxfp4":
         exponents = (largest / E2M1[-1]).log2_().ceil_().clamp_(min=-126)
         sizes = groups.abs().mul_(torch.exp2(-exponents))
