@@ -135,7 +135,9 @@ class Scheme:
             require(groups.min() >= 0 and groups.max() <= last, "groups", f"a group that is not from 0 to {last}")
             groups = None if torch.equal(groups, torch.arange(cut.width).to(groups) // group_size) else groups
         zeros = None if zeros is None or (zeros == middle).all() else zeros
-        return cut_out(QuantizedWeight(data, scales, zeros, self.format, cut.width, group_size, block_rows), cut, groups)
+        return cut_out(
+            QuantizedWeight(data, scales, zeros, self.format, cut.width, group_size, block_rows), cut, groups
+        )
 
     def _unpacked(self, words: torch.Tensor, axis: int, size: int, places: tuple[int, ...]) -> torch.Tensor:
         """As uint8."""

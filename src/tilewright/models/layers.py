@@ -4,6 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -99,12 +100,17 @@ class Attention(Layer):
             self._head_norms = Norm(q_norm, self.eps), Norm(k_norm, self.eps)
         self._out = weights.by_columns(f"{name}.o_proj", features=hidden, width=q, bias=self.out_bias, unit=dim)
         self._cos, self._sin = rank.rotary_tables(self.rotary)
+        spellings = "{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale"
+        self._cache_scales = weights.scales(
+            {f"{side}_scale": [f"{name}.{spelling.format(side)}" for spelling in spellings] for side in "kv"}
+        )
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         k, v = cache
-        rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, self._head_norms)
+        scales = self._cache_scales if k.dtype == torch.float8_e4m3fn else {}
+        rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, self._head_norms, **scales)
         q = self.rank.linear(residual, self._qkv, norm=self._norm, then=rotation)
-        return self.rank.add_projection(residual, self._attend(q, k, v, step), self._out)
+        return self.rank.add_projection(residual, self._attend(q, k, v, step, **scales), self._out)
 
     def splits_over(self, ranks: int) -> bool:
         return self.kv_heads % ranks == 0
@@ -112,11 +118,11 @@ class Attention(Layer):
     def page_shapes(self, page_size: int, shard: Shard) -> list[tuple[int, ...]]:
         return [(page_size, self.kv_heads // shard.ranks, self.head_dim)] * 2
 
-    def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step) -> torch.Tensor:
+    def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, **scales: Any) -> torch.Tensor:
         """Decode and prefill suit different kernels, so each is a call of its own."""
         q, decoding = q.unflatten(1, (-1, self.head_dim)), step.lengths.shape[0]
         causal = functools.partial(
-            AttentionCall, k=k, v=v, left=None if self.window is None else self.window - 1, right=0
+            AttentionCall, k=k, v=v, left=None if self.window is None else self.window - 1, right=0, **scales
         )
         calls = []
         if decoding > 0:

@@ -85,5 +85,13 @@ class UnfusedLinear:
         slots = rotation.slots
         if min(slots.tolist()) < 0:
             slots, k, v = (tensor[rotation.slots >= 0] for tensor in (slots, k, v))
-        store(rotation.k_cache.flatten(0, 1), rotation.v_cache.flatten(0, 1), (slots,), k, v)
+        store(
+            rotation.k_cache.flatten(0, 1),
+            rotation.v_cache.flatten(0, 1),
+            (slots,),
+            k,
+            v,
+            rotation.k_scale,
+            rotation.v_scale,
+        )
         return q.flatten(1)
