@@ -2,6 +2,8 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +12,7 @@ import tilewright as tw
 from attention_cases import assert_reported, integers, paged, score_options, tensors
 from tilewright.ops.attention import reference, widening
 from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.cache import fp8
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Rotation
 from tilewright.ops.linear.weight import Weight
@@ -104,6 +107,21 @@ def test_every_number_widens_exactly(attention_device):
     torch.testing.assert_close(out, v.half(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.gpu
+def test_the_widening_for_older_cards_is_exact_on_any():
+    @triton.jit
+    def widen(pairs, out):
+        place = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        even, odd = fp8.assembled(tl.load(pairs + place), fp8.BY_SHIFTS)
+        tl.store(out + 2 * place, even)
+        tl.store(out + 2 * place + 1, odd)
+
+    pairs = torch.randperm(2**16).short()
+    out = torch.zeros(2**17, dtype=torch.float16, device="cuda")
+    widen[64,](pairs.cuda(), out)
+    torch.testing.assert_close(out.cpu(), pairs.view(FP8).half(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_temporary_of_prefill_holds_the_keys_in_use(kernel_device):
     q, k, v = tensors(kernel_device, torch.float16, 2, 30, 96, dim=48, v_dim=32)
     k_cache, v_cache, table, k, v = caches(k, v, [70, 33], 16)
@@ -159,6 +177,18 @@ def test_the_decoders_write(kernel_device, tokens):
     for written, wanted in zip(cache.float().flatten(1, 2), expected, strict=True):
         assert torch.equal(written[:tokens], wanted.float())
         assert not written[tokens:].any()
+
+
+def test_a_write_and_a_read_compile_whole(fast_device):
+    q, k, v = tensors(fast_device, torch.float16, 2, 1, 8)
+    lengths = integers([8, 5], q.device)
+
+    def step(k_cache, v_cache):
+        tw.append_to_cache(k_cache, v_cache, k, v, 0, **SCALES)
+        return tw.attention_cached(q, k_cache, v_cache, lengths, **SCALES)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert torch.equal(*(run(*(torch.zeros_like(x, dtype=FP8) for x in (k, v))) for run in (compiled, step)))
 
 
 def test_bad_dtypes_and_scales_are_named():
