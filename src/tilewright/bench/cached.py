@@ -12,6 +12,7 @@ from tilewright.bench.attention import peers, require_correct
 from tilewright.bench.method import BEYOND_L2, new_run, replayed_seconds
 from tilewright.bench.options import paged
 from tilewright.bench.table import MICROSECONDS, OURS, Run, Suite, Table, length_label, timed_row
+from tilewright.ops.cache.layout import FP8
 from tilewright.runtime.terminal import progress
 from tilewright.runtime.timing import Work
 
@@ -29,7 +30,7 @@ def tables(run: Run) -> Iterator[Table]:
     for case in run["cases"]:
         name = f"{case['batch']} x {length_label(case['length'])}"
         rows.append(timed_row(run, name, case["seconds"], bytes_moved=case["cache_bytes"]))
-    yield Table("cached", "Attention over a KV cache", MICROSECONDS, rows, (OURS, "paged"))
+    yield Table("cached", "Attention over a KV cache", MICROSECONDS, rows, (OURS, "paged", "FP8", "FP8, paged"))
 
 
 def _time(batch: int, length: int) -> dict[str, Any]:
@@ -38,11 +39,14 @@ def _time(batch: int, length: int) -> dict[str, Any]:
     contenders: dict[str, list[Work]] = defaultdict(list)
     for _ in range(max(BEYOND_L2 // cache_bytes, 2)):
         q = torch.randn(batch, 1, HEADS, DIM, device="cuda", dtype=torch.bfloat16)
-        k, v = torch.randn(2, batch, length, KV_HEADS, DIM, device="cuda", dtype=torch.bfloat16)
-        k_pages, v_pages, table = paged(k, v)
+        fp8 = torch.randn(2, batch, length, KV_HEADS, DIM, device="cuda", dtype=torch.bfloat16).to(FP8)
+        k, v = fp8.bfloat16()  # the same numbers, so that all have one right answer
+        *pages, table = paged(k, v)
         calls: dict[str, Work] = {
             OURS: partial(tw.attention_cached, q, k, v, lengths),
-            "paged": partial(tw.attention_cached, q, k_pages, v_pages, lengths, block_table=table),
+            "paged": partial(tw.attention_cached, q, *pages, lengths, block_table=table),
+            "FP8": partial(tw.attention_cached, q, *fp8, lengths),
+            "FP8, paged": partial(tw.attention_cached, q, *(x.to(FP8) for x in pages), lengths, block_table=table),
             **dict(peers(q, k, v, causal=False)),
         }
         for name, work in calls.items():
