@@ -164,9 +164,8 @@ def test_a_write_rounds_to_nearest_and_saturates(device, scale):
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
-def test_the_decoders_write(kernel_device, tokens):
+def test_the_decoders_write(device, tokens):
     """Small integers and quarter turns are exact in any dtype, so only the write rounds."""
-    device = kernel_device
     x, data = (torch.randint(-3, 4, (rows, 64), device=device).half() for rows in (tokens, 4 * 32))
     sin = torch.randint(2, (tokens, 16), device=device).float()
     places = torch.arange(tokens, device=device)
