@@ -73,7 +73,9 @@ def default_config(call: AttentionCall) -> GeneralConfig:
     has_room = gpu.sm.shared_bytes >= 160 * KB
     decodes = _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT
     if decodes and call.fp8:
-        return GeneralConfig(min(64, 16 * KB // row_bytes), stages=3, programs_per_sm=4)
+        # Each byte takes more instructions, so several programs share an SM, and hide each other's waits.
+        block_n, stages = (64, 3) if not has_room else (64, 4) if call.block_table is None else (128, 3)
+        return GeneralConfig(block_n // (2 if call.dim > 128 else 1), stages, programs_per_sm=3)
     if decodes and has_room:
         # Decoding, where one program keeps an SM's share of the bandwidth busy. Longer steps spread the cost of
         # finding the pages and keep more bytes in flight; shorter ones suit the short shares of a split. Near the
