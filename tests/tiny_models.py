@@ -54,8 +54,8 @@ def runner_logits(runner, tokens, prompt_length):
     job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
     for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
         with torch.inference_mode():
-            batch, logits_rows = runner.pack([Piece(job, start, stop, samples=True)])
-            rows.append(runner.forward(batch)[logits_rows[job]].clone())
+            batch, packed = runner.pack([Piece(job, start, stop, samples=True)])
+            rows.append(runner.forward(batch)[packed.logits_row[job]].clone())
     return torch.stack(rows).cpu()
 
 

@@ -58,13 +58,12 @@ def tables(run: Run) -> Iterator[Table]:
 def _compare(llm: LLM, clients: int, tokens: int, requests: int) -> dict[str, Any]:
     """Both sample at temperature 1. The served rate runs from the first request to the end of the last."""
     from tilewright.serve.options import Options, listen
-    from tilewright.serve.server import Server, warm_up
+    from tilewright.serve.server import Server
 
     engine = llm._engine
     if decode.PROMPT_TOKENS + tokens > llm.max_length:
         raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens")
-    if llm.device.type == "cuda":
-        warm_up(engine)
+    engine.warm_up()
     generate = partial(decode.generate, llm, batch=clients, tokens=tokens, temperature=1)
     offline = decode.tokens_per_second({"offline": generate})["offline"]
     with (

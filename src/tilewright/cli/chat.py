@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -11,14 +12,14 @@ import typer
 from tilewright.cli import options
 from tilewright.cli.generate import print_piece
 from tilewright.cli.output import note
-from tilewright.engine.request import SamplingParams
+from tilewright.engine.params import SamplingParams
 from tilewright.engine.settings import Settings
 
 HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves."
 
 
 @options.with_settings(max_batch=1)
-@options.with_params(max_tokens=1024)
+@options.with_params(without=("n",), max_tokens=1024)
 def chat(
     system: Annotated[str | None, typer.Option(help="Instructions that open the conversation.")] = None,
     *,
@@ -31,6 +32,9 @@ def chat(
     with LLM(**vars(settings)) as llm:
         if not llm.has_chat_template:
             raise ValueError(f"{settings.model} has no chat template; `tilewright generate` can continue a prompt")
+        if params.temperature is None and "temperature" not in llm.sampling_defaults:
+            params = replace(params, temperature=0)
+        options.note_if_greedy(params)
         note(HELP)
         opening = [] if system is None else [{"role": "system", "content": system}]
         messages = opening

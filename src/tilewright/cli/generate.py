@@ -12,7 +12,8 @@ import typer
 
 from tilewright.cli import options, prompt_file
 from tilewright.cli.output import note
-from tilewright.engine.request import SamplingParams
+from tilewright.engine.params import SamplingParams
+from tilewright.engine.request import Completion
 from tilewright.engine.settings import Settings
 from tilewright.runtime.terminal import progress, visible
 
@@ -26,7 +27,7 @@ _TO_ESCAPE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @options.with_settings()
-@options.with_params()
+@options.with_params(temperature=0.0)
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="What to ask or, with --raw, to continue.")] = None,
     prompts: Annotated[str | None, Prompts] = None,
@@ -40,7 +41,8 @@ def generate(
         raise ValueError("give either a prompt or --prompts FILE")
     if prompt == "":
         raise ValueError("the prompt is empty")
-    entries = [] if prompts is None else prompt_file.read(prompts, params)
+    options.note_if_greedy(params)
+    entries = [prompt_file.Entry({"line": 1}, params, prompt)] if prompts is None else prompt_file.read(prompts, params)
     from tilewright.engine.llm import LLM
 
     with LLM(**vars(settings)) as llm:
@@ -53,7 +55,7 @@ def generate(
                 return text
             return llm.encode_chat([{"role": "user", "content": text}], limit=llm.max_length)
 
-        if prompt is None:
+        if prompt is None or params.n > 1:
             _answer_all(llm, entries, encode)
         else:
             _stream(llm, encode(prompt), params)
@@ -83,14 +85,14 @@ def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[
     out = None if sys.stdout.isatty() else sys.stdout  # the bar takes over `sys.stdout`, to print above itself
     is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
     start, tokens, failed = time.perf_counter(), 0, []
-    for record in progress(_records(llm, entries, encode), "Generating", len(entries)):
+    for record in progress(_records(llm, entries, encode), "Generating", sum(entry.params.n for entry in entries)):
         line = json.dumps(record, ensure_ascii=not is_utf_8, allow_nan=False)
         print(_TO_ESCAPE.sub(lambda found: f"\\u{ord(found[0]):04x}", line), file=out, flush=True)
         tokens += record.get("new_tokens", 0)
         if "error" in record:
             failed.append(record)
-    rate = tokens / (time.perf_counter() - start)
-    note(f"{len(entries) - len(failed):,} prompts answered on {llm.device}: {tokens:,} tokens, {rate:,.1f} tokens/s")
+    rate, answered = tokens / (time.perf_counter() - start), len(entries) - len({record["line"] for record in failed})
+    note(f"{answered:,} prompts answered on {llm.device}: {tokens:,} tokens, {rate:,.1f} tokens/s")
     if failed:
         raise ValueError(f"{len(failed):,} failed, such as line {failed[0]['line']}: {failed[0]['error']}")
 
@@ -110,13 +112,21 @@ def _records(
         except (ValueError, TypeError) as error:
             yield {**entry.label, "error": str(error)}
     for index, result in llm.as_completed([entry.prompt for entry in ready], [entry.params for entry in ready]):
-        if isinstance(result, Exception):
-            yield {**ready[index].label, "error": str(result)}
-            continue
-        answer = {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
-        scored = {} if result.logprobs is None else {"token_ids": result.token_ids, "logprobs": result.logprobs}
-        likeliest = {} if result.top_logprobs is None else {"top_logprobs": list(map(_possible, result.top_logprobs))}
-        yield {**ready[index].label, **answer, **scored, **likeliest}
+        entry = ready[index]
+        yield entry.label | ({"error": str(result)} if isinstance(result, Exception) else _answer(result, entry.params))
+
+
+def _answer(result: Completion, params: SamplingParams) -> dict[str, Any]:
+    answer: dict[str, Any] = {"index": result.index} if params.n > 1 else {}
+    answer |= {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
+    if result.logprobs is not None:
+        answer |= {"token_ids": result.token_ids, "logprobs": result.logprobs}
+    if result.prompt_logprobs is not None:
+        answer["prompt_logprobs"] = result.prompt_logprobs
+    for name in ("top_logprobs", "prompt_top_logprobs"):
+        if (places := getattr(result, name)) is not None:
+            answer[name] = [likeliest and _possible(likeliest) for likeliest in places]
+    return answer
 
 
 def _possible(likeliest: dict[int, float]) -> dict[int, float]:

@@ -2,14 +2,15 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from tilewright.cli.output import note
-from tilewright.engine.request import SamplingParams
-from tilewright.engine.settings import Settings, options_of
+from tilewright.engine.params import SamplingParams
+from tilewright.engine.settings import Option, Settings, options_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Command = Callable[..., None]
@@ -20,30 +21,45 @@ def with_settings(**defaults: Any) -> Callable[[Command], Command]:
     return _with_flags("settings", Settings, Settings, {"model": DEFAULT_MODEL, **defaults})
 
 
-def with_params(**defaults: Any) -> Callable[[Command], Command]:
-    """Likewise for its `params`. A command is greedy unless told otherwise."""
-    return _with_flags("params", SamplingParams, _sampling_params, {"temperature": 0.0, "stop": None, **defaults})
+def with_params(*, without: tuple[str, ...] = (), **defaults: Any) -> Callable[[Command], Command]:
+    """Likewise for its `params`."""
+    return _with_flags("params", SamplingParams, _sampling_params, defaults, without)
 
 
-def _sampling_params(stop: list[str] | None, **options: Any) -> SamplingParams:
-    params = SamplingParams(stop=stop or (), **options)
-    if params.temperature == 0 and (params.top_k or params.top_p < 1 or params.min_p or params.seed is not None):
+def note_if_greedy(params: SamplingParams) -> None:
+    if params.temperature == 0 and (params.top_k or params.top_p not in (None, 1) or params.min_p or params.seed is not None):
         note("At temperature 0 nothing is sampled: set --temperature for --top-k, --top-p, --min-p and --seed to act.")
-    return params
+
+
+def _sampling_params(**options: Any) -> SamplingParams:
+    return SamplingParams(**{name: value for name, value in options.items() if value not in (None, [])})
+
+
+def _flag(option: Option) -> Any:
+    if option.kind is dict:
+        return Annotated[Any, typer.Option(help=option.help, parser=_json, metavar="JSON")]
+    return Annotated[option.kind | None, typer.Option(help=option.help)]
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"it is not valid JSON: {error}") from None
 
 
 def _with_flags(
-    argument: str, group: type[Any], build: Callable[..., Any], defaults: dict[str, Any]
+    argument: str, group: type[Any], build: Callable[..., Any], defaults: dict[str, Any], without: tuple[str, ...] = ()
 ) -> Callable[[Command], Command]:
     flags = [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=defaults.get(name, default),
-            annotation=Annotated[option.kind | None, typer.Option(help=option.help)],
+            default=defaults.get(name, None if default == () else default),
+            annotation=_flag(option),
         )
         for name, (option, default) in options_of(group).items()
-        if option.help
+        if option.help and name not in without
     ]
 
     def decorate(command: Command) -> Command:

@@ -12,7 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright.engine.request import SamplingParams
+from tilewright.engine.params import CONSTRAINTS, SamplingParams
 
 DEEPEST, MOST_DIGITS = 64, 4000  # in a line of JSON; Python cannot print much more of either
 _SETTINGS = [field.name for field in fields(SamplingParams)]
@@ -113,7 +113,8 @@ def _entry(number: int, text: str, params: SamplingParams) -> Entry:
             raise ValueError('a line must have either "prompt" or "messages"')
         if given.get("prompt") == "":
             raise ValueError("the prompt is empty")
-        params = replace(params, **{name: given[name] for name in _SETTINGS if name in given})
+        overruled = dict.fromkeys(CONSTRAINTS) if given.keys() & CONSTRAINTS else {}
+        params = replace(params, **overruled | {name: given[name] for name in _SETTINGS if name in given})
     except (ValueError, TypeError) as error:
         return Entry(label, params, error=error)
     return Entry(label, params, given.get("prompt"), given.get("messages"))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,11 +18,12 @@ from tilewright.serve.options import Options, is_loopback, listen, url_of
 KEY_VARIABLE = "TILEWRIGHT_API_KEY"
 
 
-@options.with_settings()
+@options.with_settings(gpu_memory_share=0.9)
 def serve(
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all of them.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    served_name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: --model]")] = None,
+    served_name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: MODEL]")] = None,
     api_key: Annotated[
         list[str] | None, typer.Option(help=f"Clients must send it; repeat it for several.  [default: ${KEY_VARIABLE}]")
     ] = None,
@@ -37,6 +39,10 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     require_extra("serve")
+    if name is not None:
+        if settings.model not in (name, options.DEFAULT_MODEL):
+            raise ValueError(f"the model is given twice, as {name!r} and as --model {settings.model!r}")
+        settings = replace(settings, model=name)
     keys = tuple(api_key or ())
     if not keys and KEY_VARIABLE in os.environ:  # typer would take an empty one for none
         keys = tuple(re.split(r"\n\s*", os.environ[KEY_VARIABLE].strip()))
@@ -51,12 +57,12 @@ def serve(
         if not keys and not is_loopback(listener):
             note(f"Anyone who can reach {url_of(listener)} may use the model; to require a key, set {KEY_VARIABLE}.")
         from tilewright.engine.core import Engine
-        from tilewright.serve.server import Server, warm_up
+        from tilewright.serve.server import Server
 
         with contextlib.closing(Engine(settings)) as engine:
             if engine.device.type == "cuda":
                 note("Compiling kernels and capturing graphs.")
-                warm_up(engine)
+            engine.warm_up()
             server = Server(engine, chosen)
             for number in (signal.SIGINT, signal.SIGTERM):  # from the moment that it says it is ready
                 signal.signal(number, server.handle_exit)

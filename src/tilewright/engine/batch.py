@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE
-from tilewright.engine.request import Job, Piece, SamplingParams
+from tilewright.engine.params import NEUTRAL, SamplingParams
+from tilewright.engine.request import Job, Piece
 from tilewright.models.layers import Step
 from tilewright.ops.sample.reference import HOTTEST
 
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
 LARGEST_INT = 2**31 - 1
 _DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
-_NOBODY = Job([], SamplingParams(temperature=0), seed=0, limit=0)  # draws from the logits that no job wants
+_GREEDY: dict[str, Any] = NEUTRAL | {"temperature": 0}
+_NOBODY = Job([], SamplingParams(**_GREEDY), seed=0, limit=0)  # draws from the logits that no job wants
 
 
 class Shape(NamedTuple):
@@ -30,9 +32,11 @@ class Shape(NamedTuple):
     pages: int  # the width of the block table
     logprobs: bool = False
     top_logprobs: bool = False
+    adjusted: bool = False  # by penalties, biases or masks
+    prompt_logprobs: bool = False  # never in a graph
 
 
-class _Rows:
+class Rows:
     """A step's pieces as columns. The tokens to decode come first, each a sequence of its own; then the chunks."""
 
     def __init__(self, pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> None:
@@ -74,12 +78,19 @@ class _Rows:
         self.offsets = offsets = [0] * len(drawing)
         for job, row in self.logits_row.items():
             drawing[row], offsets[row] = job, positions[sampled[job]] + 1 - job.prompt_length
-        self.params = [job.params for job in drawing]
+        self.params: list[Any] = [job.params for job in drawing]  # with nothing left out
         self.scored = [] if shape.rows else [row for row, params in enumerate(self.params) if params.wants_logprobs]
+
+        # The scores of a prompt's positions come from the rows of the tokens before them, from this one on.
+        self.prompt_spans: list[tuple[Job, int, range]] = []
+        if shape.prompt_logprobs:
+            for row, (job, start, stop, _) in zip(accumulate([0] + [p.size for p in pieces]), pieces, strict=False):
+                if job.is_scoring:
+                    self.prompt_spans.append((job, row, range(start + 1, min(stop + 1, job.prompt_length))))
 
 
 # Each field's type code and values. `Step` or the sampler reads it by this name.
-FIELDS: dict[str, tuple[str, Callable[[_Rows], Any]]] = {
+FIELDS: dict[str, tuple[str, Callable[[Rows], Any]]] = {
     "tokens": ("i", lambda rows: rows.tokens),  # first, for `sources` to point into
     "sources": ("i", lambda rows: rows.sources),
     "positions": ("i", lambda rows: rows.positions),
@@ -96,9 +107,14 @@ FIELDS: dict[str, tuple[str, Callable[[_Rows], Any]]] = {
     "top_ks": ("i", lambda rows: [p.top_k if p.top_k < LARGEST_INT else LARGEST_INT for p in rows.params]),
     "top_ps": ("f", lambda rows: [p.top_p for p in rows.params]),
     "min_ps": ("f", lambda rows: [p.min_p for p in rows.params]),
-    # Outside a graph: the rows of logits that want log-probabilities, and which of those want the likeliest too.
+}
+EAGER_FIELDS = FIELDS | {
+    # The rows of logits that want log-probabilities, and which of those want the likeliest too.
     "scored": ("i", lambda rows: rows.scored),
     "ranked": ("i", lambda rows: [index for index, row in enumerate(rows.scored) if rows.params[row].top_logprobs]),
+    # The tokens of prompts whose next token is to be scored, and that token.
+    "prompt_rows": ("i", lambda rows: [row + i for _, row, span in rows.prompt_spans for i in range(len(span))]),
+    "prompt_targets": ("i", lambda rows: [job.tokens[i] for job, _, span in rows.prompt_spans for i in span]),
 }
 
 
@@ -113,7 +129,7 @@ class Batch(NamedTuple):
 
     def field(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
         start, stop = self.spans[name]
-        return buffer[self.origin + start // WORD : self.origin + stop // WORD].view(_DTYPES[FIELDS[name][0]])
+        return buffer[self.origin + start // WORD : self.origin + stop // WORD].view(_DTYPES[EAGER_FIELDS[name][0]])
 
     def step(self, buffer: torch.Tensor) -> Step:
         views: dict[str, Any] = {field.name: self.field(field.name, buffer) for field in dataclasses.fields(Step)}
@@ -123,17 +139,17 @@ class Batch(NamedTuple):
         return Step(**views)
 
 
-def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> tuple[Batch, dict[Job, int]]:
-    """The batch, and each sampling job's row of logits. `previous` has those rows for the step before."""
-    rows, words, spans = _Rows(pieces, shape, origin, previous), bytearray(), {}
-    for name, (code, values) in FIELDS.items():
+def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> tuple[Batch, Rows]:
+    """`previous` has each sampling job's row of logits in the step before."""
+    rows, words, spans = Rows(pieces, shape, origin, previous), bytearray(), {}
+    for name, (code, values) in (FIELDS if shape.rows else EAGER_FIELDS).items():
         start = len(words)
         words += array(code, values(rows))
         spans[name] = start, len(words)
         words += bytes(-len(words) % ALIGNMENT)
-    return Batch(shape, rows.count, origin, words, spans), rows.logits_row
+    return Batch(shape, rows.count, origin, words, spans), rows
 
 
 def most_words(*, tokens: int, sequences: int, pages: int) -> int:
     """No field but the block table has more than an entry of two words for each token, and its padding."""
-    return len(FIELDS) * (2 * tokens + ALIGNMENT) + sequences * pages
+    return len(EAGER_FIELDS) * (2 * tokens + ALIGNMENT) + sequences * pages

@@ -1,28 +1,37 @@
 """A loaded model with its tokenizer and its loop: what `LLM` and the server both stand on."""
 
 import contextlib
+import copy
+import logging
 import operator
+import time
 import weakref
-from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import Any, cast
 
 import torch
 
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.grammar import Grammars
 from tilewright.engine.loop import EngineError, Loop, Model
 from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
 from tilewright.engine.parallel.link import torchrun_world
-from tilewright.engine.request import Caller, Job, SamplingParams
+from tilewright.engine.params import NEUTRAL, SamplingParams
+from tilewright.engine.request import Caller, Job
+from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.settings import Settings
 from tilewright.engine.text import ChatPrompt, PromptTooLongError, Tokenizer
-from tilewright.models.checkpoint import Checkpoint
+from tilewright.engine.warm_up import warm_up
+from tilewright.models.checkpoint import GENERATION_CONFIG, Checkpoint
 from tilewright.ops.sample.api import as_int64
 from tilewright.runtime import graph
 
 Prompt = str | Sequence[int]
+NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+HANG_SECONDS = {"cuda": 60, "cpu": 600}
 
 
 class Engine:
@@ -46,17 +55,59 @@ class Engine:
         """Why it can take no more steps, if so. The loop would hear of another rank's death only in its next."""
         return self.loop.failure or (self._leader.team.failure if self._leader else None)
 
-    def job(self, prompt: Prompt, params: SamplingParams | None, caller: Caller | None = None) -> Job:
-        """Checked, and not yet submitted."""
-        if params is not None and not isinstance(params, SamplingParams):
-            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
-        params, tokens = params or SamplingParams(), self._token_ids(prompt)
-        draws = params.seed is None and params.temperature > 0
-        seed = int(torch.randint(2**62, ())) if draws else as_int64(params.seed or 0)
-        limit = min(len(tokens) + params.max_tokens, self.max_length)
-        stop_tokens = () if params.ignore_eos else self.tokenizer.stop_tokens
+    @property
+    def hang(self) -> str | None:
+        """Says so while a step has been running for too long. For any thread."""
+        started = self.loop.step_started
+        if started is None or (seconds := time.monotonic() - started) < HANG_SECONDS[self.device.type]:
+            return None
+        return f"a step has been running for {seconds:,.0f} s"
+
+    def jobs(self, prompt: Prompt, params: SamplingParams | None, caller: Caller | None = None) -> list[Job]:
+        """One for each of the n completions: checked, with their grammar compiled, and not yet submitted."""
+        params, tokens = self._completed(params), self._token_ids(prompt)
         caller, is_chat = caller or Caller(), isinstance(prompt, ChatPrompt)
-        return Job(tokens, params, seed=seed, limit=limit, stop_tokens=stop_tokens, caller=caller, is_chat=is_chat)
+        guide = self.grammars.guide(params, outer=None, scope=caller.scope)
+        stop_tokens = set(params.stop_token_ids)
+        if guide or not params.ignore_eos:
+            stop_tokens |= self.tokenizer.stop_tokens
+        draws = params.seed is None and params.temperature
+        return [
+            Job(
+                tokens[:],
+                params,
+                seed=int(torch.randint(2**62, ())) if draws else as_int64((params.seed or 0) + index),
+                limit=min(len(tokens) + max(params.max_tokens, 1), self.max_length),  # a token ends even a scoring
+                stop_tokens=stop_tokens,
+                caller=caller,
+                is_chat=is_chat,
+                index=index,
+                guide=guide and guide.fresh(),
+            )
+            for index in range(params.n)
+        ]
+
+    def job(self, prompt: Prompt, params: SamplingParams | None, caller: Caller | None = None) -> Job:
+        if isinstance(params, SamplingParams) and params.n > 1:
+            raise ValueError(f"n is {params.n}, but a stream is one completion")
+        return self.jobs(prompt, params, caller)[0]
+
+    def warm_up(self) -> None:
+        """Does now what would otherwise hold up the first request of each kind."""
+        with contextlib.suppress(ValueError, FileNotFoundError):  # a request with a grammar will be told why
+            self.grammars.load()
+        if self.device.type == "cuda":
+            self.loop.between_steps(lambda: warm_up(self._runner))
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        tensors = dict(named_tensors)
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}; update_weights takes names with tensors")
+            if tensor.is_meta or hasattr(tensor, "full_tensor"):
+                raise ValueError(f"{name} does not hold all its values; of a sharded tensor, give `full_tensor()`")
+            self._runner.decoder.check_update(name, tensor)
+        self.loop.between_steps(lambda: self._runner.update_weights(tensors))
 
     def give_up_on_other_ranks(self) -> None:
         """From another thread, ends a step that is waiting for them."""
@@ -67,12 +118,20 @@ class Engine:
         """Frees the weights and the cache and ends the other ranks, as dropping the last reference does."""
         self._release()
 
+    @property
+    def _runner(self) -> Runner:
+        if self.loop.model is None:
+            raise ValueError("this LLM is closed")
+        return self._leader.runner if self._leader else cast(Runner, self.loop.model)
+
     def _load(self, settings: Settings, leader: Leader | None) -> None:
         self.device = placement.choose_device(settings.device)
-        checkpoint = Checkpoint(settings.model)
+        checkpoint = Checkpoint(settings.model, settings.revision)
         plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
         self.dtype, self.max_batch, self.vocabulary = plan.dtype, settings.max_batch, plan.architecture.vocab_size
         self.tokenizer = Tokenizer(checkpoint)
+        self.grammars = Grammars(self.tokenizer, self.vocabulary)
+        self.sampling_defaults = _sampling_defaults(checkpoint)
 
         model: Model
         if leader is None:
@@ -89,16 +148,44 @@ class Engine:
         )
         self.loop = Loop(model, scheduler)
 
+    def _completed(self, params: SamplingParams | None) -> SamplingParams:
+        """Checked against the model, and with nothing left out."""
+        if params is not None and not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
+        params = copy.copy(params or SamplingParams())
+        for name, value in (NEUTRAL | self.sampling_defaults).items():
+            if getattr(params, name) is None:
+                vars(params)[name] = value
+        self._require_tokens("logit_bias", params.logit_bias or ())
+        self._require_tokens("stop_token_ids", params.stop_token_ids)
+        return params
+
+    def _require_tokens(self, name: str, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocabulary:
+                raise ValueError(f"{name} has token id {token}; the model's are from 0 to {self.vocabulary - 1}")
+
     def _token_ids(self, prompt: Prompt) -> list[int]:
         ids = self.tokenizer.encode(prompt, limit=self.max_length) if isinstance(prompt, str) else _as_integers(prompt)
         if not ids:
             raise ValueError("the prompt is empty")
         if len(ids) >= self.max_length:
             raise PromptTooLongError(f"{len(ids):,}", self.max_length)
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocabulary:
-                raise ValueError(f"the prompt has token id {token}; the model's are from 0 to {self.vocabulary - 1}")
+        self._require_tokens("the prompt", ids)
         return ids
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The publisher's. One that could not be sampled with is passed over, with a warning."""
+    saved = checkpoint.read_json(GENERATION_CONFIG) if checkpoint.has(GENERATION_CONFIG) else {}
+    defaults = {}
+    for name in NEUTRAL:
+        if saved.get(name) is not None and (name, saved[name]) != ("top_k", -1):  # which is how vLLM says all
+            try:
+                defaults[name] = getattr(SamplingParams(**{name: saved[name]}), name)
+            except (ValueError, TypeError) as error:
+                logging.getLogger(__name__).warning("Ignored in %s: %s", checkpoint.path(GENERATION_CONFIG), error)
+    return defaults
 
 
 def _as_integers(prompt: Any) -> list[int]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import inspect
-import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self
 
 from tilewright.engine.chat_template import Messages
-from tilewright.engine.core import Engine, Prompt
-from tilewright.engine.request import Caller, Completion, Job, SamplingParams
+from tilewright.engine.core import Engine, NamedTensors, Prompt
+from tilewright.engine.params import SamplingParams
+from tilewright.engine.request import Caller, Completion, Job
 from tilewright.engine.settings import Settings
 from tilewright.engine.text import Reader, Stream
 
@@ -43,35 +43,39 @@ class LLM:
         self._loop, self._tokenizer = engine.loop, engine.tokenizer
         self.device, self.dtype = engine.device, engine.dtype
         self.max_length, self.cache_tokens = engine.max_length, engine.cache_tokens
+        self.sampling_defaults = dict(engine.sampling_defaults)
         self.has_chat_template = engine.tokenizer.has_chat_template
 
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """A completion for each prompt, in order. Each prompt is text or a list of token ids."""
+        """The `n` completions of each prompt, in order. Each prompt is text or a list of token ids."""
         jobs: list[Job] = []
         caller = Caller()
-        for prompt, its_params in _paired(prompts, params):  # all are checked before any runs
+        for index, (prompt, its_params) in enumerate(_paired(prompts, params)):  # all are checked before any runs
             try:
-                jobs.append(self._engine.job(prompt, its_params, caller))
+                jobs += self._engine.jobs(prompt, its_params, caller)
             except (ValueError, TypeError) as error:
-                error.add_note(f"This is the prompt at index {len(jobs)}.")
+                error.add_note(f"This is the prompt at index {index}.")
                 raise
-        with contextlib.closing(self._run(jobs)) as results:
+        with contextlib.closing(self._run(enumerate(jobs))) as results:
             completions = {index: _or_raise(result) for index, result in results}
         return [completions[index] for index in range(len(jobs))]
 
     def as_completed(
         self, prompts: str | Sequence[Prompt], params: Params = None
     ) -> Generator[tuple[int, Completion | Exception], None, None]:
-        """Each prompt's index and its completion, as they finish. A request that fails gives its error instead."""
-        caller = Caller()
+        """Each completion as it finishes, after its prompt's index. A request that fails gives its error instead."""
+        caller, requests = Caller(), _paired(prompts, params)
 
-        def job_or_error(prompt: Prompt, its_params: SamplingParams | None) -> Job | Exception:
-            try:
-                return self._engine.job(prompt, its_params, caller)
-            except (ValueError, TypeError) as error:
-                return error
+        def jobs_or_errors() -> Iterator[tuple[int, Job | Exception]]:
+            for index, (prompt, its_params) in enumerate(requests):
+                try:
+                    jobs = self._engine.jobs(prompt, its_params, caller)
+                except (ValueError, TypeError) as error:
+                    yield index, error
+                else:
+                    yield from ((index, job) for job in jobs)
 
-        return self._run(itertools.starmap(job_or_error, _paired(prompts, params)))
+        return self._run(jobs_or_errors())
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
         """The assistant's answer to messages like `[{"role": "user", "content": "Hello"}]`."""
@@ -84,6 +88,13 @@ class LLM:
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Pieces that join to `generate`'s text."""
         return Stream(self._pieces(self._engine.job(prompt, params)))
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrites weights, by their names in the checkpoint, and empties the prefix cache.
+
+        A wrong name or shape changes nothing. Requests that are open go on with the new weights.
+        """
+        self._engine.update_weights(named_tensors)
 
     def close(self) -> None:
         """Frees the weights and the cache and ends the other ranks, as dropping the last reference does."""
@@ -107,35 +118,34 @@ class LLM:
             self._loop.cancel([job])
         return _or_raise(reader.result)
 
-    def _run(self, jobs: Iterable[Job | Exception]) -> Generator[tuple[int, Completion | Exception], None, None]:
+    def _run(self, waiting: Iterator[tuple[int, Job | Exception]]) -> Generator[tuple[int, Completion | Exception], None, None]:
         """Submits only enough to keep the batch full, so that a step costs the same however many are to come."""
-        waiting = enumerate(jobs)
-        readers: dict[int, Reader] = {}
+        readers: dict[Reader, int] = {}
         try:
             while True:
                 for index, job in waiting if len(readers) < 2 * self._engine.max_batch else ():
                     if isinstance(job, Exception):
                         yield index, job
                         continue
-                    readers[index] = Reader(job, self._tokenizer)
+                    readers[Reader(job, self._tokenizer)] = index
                     self._loop.submit(job)
                     if len(readers) == 2 * self._engine.max_batch:
                         break
                 if not readers:
                     return
-                self._loop.run_until(lambda: any(map(Reader.has_news, readers.values())))
+                self._loop.run_until(lambda: any(map(Reader.has_news, readers)))
                 yield from _finished(readers)
         finally:
-            self._loop.cancel(reader.job for reader in readers.values())
+            self._loop.cancel(reader.job for reader in readers)
 
 
-def _finished(readers: dict[int, Reader]) -> Iterator[tuple[int, Completion | Exception]]:
+def _finished(readers: dict[Reader, int]) -> Iterator[tuple[int, Completion | Exception]]:
     """Reads all that is new, and takes out the readers that come to their end."""
-    for index, reader in list(readers.items()):
+    for reader, index in list(readers.items()):
         while reader.result is None and reader.has_news():
             reader.read()
         if reader.result is not None:
-            del readers[index]
+            del readers[reader]
             yield index, reader.result
 
 

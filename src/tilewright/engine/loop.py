@@ -2,26 +2,33 @@
 
 import math
 import threading
+import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from tilewright.engine.request import Draw, Job, Piece
+from tilewright.engine.request import OVERFLOW, Draw, Job, Piece
 from tilewright.engine.scheduler import Scheduler
 
-Results = Callable[[], Iterable[Draw]]  # waits for the step
+Results = Callable[[], list[Draw]]  # waits for the step
 LONGEST_WAIT = 0.02  # seconds; a thread that was interrupted wakes nobody
-_OVERFLOW = "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
 
 
 class EngineError(RuntimeError):
     """The model can take no more steps, for any request: the GPU has faulted, say."""
 
 
+class Undrawn(NamedTuple):
+    """A step whose forward pass is launched, and whose masks depend on the tokens of the step before."""
+
+    draw: Callable[[], Results]
+
+
 class Model(Protocol):
     runs_ahead: bool  # whether `launch` returns before the work is done
 
-    def launch(self, pieces: list[Piece]) -> Results: ...
+    def launch(self, pieces: list[Piece]) -> Results | Undrawn: ...
 
 
 class Loop:
@@ -29,7 +36,9 @@ class Loop:
         self.model: Model | None = model
         self.scheduler = scheduler
         self.failure: EngineError | None = None
-        self._lock = threading.Lock()
+        self.step_started: float | None = None  # by `time.monotonic`, while one is being taken
+        self.on_token_gap: Callable[[float, int], None] | None = None  # so many tokens came so long after their last
+        self._lock, self._pausing = threading.Lock(), threading.Lock()
         self._stepped = threading.Condition()
         self._in_flight: Results | None = None
         self._interrupted = False
@@ -48,14 +57,30 @@ class Loop:
         while not has_news():
             with self._stepped:
                 # Locks are not fair: behind a thread that keeps stepping, a wait for this one might never end.
-                if self._lock.locked():
+                if self._lock.locked() or self._pausing.locked():
                     self._stepped.wait(LONGEST_WAIT)
                     continue
             with self._lock:
                 if not has_news():
-                    self._guarded(self._step_or_fail)
+                    try:
+                        self.step_started = time.monotonic()
+                        self._guarded(self._step_or_fail)
+                    finally:
+                        self.step_started = None
             with self._stepped:
                 self._stepped.notify_all()
+
+    def between_steps(self, work: Callable[[], None]) -> None:
+        """For work that spoils the cache. The open jobs keep their tokens, and are computed again."""
+
+        def work_and_start_over() -> None:
+            self._open_model()
+            self._commit_in_flight()
+            work()
+            self._start_over()
+
+        with self._pausing, self._lock:
+            self._guarded(work_and_start_over)
 
     def close(self) -> None:
         with self._lock:
@@ -63,23 +88,36 @@ class Loop:
 
     def _step(self) -> None:
         """Launches a step before it commits the one before, so that the GPU never waits for the host."""
-        if self.model is None:
-            raise ValueError("this LLM is closed")
-        pieces = self.scheduler.schedule()
+        model, pieces = self._open_model(), self.scheduler.schedule()
         try:
-            results = self.model.launch(pieces) if pieces else None
+            results = model.launch(pieces) if pieces else None
+            if isinstance(results, Undrawn):  # the GPU is busy with its forward pass meanwhile
+                self._commit_in_flight()
+                results = results.draw()
         except Exception as error:
             return self._recover(error, pieces)
-        if self.model.runs_ahead:
+        if model.runs_ahead:
             results, self._in_flight = self._in_flight, results
         if results is not None:
             self._commit(results())
 
-    def _commit(self, draws: Iterable[Draw]) -> None:
+    def _open_model(self) -> Model:
+        if self.model is None:
+            raise ValueError("this LLM is closed")
+        return self.model
+
+    def _commit_in_flight(self) -> None:
+        results, self._in_flight = self._in_flight, None
+        if results is not None:
+            self._commit(results())
+
+    def _commit(self, draws: list[Draw]) -> None:
+        if self.on_token_gap is not None:
+            _report_gaps(draws, self.on_token_gap)
         commit = self.scheduler.commit
         for job, token, score, likeliest in draws:
             if not math.isfinite(score) and not job.is_over:
-                job.error = ValueError(_OVERFLOW)
+                job.error = ValueError(OVERFLOW)
             if job.params.logprobs or likeliest is not None:  # before the token, which other threads watch for
                 job.logprobs[len(job.tokens)] = score
             if likeliest is not None:
@@ -118,6 +156,15 @@ class Loop:
     def _start_over(self) -> None:
         self._in_flight = None
         self.scheduler.start_over()
+
+
+def _report_gaps(draws: list[Draw], report: Callable[[float, int], None]) -> None:
+    now, jobs = time.monotonic(), [draw[0] for draw in draws if not draw[0].is_over]
+    for then, count in Counter([job.last_token_at for job in jobs]).items():
+        if then is not None:
+            report(now - then, count)
+    for job in jobs:
+        job.last_token_at = now
 
 
 def _without_locals(error: Exception) -> Exception:

@@ -22,6 +22,7 @@ CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activation
 # By default the cache has room for many requests, but leaves most of the machine to others.
 BATCH_SHARE = 0.25
 BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
+SAMPLER_BYTES = 32  # for each request of a batch and token of the vocabulary: logits, their copies, and the penalties
 
 
 def choose_device(requested: str | torch.device | None) -> torch.device:
@@ -79,6 +80,10 @@ class Plan:
             raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
         return cls(architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None))
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.settings.cache_dtype == "fp8" else self.dtype
+
     def fit(self, device: torch.device, group: Group | None = None) -> Sizes:
         """What the settings leave open is the model's whole context, or as much of it as fits."""
         architecture, dtype, settings = self.architecture, self.dtype, self.settings
@@ -90,12 +95,17 @@ class Plan:
 
         shard = group.shard if group else WHOLE
         weight_bytes = architecture.weight_bytes(dtype, shard)
-        page_bytes = KVCache.page_bytes(architecture.layers, page_size=PAGE_SIZE, dtype=dtype, shard=shard)
+        page_bytes = KVCache.page_bytes(architecture.layers, page_size=PAGE_SIZE, dtype=self.cache_dtype, shard=shard)
         free = free_bytes(device) // (group.sharers if group else 1)
         affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
+        wanted = min(BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
+        if settings.gpu_memory_share is not None and device.type == "cuda":
+            sampler_bytes = settings.max_batch * architecture.vocab_size * SAMPLER_BYTES
+            room = int(free * settings.gpu_memory_share) - weight_bytes - sampler_bytes
+            # Where the weights leave little, a share that was meant to enlarge the cache does not shrink it.
+            wanted = affordable = max(room // page_bytes * PAGE_SIZE, wanted, PAGE_SIZE)
         max_length = max_length or min(longest, cache_tokens or affordable)
-        modest = min(BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
-        tokens = cache_tokens or max(max_length, min(settings.max_batch * max_length, modest))
+        tokens = cache_tokens or max(max_length, min(settings.max_batch * max_length, wanted))
         pages = pages_for(tokens)
         if weight_bytes + pages * page_bytes > free:
             where = gpu_of(device).name if device.type == "cuda" else "this machine"
@@ -129,4 +139,4 @@ class Plan:
                 decoder.randomize()
             else:
                 decoder.load(checkpoint, check)
-            return Runner(decoder, sizes, group)
+            return Runner(decoder, sizes, group, cache_dtype=self.cache_dtype)

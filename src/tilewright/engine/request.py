@@ -1,51 +1,18 @@
-"""A request: what a caller asks for, what the engine keeps while it works on it, and what comes back."""
+"""A request: what the engine keeps while it works on it, and what comes back."""
 
-import numbers
+import itertools
 from array import array
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tilewright.engine.settings import Option, check_options
+from tilewright.engine.params import MOST_TOP_LOGPROBS as MOST_TOP_LOGPROBS  # TRANSITIONAL
+from tilewright.engine.params import SamplingParams as SamplingParams
 
-MOST_TOP_LOGPROBS = 20
-_TOP_LOGPROBS = Option(int, highest=MOST_TOP_LOGPROBS)
+if TYPE_CHECKING:
+    from tilewright.engine.grammar import Guide
 
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """Logits are divided by `temperature`, then filtered by `top_k`, `top_p` and `min_p`, in that order."""
-
-    max_tokens: Annotated[int, Option(int, "The most new tokens.", lowest=1)] = 256
-    temperature: Annotated[float, Option(float, "0 takes the likeliest token each time.")] = 1.0
-    top_k: Annotated[int, Option(int, "Sample among this many tokens; 0 is all.")] = 0
-    top_p: Annotated[float, Option(float, "Sample among the likeliest tokens that add up to this.", highest=1)] = 1.0
-    min_p: Annotated[float, Option(float, "Drop tokens under this share of the likeliest's chance.", highest=1)] = 0.0
-    seed: Annotated[int | None, Option(int, "Makes sampling repeatable.", -(2**63), 2**64 - 1)] = None
-    stop: Annotated[str | Sequence[str], Option(list[str], "End before this text; may be repeated.")] = ()
-    ignore_eos: Annotated[bool, Option(bool)] = False
-    logprobs: bool | int | None = False  # a number is as in vLLM: True, and so many `top_logprobs`
-    top_logprobs: Annotated[int, _TOP_LOGPROBS] = 0  # how many of the likeliest tokens to report; it implies `logprobs`
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        stop = (self.stop,) if isinstance(self.stop, str) else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop is {self.stop!r:.60}; it must be a string or a list of strings, none of them empty")
-        object.__setattr__(self, "stop", tuple(stop))
-
-        logprobs = False if self.logprobs is None else self.logprobs
-        if isinstance(logprobs, numbers.Integral) and not isinstance(logprobs, bool):
-            count = _TOP_LOGPROBS.checked("logprobs", logprobs)
-            if self.top_logprobs not in (0, count):
-                raise ValueError(f"logprobs is {count}, but top_logprobs is {self.top_logprobs}; give only one number")
-            object.__setattr__(self, "top_logprobs", count)
-            logprobs = True
-        object.__setattr__(self, "logprobs", Option(bool).checked("logprobs", logprobs))
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return bool(self.logprobs or self.top_logprobs)
+OVERFLOW = "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
 
 
 @dataclass(frozen=True)
@@ -53,8 +20,12 @@ class Completion:
     text: str  # without the stop token or stop string
     token_ids: list[int]  # the new tokens, the one that stopped them included
     finish_reason: Literal["stop", "length"]
-    logprobs: list[float] | None  # of each new token, before temperature and filters
+    logprobs: list[float] | None  # of each new token, as the model gives them: before penalties, masks and filters
     top_logprobs: list[dict[int, float]] | None = None  # at each place, by token id, the likeliest first
+    prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, found in the prefix cache
+    index: int = field(default=0, compare=False)  # among its prompt's n
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,15 +44,20 @@ class Job:
     params: SamplingParams
     seed: int
     limit: int  # on the number of `tokens`
-    stop_tokens: Container[int | None] = ()
+    stop_tokens: Collection[int] = ()
     caller: Caller = field(default_factory=Caller)
     is_chat: bool = False  # its text starts a message, and does not continue the prompt
+    index: int = 0
+    guide: "Guide | None" = None
 
     prompt_length: int = field(init=False)
     logprobs: dict[int, float] = field(default_factory=dict)  # by position
     top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)
     error: Exception | None = None
     cancelled: bool = False
+    cached_tokens: int | None = None  # as it was first admitted
+    last_token_at: float | None = None  # kept only while the loop reports the gaps
+    serial: int = field(default_factory=itertools.count().__next__)  # names it without keeping it alive
 
     # The scheduler's, which can all be thrown away and worked out again from `tokens`.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -92,7 +68,35 @@ class Job:
     rolled_back: int = 0  # steps in flight, before those, whose tokens no longer count
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        params, self.prompt_length = self.params, len(self.tokens)
+        # Under a grammar, ignoring the end means putting it off for as long as the grammar allows.
+        self.min_tokens = self.limit if self.guide and params.ignore_eos else params.min_tokens
+        self.is_penalized = params.repetition_penalty not in (None, 1) or bool(
+            params.presence_penalty or params.frequency_penalty or params.logit_bias
+        )
+        self.is_plain = not (
+            self.is_penalized or self.guide or self.min_tokens or params.wants_logprobs or params.prompt_logprobs
+        )
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether scores of its prompt are still to come. They come in order."""
+        return self.params.prompt_logprobs and self.prompt_length > 1 and self.prompt_length - 1 not in self.logprobs
+
+    def completion(self, stop: int, **text: Any) -> Completion:
+        """Of its tokens up to `stop`, with the fields that come from reading them."""
+        params, prompt, new = self.params, range(self.prompt_length), range(self.prompt_length, stop)
+        ranks_prompt = params.prompt_logprobs and params.top_logprobs
+        return Completion(
+            token_ids=self.tokens[new.start : new.stop],
+            logprobs=[self.logprobs[position] for position in new] if params.wants_logprobs else None,
+            top_logprobs=[self.top_logprobs[position] for position in new] if params.top_logprobs else None,
+            prompt_logprobs=list(map(self.logprobs.get, prompt)) if params.prompt_logprobs else None,
+            prompt_top_logprobs=list(map(self.top_logprobs.get, prompt)) if ranks_prompt else None,
+            cached_tokens=self.cached_tokens or 0,
+            index=self.index,
+            **text,
+        )
 
     @property
     def is_over(self) -> bool:

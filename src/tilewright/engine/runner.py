@@ -1,15 +1,16 @@
 """Takes a step on the device: a small one as CUDA graphs, a large one eagerly."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tilewright.engine.batch import Batch, Shape, most_words, pack
+from tilewright.engine.adjuster import Adjustment
+from tilewright.engine.batch import Batch, Rows, Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
-from tilewright.engine.loop import EngineError, Results
+from tilewright.engine.loop import EngineError, Results, Undrawn
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.request import Draw, Job, Piece
 from tilewright.engine.sampler import Sampled, Sampler
@@ -30,16 +31,29 @@ class Sizes(NamedTuple):
     prefill_chunk: int
 
 
-class Runner:
-    """With a `group`, it runs one rank's shard, and all the ranks must `run` each batch together."""
+class Ranks(Protocol):
+    """How rank 0 reaches the others, and waits for what depends on them."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes, group: Group | None = None) -> None:
-        self.decoder, self.device = decoder, decoder.device
+    def call_all(self, method: str, *arguments: Any, own: tuple[Any, ...] = ()) -> Any:
+        """Calls a method of every rank's runner. Rank 0's gets the `own` arguments too, and gives the result."""
+
+    def call(self, work: Callable[[], Any]) -> Any: ...
+
+
+class Runner:
+    """With a `group`, it runs one rank's shard, and rank 0's has `ranks`."""
+
+    def __init__(
+        self, decoder: Decoder, sizes: Sizes, group: Group | None = None, *, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        self.decoder, self.device, self.sizes = decoder, decoder.device, sizes
+        self.ranks: Ranks | None = None
+        self._group = group
         self.cache = KVCache(
             decoder.architecture.layers,
             pages=sizes.pages,
             page_size=PAGE_SIZE,
-            dtype=decoder.dtype,
+            dtype=cache_dtype or decoder.dtype,
             device=self.device,
             shard=decoder.shard,
         )
@@ -47,29 +61,115 @@ class Runner:
         self.graphs = Graphs(self.device)
         self._uses_graphs = self.runs_ahead and (group is None or group.is_nccl)  # gloo works on the host
         self._widest_table = pages_for(sizes.max_length)
+        self._undrawn: torch.Tensor | None = None  # logits
         self._most_rows = rows = _graph_rows(max(sizes.max_batch, GRAPHED_TOKENS))
         self._logits_rows: dict[Job, int] = {}  # in the step last packed
 
         self._origin = 2 * rows  # the sampler's results come first, and then the batch
         words = most_words(tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
         self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.device)
-        self.sampler = Sampler(self._buffer, most_rows=rows, vocabulary=decoder.architecture.vocab_size, group=group)
+        vocabulary = decoder.architecture.vocab_size
+        self.sampler = Sampler(self._buffer, most_rows=rows, max_batch=sizes.max_batch, vocabulary=vocabulary, group=group)
         if self.runs_ahead:
             torch.cuda.current_stream(self.device).synchronize()
 
-    def launch(self, pieces: list[Piece]) -> Results:
-        batch, rows = self.pack(pieces)
-        return functools.partial(draws, self.run(batch), rows)
+    @property
+    def graph_rows(self) -> list[int]:
+        return sorted(set(map(_graph_rows, range(1, self._most_rows + 1)))) if self._uses_graphs else []
 
-    def pack(self, pieces: list[Piece]) -> tuple[Batch, dict[Job, int]]:
+    @property
+    def table_widths(self) -> list[int]:
+        return sorted({self._table_width(PAGE_SIZE << power) for power in range(self._widest_table.bit_length() + 1)})
+
+    # On rank 0
+
+    def launch(self, pieces: list[Piece], shape: Shape | None = None) -> Results | Undrawn:
+        batch, rows = self.pack(pieces, shape)
+        if not batch.shape.adjusted:
+            return functools.partial(self._draws, self._call_all("run", batch), rows)
+
+        def draw() -> Results:
+            adjustment = self.sampler.adjuster.prepare(rows.logits_row, rows.offsets)
+            return functools.partial(self._draws, self._call_all("draw", batch, own=(adjustment,)), rows)
+
+        self._call_all("run_undrawn", batch)
+        return Undrawn(draw) if any(job.guide for job in rows.logits_row) else draw()
+
+    def pack(self, pieces: list[Piece], shape: Shape | None = None) -> tuple[Batch, Rows]:
         """For the step after the one last packed."""
-        batch, self._logits_rows = pack(pieces, self._shape(pieces), self._origin, self._logits_rows)
-        return batch, self._logits_rows
+        batch, rows = pack(pieces, shape or self.shape_of(pieces), self._origin, self._logits_rows)
+        self._logits_rows = rows.logits_row
+        return batch, rows
+
+    def shape_of(self, pieces: list[Piece]) -> Shape:
+        tokens = prompt_keys = longest = 0
+        logprobs = top_logprobs = adjusted = scoring = False
+        for job, start, stop, samples in pieces:  # in one pass, since the GPU may be waiting
+            tokens += stop - start
+            prompt_keys += (stop - start - 1) * stop
+            if stop > longest:
+                longest = stop
+            if not job.is_plain:
+                scores = start < job.prompt_length - 1 and job.is_scoring
+                is_early = stop - job.prompt_length < job.min_tokens
+                scoring |= scores
+                logprobs |= samples and job.params.wants_logprobs
+                top_logprobs |= (samples or scores) and job.params.top_logprobs > 0
+                adjusted |= samples and (job.is_penalized or is_early or job.guide is not None)
+        graphed = self._uses_graphs and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS and not scoring
+        rows = _graph_rows(tokens) if graphed else None
+        return Shape(rows, self._table_width(longest), logprobs, top_logprobs, adjusted, scoring)
+
+    def update_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        """They have been checked. Once it returns, the caller may change them."""
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        for name, tensor in tensors.items():
+            self._call_all("update_weight", name, tuple(tensor.shape), tensor.dtype, own=(tensor,))
+        self.wait_for_all_ranks()
+
+    def wait_for_all_ranks(self) -> None:
+        self._call_all("wait")
+
+    def _call_all(self, method: str, *arguments: Any, own: tuple[Any, ...] = ()) -> Any:
+        if self.ranks is None:
+            return getattr(self, method)(*arguments, *own)
+        return self.ranks.call_all(method, *arguments, own=own)
+
+    def _draws(self, sampled: Sampled, rows: Rows) -> list[Draw]:
+        def draws() -> list[Draw]:
+            with _faults():
+                return sampled.draws(rows)
+
+        return draws() if self.ranks is None else self.ranks.call(draws)
+
+    # On all the ranks together
 
     def run(self, batch: Batch) -> Sampled:
-        doing = f"computing {batch.tokens:,} tokens at once"
-        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(doing):
-            return self.sampler.draw(self.forward(batch), batch)
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
+            return self.sampler.draw(self.forward(batch), batch, None)
+
+    def run_undrawn(self, batch: Batch) -> None:
+        """The first half of `run`. If the second never comes, the ranks are still in step."""
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
+            self._undrawn = self.forward(batch)
+
+    def draw(self, batch: Batch, adjustment: Adjustment | None = None) -> Sampled:
+        logits, self._undrawn = self._undrawn, None
+        assert logits is not None
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
+            return self.sampler.draw(logits, batch, adjustment)
+
+    def update_weight(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, tensor: torch.Tensor | None = None
+    ) -> None:
+        """Rank 0 has the tensor."""
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(f"updating {name}"):
+            if tensor is None:
+                tensor = torch.empty(shape, dtype=dtype, device=self.device)
+            if self._group is not None:
+                self._group.broadcast(tensor := tensor.to(self.device).contiguous())
+            self.decoder.update(name, tensor)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits, which last until the next call. On a GPU it returns before they are computed."""
@@ -96,34 +196,26 @@ class Runner:
         self.sampler.graphs.clear()
 
     def _logits(self, batch: Batch) -> torch.Tensor:
-        return self.decoder(batch.step(self._buffer), self.cache)
+        step = batch.step(self._buffer)
+        if not batch.shape.prompt_logprobs:
+            return self.decoder(step, self.cache)
+        residual = self.decoder.hidden(step, self.cache)
+        self.sampler.score_prompts(residual, self.decoder.logits, batch)
+        return self.decoder.logits(residual.index_select(0, batch.field("wanted", self._buffer)))
 
     def _one_stream(self) -> AbstractContextManager[object]:
         """Steps must run in order, whichever threads launch them."""
         return torch.cuda.stream(torch.cuda.default_stream(self.device)) if self.runs_ahead else nullcontext()
 
-    def _shape(self, pieces: list[Piece]) -> Shape:
-        tokens = prompt_keys = longest = 0
-        logprobs = top_logprobs = False
-        for job, start, stop, samples in pieces:  # in one pass, since the GPU may be waiting
-            tokens += stop - start
-            prompt_keys += (stop - start - 1) * stop
-            if stop > longest:
-                longest = stop
-            if job.params.top_logprobs and samples:
-                logprobs = top_logprobs = True
-            elif job.params.logprobs and samples:
-                logprobs = True
+    def _table_width(self, tokens: int) -> int:
         pages = NARROWEST_TABLE
-        while pages * PAGE_SIZE < longest:
+        while pages * PAGE_SIZE < tokens:
             pages *= 4
-        graphed = self._uses_graphs and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS
-        return Shape(_graph_rows(tokens) if graphed else None, min(pages, self._widest_table), logprobs, top_logprobs)
+        return min(pages, self._widest_table)
 
 
-def draws(sampled: Sampled, rows: dict[Job, int]) -> list[Draw]:
-    with _faults():
-        return sampled.draws(rows)
+def _computing(batch: Batch) -> str:
+    return f"computing {batch.tokens:,} tokens at once"
 
 
 @contextmanager

@@ -22,7 +22,8 @@ class Scheduler:
     def __init__(self, *, pages: int, max_batch: int, prefill_chunk: int, prefix_caching: bool) -> None:
         self.jobs: list[Job] = []
         self.pool = BlockPool(pages)
-        self.steps = 0  # scheduled so far
+        self.steps = self.preemptions = 0  # so far
+        self.prefix_query_tokens = self.prefix_hit_tokens = 0  # of the prompts admitted, and of those the ones found
         self._max_batch, self._prefill_chunk, self._prefix_caching = max_batch, prefill_chunk, prefix_caching
         self._budget = prefill_chunk
         self.start_over()
@@ -157,13 +158,17 @@ class Scheduler:
         if job.awaited:  # it was preempted, and its last token is still on its way
             return False
         shared: list[int] = []
-        if self._prefix_caching and (len(self.jobs) > 1 or len(job.tokens) > SHORT_PROMPT):
+        if self._prefix_caching and (len(self.jobs) > 1 or len(job.tokens) > SHORT_PROMPT) and not job.is_scoring:
             shared = self.pool.find(self._page_names(job, len(job.tokens) - 1))  # the last must run, for its logits
         pages = self.pool.take(pages_for(len(job.tokens)) - len(shared), shared)
         if pages is None:
             return False
         job.pages.extend(pages)
         job.published, job.computed = len(shared), len(shared) * PAGE_SIZE
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+            self.prefix_query_tokens += job.prompt_length
+            self.prefix_hit_tokens += job.computed
         self.running.append(job)
         self._queue.start(job, self._share(job))
         self._stalled = 0
@@ -185,6 +190,7 @@ class Scheduler:
         return stop - start
 
     def _preempt(self, job: Job, *, last: bool) -> None:
+        self.preemptions += 1
         self._release(job)
         self._queue.put_back(job, last=last)
 

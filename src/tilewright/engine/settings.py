@@ -18,7 +18,7 @@ class Option(NamedTuple):
 
     kind: Any  # what a flag parses; an int, float or bool is also checked
     help: str = ""
-    lowest: int = 0
+    lowest: float = 0
     highest: float = math.inf
 
     def checked(self, name: str, value: Any) -> Any:
@@ -58,11 +58,16 @@ class Settings:
     dtype: Annotated["str | torch.dtype", Option(str, "auto (the checkpoint's), bfloat16, float16 or float32.")] = (
         "auto"
     )
+    revision: Annotated[str | None, Option(str, "The branch, tag or commit of a Hugging Face model.")] = None
     device: Annotated[
         "str | torch.device | None", Option(str, "cpu, cuda or cuda:N.  [default: the GPU, if there is one]")
     ] = None
     max_length: Annotated[int | None, Option(int, "The most tokens of prompt and answer together.", 2)] = None
     cache_tokens: Annotated[int | None, Option(int, "The size of the KV cache, which all requests share.", 2)] = None
+    cache_dtype: Annotated[str, Option(str, "auto (the model's) or fp8, which halves the cache.")] = "auto"
+    gpu_memory_share: Annotated[
+        float | None, Option(float, "Grow the cache until the engine has this share of a GPU's free memory.", 0.01, 1)
+    ] = None
     weights: Literal["checkpoint", "random"] = "checkpoint"  # "random" needs only config.json, for benchmarks
     max_batch: Annotated[int, Option(int, "The most completions in a step.", 1, LARGEST_BATCH)] = 256
     prefill_chunk: Annotated[int, Option(int, "The most tokens of prompts in a step.", 1)] = 4096
@@ -71,5 +76,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.cache_dtype not in ("auto", "fp8"):
+            raise ValueError(f"cache_dtype is {self.cache_dtype!r}; it must be 'auto' or 'fp8'")
         if self.weights not in ("checkpoint", "random"):
             raise ValueError(f"weights is {self.weights!r}; it must be 'checkpoint' or 'random'")

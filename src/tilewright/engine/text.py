@@ -234,6 +234,8 @@ class Reader:
         self._stops = StopStrings(job.params.stop, tokenizer.special_pattern) if job.params.stop else None
         prompt = itertools.islice(job.tokens, job.prompt_length)
         self._opening = job.is_chat or all(token in tokenizer.special for token in prompt)  # no text comes before
+        self._opening &= job.guide is None  # a grammar has counted the space
+        self._hidden = tokenizer.special if job.params.skip_special_tokens else {}
         self._unfinished = b""  # a character whose bytes are still arriving
         self._invalid = 0  # runs of bytes that make no character, which are left out if no text follows
         self._pieces: list[str] = []
@@ -242,14 +244,7 @@ class Reader:
     def result(self) -> Completion | Exception | None:
         if self.finish_reason is None:
             return self.error
-        job, new = self.job, range(self.job.prompt_length, self.position)
-        return Completion(
-            text="".join(self._pieces),
-            token_ids=job.tokens[new.start : new.stop],
-            finish_reason=self.finish_reason,
-            logprobs=[job.logprobs[position] for position in new] if job.params.wants_logprobs else None,
-            top_logprobs=[job.top_logprobs[position] for position in new] if job.params.top_logprobs else None,
-        )
+        return self.job.completion(self.position, text="".join(self._pieces), finish_reason=self.finish_reason)
 
     def has_news(self) -> bool:
         return self.position < len(self.job.tokens) or self.job.error is not None
@@ -258,7 +253,7 @@ class Reader:
         """The text of all the tokens so far, for less than reading each."""
         text, end = "", len(self.job.tokens) - 1  # only the last can have ended the job
         if end > self.position + 1 and not (self._stops or self._opening):
-            tokens = itertools.filterfalse(self._tokenizer.special.__contains__, self.job.tokens[self.position : end])
+            tokens = itertools.filterfalse(self._hidden.__contains__, self.job.tokens[self.position : end])
             self.position = end
             text = self._decode(b"".join(map(self._tokenizer.token_bytes, tokens)))
             self._pieces.append(text)
@@ -272,15 +267,18 @@ class Reader:
         if self.position == len(job.tokens):
             self.error = job.error
             return ""
+        if job.params.max_tokens == 0:  # the token only shows that the prompt is done
+            self.finish_reason = "length"
+            return ""
         token = job.tokens[self.position]
         self.position += 1
         stopped = token in job.stop_tokens
-        data = b"" if stopped or token in tokenizer.special else tokenizer.token_bytes(token)
+        data = b"" if stopped or token in self._hidden else tokenizer.token_bytes(token)
         if data and self._opening:
             data, self._opening = data[tokenizer.opening_space(token) :], False
         piece = self._decode(data)
         if stops:
-            piece = stops.release(piece, tokenizer.special.get(token, ""))
+            piece = stops.release(piece, "" if data else tokenizer.special.get(token, ""))
             stopped |= stops.found
         if stopped or self.position == job.limit:
             job.cancelled = True  # the engine knows nothing of stop strings

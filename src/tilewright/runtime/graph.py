@@ -62,14 +62,15 @@ class Graphs:
         return len(self._graphs)
 
     def run(self, key: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Replays `work(*arguments)` on the current stream. The first time for a key, the work runs twice.
+        """Replays `work(*arguments)` on the current stream. It gives None, or a tensor that lasts until the next replay.
 
-        It gives None or a tensor, which lasts until the next replay.
+        The first time for a key, work that gives a tensor runs twice.
         """
-        if key not in self._graphs:
+        if is_new := key not in self._graphs:
             self._graphs[key] = self._capture(functools.partial(work, *arguments))
         graph, result = self._graphs[key]
-        graph.replay()
+        if not is_new or result is not None:  # or else the rehearsal has done it
+            graph.replay()
         return result
 
     def clear(self) -> None:

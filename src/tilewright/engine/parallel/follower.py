@@ -22,6 +22,7 @@ from tilewright.models.loader import Shard
 Inbox = queue.SimpleQueue[Any]
 Model = str | os.PathLike[str] | None  # None is rank 0's folder
 FAULT_POLL = 0.5  # seconds
+METHODS = ("run", "run_undrawn", "draw", "update_weight", "wait")  # of the runner, that rank 0 may call
 
 
 def follow_unless_first(ranks: int, model: Model) -> None:
@@ -81,18 +82,20 @@ def _follow(rank: int, link: Link, inbox: Inbox, store: Store, model: Model) -> 
     link.send(plan.fit(device, group))
 
     sizes, folder = inbox.get()
-    runner = plan.load(Checkpoint(model or folder), device, sizes, group)
+    runner = plan.load(Checkpoint(model, plan.settings.revision) if model else Checkpoint(folder), device, sizes, group)
     link.send("loaded")
 
     inbox.get()
     group.connect(store)
     while True:
         try:
-            batch = inbox.get(timeout=FAULT_POLL)
+            method, arguments = inbox.get(timeout=FAULT_POLL)
         except queue.Empty:
             runner.check()  # rank 0 may be waiting for a step in which this GPU has faulted
         else:
-            runner.run(batch)
+            if method not in METHODS:
+                raise ValueError(f"rank 0 asked for {method!r:.60}")
+            getattr(runner, method)(*arguments)
 
 
 def _exit(status: int) -> NoReturn:

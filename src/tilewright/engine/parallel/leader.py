@@ -18,13 +18,11 @@ from typing import Any, TypeVar
 import torch
 
 from tilewright.engine import placement
-from tilewright.engine.batch import Batch
-from tilewright.engine.loop import EngineError, Results
+from tilewright.engine.loop import EngineError, Results, Undrawn
 from tilewright.engine.parallel.group import GRACE, Group, LostContactError, Store, file_store
 from tilewright.engine.parallel.link import GOODBYE, Link, World, accept_followers, rank_error, torchrun_store
 from tilewright.engine.request import Piece
-from tilewright.engine.runner import Runner, Sizes, draws
-from tilewright.engine.sampler import Sampled
+from tilewright.engine.runner import Runner, Sizes
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.loader import Shard
 
@@ -67,17 +65,23 @@ class Leader:
             checkpoint.weight_files()  # fetched once for all the ranks here
         self.team.tell((sizes, os.fspath(checkpoint.folder)))
         self.runner = plan.load(checkpoint, device, sizes, group, self.team.check)
-        self.runs_ahead = self.runner.runs_ahead
+        self.runs_ahead, self.runner.ranks = self.runner.runs_ahead, self
         self.team.replies()
 
         self.team.tell("connect")
-        self._call(functools.partial(group.connect, store))
+        self.call(functools.partial(group.connect, store))
         return sizes
 
-    def launch(self, pieces: list[Piece]) -> Results:
-        batch, rows = self.runner.pack(pieces)  # here, since after Ctrl-C the jobs change under the other thread
-        sampled = self._call(functools.partial(self._step, batch))
-        return functools.partial(self._call, functools.partial(draws, sampled, rows))
+    def launch(self, pieces: list[Piece]) -> Results | Undrawn:
+        """The jobs are read on this thread, since after Ctrl-C they would change under the other."""
+        return self.runner.launch(pieces)
+
+    def call_all(self, method: str, *arguments: Any, own: tuple[Any, ...] = ()) -> Any:
+        def tell_and_do() -> Any:
+            self.team.tell((method, arguments))
+            return getattr(self.runner, method)(*arguments, *own)
+
+        return self.call(tell_and_do)
 
     def close(self) -> None:
         if self.team.failure is None and hasattr(self, "runner"):
@@ -90,11 +94,7 @@ class Leader:
         self.team.close()
         vars(self).pop("runner", None)
 
-    def _step(self, batch: Batch) -> Sampled:
-        self.team.tell(batch)
-        return self.runner.run(batch)
-
-    def _call(self, work: Callable[[], Result]) -> Result:
+    def call(self, work: Callable[[], Result]) -> Result:
         try:
             result = self.team.wait_for(self._submit(work))
             self.team.check()  # a collective that was aborted gives rubbish, and no error

@@ -1,0 +1,139 @@
+"""Structured output: llguidance compiles a request's grammar, and says before each draw which tokens may come next."""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import llguidance
+import numpy
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from tilewright.engine.params import CONSTRAINTS, SamplingParams
+from tilewright.engine.request import Job
+
+if TYPE_CHECKING:
+    from tilewright.engine.text import Tokenizer
+
+LARGEST_GRAMMAR = 2**18  # characters
+CACHED_GRAMMARS = 64
+MASK_THREADS = 8  # at most
+# Given free whitespace, a model that is unsure how to go on may write nothing else.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+Masks = numpy.ndarray[Any, Any]  # int32, a row for each job, in which token t is bit t % 32 of word t // 32
+
+
+class GrammarError(ValueError):
+    """A schema or a grammar is invalid, unsupported or too large."""
+
+
+class Guide:
+    """A job's place in its grammar. It follows the job's tokens alone, so preemption means nothing to it."""
+
+    def __init__(self, start: llguidance.LLMatcher, grammars: "Grammars") -> None:
+        self.start, self.grammars = start, grammars  # the first is shared, and never advanced
+        self.matcher: llguidance.LLMatcher | None = None
+        self.position = 0  # in the job's tokens, of the next one for the matcher
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text may end here."""
+        return self.matcher is not None and self.matcher.is_accepting()
+
+    def fresh(self) -> "Guide":
+        return Guide(self.start, self.grammars)
+
+
+class Grammars:
+    """Those of one tokenizer. Any thread may ask for a `guide`; the one that steps the model asks to `fill` masks."""
+
+    def __init__(self, tokenizer: "Tokenizer", vocabulary: int) -> None:
+        self.ends = frozenset(token for token in tokenizer.stop_tokens if 0 <= token < vocabulary)
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._compile = functools.lru_cache(CACHED_GRAMMARS)(_compile)
+        self._loading = threading.Lock()
+
+    def guide(self, params: SamplingParams, *, outer: str | None = None, scope: bytes = b"") -> Guide | None:
+        """`outer` is a Lark grammar for the whole text, in which `@answer` stands for what the params ask for."""
+        grammars: list[dict[str, Any]] = [] if outer is None else [{"lark_grammar": outer}]
+        if params.is_constrained:
+            grammars.append({"name": "answer", **_grammar_of(params)})
+        if not grammars:
+            return None
+        name = next((name for name in CONSTRAINTS if getattr(params, name) is not None), "the grammar")
+        text = json.dumps({"grammars": grammars}, ensure_ascii=False)
+        if len(text) > LARGEST_GRAMMAR:
+            raise GrammarError(f"{name} takes {len(text):,} characters; the limit is {LARGEST_GRAMMAR:,}")
+        try:
+            return Guide(self._compile(self.load(), text, scope), self)
+        except ValueError as error:
+            raise GrammarError(f"{name} cannot be used: {_reason(str(error))}") from None
+
+    def load(self) -> llguidance.LLTokenizer:
+        """The first call takes about a second."""
+        with self._loading:
+            return self._trie
+
+    def fill(self, masks: Masks, jobs: Sequence[tuple[Job, Guide]]) -> None:
+        """Writes the first rows. Each call into llguidance gives up the GIL, so one serves all the jobs."""
+        matchers, news = [], []
+        for job, guide in jobs:
+            # A guide has no matcher while that is advanced, so after Ctrl-C it starts again.
+            matcher, guide.matcher = guide.matcher, None
+            if matcher is None:
+                matcher, guide.position = guide.start.deep_copy(), job.prompt_length
+            if guide.position + 1 == len(job.tokens):
+                news.append((matcher, job.tokens[-1]))
+            elif guide.position < len(job.tokens):
+                matcher.consume_tokens(job.tokens[guide.position :])
+            matchers.append(matcher)
+        if news:
+            self._executor.consume_token_par(news)
+        whole = masks if self._words == masks.shape[1] else numpy.empty((len(jobs), self._words), numpy.int32)
+        fill_next_token_bitmask_par(self._executor, [(matcher, row) for row, matcher in enumerate(matchers)], whole)
+        if whole is not masks:
+            masks[: len(jobs)] = whole[:, : masks.shape[1]]
+        for (job, guide), matcher in zip(jobs, matchers, strict=True):
+            guide.position = len(job.tokens)
+            guide.matcher = matcher
+            if matcher.is_error():
+                job.error = GrammarError(f"the grammar cannot go on from this text: {_reason(matcher.get_error())}")
+
+    @functools.cached_property
+    def _trie(self) -> llguidance.LLTokenizer:
+        """A model may have more tokens than its tokenizer, which are never allowed, or fewer."""
+        backend = self._tokenizer._required()
+        if not self.ends:
+            raise ValueError("the model names no token that ends a text")
+        size = max(self._vocabulary, max(backend.get_vocab().values()) + 1)
+        self._words = -(-size // 32)
+        self._executor = llguidance.LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
+        return llguidance.LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self.ends))
+
+
+def _grammar_of(params: SamplingParams) -> dict[str, Any]:
+    if isinstance(params.json_schema, dict):
+        return {"json_schema": {"x-guidance": JSON_STYLE} | params.json_schema}
+    if params.regex is not None:
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(params.regex, 'dw')}/"}
+    if params.choices is not None:
+        literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in params.choices)
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"}
+    return {"lark_grammar": params.grammar}
+
+
+def _compile(trie: llguidance.LLTokenizer, text: str, scope: bytes) -> llguidance.LLMatcher:
+    """The scope only keys the cache, since a hit shows in the time."""
+    matcher = llguidance.LLMatcher(trie, text, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # shows a grammar that nothing matches
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher
+
+
+def _reason(error: str) -> str:
+    error = error.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text matches it")
+    return " ".join(error.split())[:300]

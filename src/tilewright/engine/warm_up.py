@@ -1,0 +1,59 @@
+"""A step of every kind, so that all kernels are compiled and all graphs captured before any request comes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tilewright.engine.batch import Shape
+from tilewright.engine.block_pool import pages_for
+from tilewright.engine.params import NEUTRAL, SamplingParams
+from tilewright.engine.request import Job, Piece
+from tilewright.engine.runner import Runner, Sizes
+
+_DRAWS: list[dict[str, Any]] = [
+    scores | penalty
+    for scores in ({"top_logprobs": 1}, {"logprobs": True}, {})
+    for penalty in ({"presence_penalty": 1, "logit_bias": {0: 1}, "min_tokens": 1}, {})
+]
+_SCORING: dict[str, Any] = {"prompt_logprobs": True, "top_logprobs": 1}
+
+
+def warm_up(runner: Runner) -> None:
+    """Every token goes to the cache's first page, so no request may hold or find that afterwards."""
+    for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
+        runner.launch(pieces, shape)
+    runner.wait_for_all_ranks()
+
+
+def _graphed(runner: Runner) -> Iterator[tuple[list[Piece], Shape]]:
+    """The largest first, so that the others fit in its memory. A graph does not care how many of its rows are spare."""
+    for rows, pages, options in itertools.product(runner.graph_rows[::-1], runner.table_widths[::-1], _DRAWS):
+        pieces = [_piece(1, options)]
+        yield pieces, runner.shape_of(pieces)._replace(rows=rows, pages=pages)
+
+
+def _eager(runner: Runner) -> Iterator[tuple[list[Piece], Shape]]:
+    """Which attention kernel serves a step depends on the table's width, and on the number and length of its pieces."""
+    for pages, sizes in itertools.product(runner.table_widths, _piece_sizes(runner.sizes)):
+        if pages_for(max(sizes)) <= pages:
+            pieces = [_piece(size, {}) for size in sizes]
+            yield pieces, runner.shape_of(pieces)._replace(rows=None, pages=pages)
+    longest = min(runner.sizes.prefill_chunk, runner.sizes.max_length - 1)
+    for size, options in itertools.product((2, 3, 4, 17, 257), (_SCORING, _DRAWS[0])):
+        pieces = [_piece(min(size, longest), options)]
+        yield pieces, runner.shape_of(pieces)._replace(rows=None)
+
+
+def _piece_sizes(sizes: Sizes) -> list[list[int]]:
+    longest, most = min(sizes.prefill_chunk, sizes.max_length - 1), sizes.max_batch
+    alone = [[min(2**power, longest)] for power in range(longest.bit_length() + 1)]
+    counts = {min(count, most) for count in (2, 3, 16, most)}
+    together = [[max(1, min(size, longest // count))] * count for count in counts for size in (2, 33, 129)]
+    mixed = [[1] * (count - 1) + [min(301, longest)] for count in counts]
+    return [list(step) for step in sorted(set(map(tuple, alone + together + mixed)), key=sum, reverse=True)]
+
+
+def _piece(size: int, options: dict[str, Any]) -> Piece:
+    job = Job([0] * size, SamplingParams(**NEUTRAL | options), seed=0, limit=size + 1)
+    job.pages.extend([0] * pages_for(size))
+    return Piece(job, 0, size, samples=True)
