@@ -3,6 +3,7 @@
 import torch
 
 import tilewright as tw
+from adjust_calls import adjust_call
 from op_calls import WITH_GRADIENTS, calls
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.kv_cache import KVCache
@@ -20,6 +21,7 @@ from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
 from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.linear.hopper import gemm
+from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
 
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -39,6 +41,7 @@ def each_kernel(gpu, record):
     every_op()
     sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles
     tw.sample(torch.zeros(1, 9000), temperature=torch.ones(1), top_k=torch.ones(1, dtype=torch.int32))
+    ADJUST(*adjust_call("cpu", HALF, 9000))
     for head_norms in (False, True):
         _decode(head_norms)
     _cuda_attention(gpu, record, 64, HALF)

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -11,6 +13,7 @@ import tilewright as tw
 from tilewright.engine.request import Job, Piece
 
 EOS = 256
+PLACES = ["cpu", "ahead", pytest.param("cuda", marks=pytest.mark.gpu)]
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 
 
@@ -41,6 +44,29 @@ def edit_json(path, **changes):
     """None removes a key."""
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if changes.get(key, True) is not None}))
+
+
+def as_on_a_gpu(llm):
+    """On the CPU: steps have spare rows and prompts as tokens to decode, and are launched before the last is read."""
+    runner = llm._loop.model
+    draw = runner.sampler.draw
+
+    def draw_and_copy(*arguments):
+        return draw(*arguments)._replace(
+            tokens_and_scores=runner.sampler._results.clone(), likeliest=runner.sampler._likeliest.clone()
+        )
+
+    runner._uses_graphs, runner.sampler.draw = True, draw_and_copy
+    runner.graphs = runner.sampler.graphs = SimpleNamespace(run=lambda key, work, *arguments: work(*arguments))
+    llm._loop.model = SimpleNamespace(runs_ahead=True, launch=runner.launch)
+    return llm
+
+
+def llm_on(place, folder, **options):
+    """`place` is a device, or "ahead"."""
+    if place == "ahead":
+        return as_on_a_gpu(tw.LLM(folder, device="cpu", **options))
+    return tw.LLM(folder, device=place, **options)
 
 
 def logits_along(llm, tokens, prompt_length):

@@ -3,7 +3,6 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 import tilewright as tw
 import tiny_models
 from tilewright.models.layers import Attention
-from tilewright.runtime.graph import Graphs
 
 GREEDY = tw.SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -105,20 +103,12 @@ def test_a_thread_that_waits_its_turn_does_not_freeze_a_stream(tmp_path):
     assert waiting.result() == llm.generate("b", GREEDY)
 
 
-def test_steps_shaped_for_graphs_give_the_same(tmp_path, monkeypatch):
-    """On the CPU, with spare rows, prompts as tokens to decode, and each step launched before the last is read."""
+def test_steps_shaped_for_graphs_give_the_same(tmp_path):
     tiny_models.save(tmp_path)
     llm, sampled = tw.LLM(tmp_path, device="cpu", prefill_chunk=9), replace(GREEDY, temperature=1, seed=1)
     prompts, params = ["a", "b" * 20, "cd"], [replace(sampled, logprobs=2), sampled, replace(GREEDY, logprobs=True)]
-    expected, runner = llm.generate(prompts, params), llm._loop.model
-
-    def launch(pieces):
-        draws = runner.launch(pieces)()
-        return lambda: draws
-
-    runner._uses_graphs, llm._loop.model = True, SimpleNamespace(runs_ahead=True, launch=launch)
-    monkeypatch.setattr(Graphs, "run", lambda _, key, work, *arguments: work(*arguments))
-    found = llm.generate(prompts, params)
+    expected = llm.generate(prompts, params)
+    found = tiny_models.as_on_a_gpu(llm).generate(prompts, params)
     assert [completion.token_ids for completion in found] == [completion.token_ids for completion in expected]
     assert found[2].logprobs == pytest.approx(expected[2].logprobs, abs=1e-4)
     assert found[0].top_logprobs == [pytest.approx(likeliest, abs=1e-4) for likeliest in expected[0].top_logprobs]

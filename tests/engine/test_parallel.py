@@ -90,6 +90,19 @@ def assert_same_completions(llm, alone):
         )
 
 
+def test_grammars_penalties_scores_and_new_weights_on_two_ranks(folder, ranks_in_threads, tmp_path):
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
+    trained = tiny_models.save(tmp_path, hidden_size=96, attention_bias=True, mlp_bias=True, **heads)
+    prompts = ["a", "bc" * 140, "def"]
+    params = [replace(SAMPLED, regex="[a-f]{9}"), replace(GREEDY, prompt_logprobs=True), replace(GREEDY, presence_penalty=2)]
+    with tw.LLM(folder, device="cpu", tensor_parallel=2, prefill_chunk=270) as llm:
+        for source in (folder, tmp_path):
+            found, expected = llm.generate(prompts, params), tw.LLM(source, device="cpu").generate(prompts, params)
+            assert [one.token_ids for one in found] == [one.token_ids for one in expected]
+            assert found[1].prompt_logprobs[1:] == pytest.approx(expected[1].prompt_logprobs[1:], abs=1e-4)
+            llm.update_weights(trained.named_parameters())
+
+
 @pytest.mark.parametrize(
     ("ranks", "dtype", "options", "saved"),
     [

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tilewright as tw
+from adjust_calls import adjust_call
+from tilewright.ops.sample.adjust import ADJUST
 from op_calls import raises_by_the_next_call
 
 PROBABILITIES = torch.tensor([0.15, 0.5, 0.05, 0.3])
@@ -176,3 +178,22 @@ def test_each_replay_of_a_graph_draws_afresh():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         tw.sample(torch.zeros(2, 5), **options)
+
+
+@pytest.mark.parametrize("length", [31, 2077])
+def test_penalties_biases_and_masks(device, dtype, length):
+    call = adjust_call(device, dtype, length)
+    found, (logits, seats, mask_rows, penalties, seen, biases, masks) = ADJUST(*call), (part.tolist() for part in call)
+
+    def expected(row, token):
+        logit, (repetition, presence, frequency) = logits[row][token], penalties[row]
+        written, in_prompt = divmod(seen[seats[row]][token], 2)
+        if mask_rows[row] >= 0 and not masks[mask_rows[row]][token // 32] >> token % 32 & 1:
+            return -torch.inf
+        if written or in_prompt:
+            logit = logit / repetition if logit > 0 else logit * repetition
+        return logit + biases[seats[row]][token] - presence * (written > 0) - frequency * written
+
+    truth = torch.tensor([[expected(row, token) for token in range(length)] for row in range(4)], dtype=torch.float64)
+    torch.testing.assert_close(found.cpu(), truth.float())
+    assert torch.equal(found[0], call.logits[0].float())

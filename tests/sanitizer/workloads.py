@@ -10,6 +10,8 @@ from functools import partial
 import torch
 
 import tilewright as tw
+from adjust_calls import adjust_call
+from tilewright.ops.sample.adjust import ADJUST
 from attention_kernels import forced
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
@@ -128,6 +130,7 @@ def topk():
 def sample():
     for length in (200, 9000):
         tw.sample(floats(2, length), top_k=40, top_p=0.7, min_p=0.01, seeds=1)
+    ADJUST(*adjust_call(floats(1).device, torch.bfloat16, 2077))
 
 
 def tma():
