@@ -89,14 +89,15 @@ def test_a_step_that_hangs_shows_until_it_ends(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"tie_word_embeddings": True}, {"family": "qwen2"}], ids=str)
-def test_new_weights_act_as_a_fresh_load_does(tmp_path, fast_device, options):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_new_weights_act_as_a_fresh_load_does(tmp_path, fast_device, options, quantize):
     tiny_models.save(tmp_path / "old", **options)
     trained = tiny_models.save(tmp_path / "new", **options).requires_grad_()
-    llm, prompts = tw.LLM(tmp_path / "old", device=fast_device), ["a" * 270, "b"]
+    llm, prompts = tw.LLM(tmp_path / "old", device=fast_device, quantize=quantize), ["a" * 270, "b"]
     before = llm.generate(prompts, GREEDY)
     llm.update_weights(trained.to(fast_device).named_parameters())
     after = llm.generate(prompts, GREEDY)
-    assert after == tw.LLM(tmp_path / "new", device=fast_device).generate(prompts, GREEDY) != before
+    assert after == tw.LLM(tmp_path / "new", device=fast_device, quantize=quantize).generate(prompts, GREEDY) != before
     assert after[0].cached_tokens == 0
 
 

@@ -106,7 +106,7 @@ class Engine:
                 raise TypeError(f"{name} is a {type(tensor).__name__}; update_weights takes names with tensors")
             if tensor.is_meta or hasattr(tensor, "full_tensor"):
                 raise ValueError(f"{name} does not hold all its values; of a sharded tensor, give `full_tensor()`")
-            self._runner.decoder.check_update(name, tensor)
+            self._runner.decoder.weights.check_update(name, tensor)
         self.loop.between_steps(lambda: self._runner.update_weights(tensors))
 
     def give_up_on_other_ranks(self) -> None:

@@ -72,7 +72,8 @@ class Plan:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Plan":
-        architecture, name = read_architecture(checkpoint), str(settings.dtype).removeprefix("torch.")
+        architecture = read_architecture(checkpoint, settings.quantize)
+        name = str(settings.dtype).removeprefix("torch.")
         if name == "auto":
             saved = architecture.dtype or (None if settings.weights == "random" else checkpoint.weights_dtype())
             name = str(saved).removeprefix("torch.")
@@ -113,7 +114,7 @@ class Plan:
             if weight_bytes < free:
                 needs += f" and a cache of {tokens:,} tokens {pages * page_bytes / 1e9:,.2f} GB"
             each = " for each rank" if shard.ranks > 1 else ""
-            advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model"
+            advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model, or quantize"
             raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
         return Sizes(pages, max_length, settings.max_batch, min(settings.prefill_chunk, pages * PAGE_SIZE))
 

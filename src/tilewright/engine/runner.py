@@ -169,7 +169,7 @@ class Runner:
                 tensor = torch.empty(shape, dtype=dtype, device=self.device)
             if self._group is not None:
                 self._group.broadcast(tensor := tensor.to(self.device).contiguous())
-            self.decoder.update(name, tensor)
+            self.decoder.weights.update(name, tensor)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits, which last until the next call. On a GPU it returns before they are computed."""
