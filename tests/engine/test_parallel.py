@@ -94,7 +94,11 @@ def test_grammars_penalties_scores_and_new_weights_on_two_ranks(folder, ranks_in
     heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
     trained = tiny_models.save(tmp_path, hidden_size=96, attention_bias=True, mlp_bias=True, **heads)
     prompts = ["a", "bc" * 140, "def"]
-    params = [replace(SAMPLED, regex="[a-f]{9}"), replace(GREEDY, prompt_logprobs=True), replace(GREEDY, presence_penalty=2)]
+    params = [
+        replace(SAMPLED, regex="[a-f]{9}"),
+        replace(GREEDY, prompt_logprobs=True),
+        replace(GREEDY, presence_penalty=2),
+    ]
     with tw.LLM(folder, device="cpu", tensor_parallel=2, prefill_chunk=270) as llm:
         for source in (folder, tmp_path):
             found, expected = llm.generate(prompts, params), tw.LLM(source, device="cpu").generate(prompts, params)

@@ -123,7 +123,9 @@ def test_what_is_left_out_is_the_publishers(llm, folder, tmp_path, caplog):
     assert published.sampling_defaults == theirs
     assert "top_p is 'high'" in caplog.text
     assert published.generate("a", params) == llm.generate("a", replace(params, **theirs)) != llm.generate("a", params)
-    assert published.generate("a", replace(params, temperature=1, top_k=0, repetition_penalty=1)) == llm.generate("a", params)
+    assert published.generate("a", replace(params, temperature=1, top_k=0, repetition_penalty=1)) == llm.generate(
+        "a", params
+    )
 
 
 @pytest.mark.parametrize("place", PLACES)

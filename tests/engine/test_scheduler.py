@@ -57,8 +57,8 @@ class Bookkeeper:
             slots = (tables[row][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(lengths[row]))
             sampled.append(next_token(self.cache[slot] for slot in slots))
         self.buffer[: len(sampled)] = torch.tensor(sampled, dtype=torch.int32)
-        self.rows, self.computed = rows, self.computed + tokens
-        return lambda: [(job, sampled[row], 0.0, None) for job, row in rows.items()]
+        self.rows, self.computed = rows.logits_row, self.computed + tokens
+        return lambda: [(job, sampled[row], 0.0, None) for job, row in rows.logits_row.items()]
 
 
 def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True):

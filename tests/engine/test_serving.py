@@ -61,7 +61,9 @@ def test_the_cache_takes_its_share_of_a_gpu_and_fp8_doubles_it(tmp_path, monkeyp
     monkeypatch.setattr(placement, "free_bytes", lambda device: 10**9)
 
     def tokens(device, **options):
-        return 16 * placement.Plan.of(Checkpoint(tmp_path), Settings(tmp_path, **options)).fit(torch.device(device)).pages
+        return (
+            16 * placement.Plan.of(Checkpoint(tmp_path), Settings(tmp_path, **options)).fit(torch.device(device)).pages
+        )
 
     token_bytes = 2 * 2 * 2 * 32 * 4
     assert tokens("cuda") == 131072

@@ -28,7 +28,10 @@ CASES = [
     ({"json_schema": Pet}, Pet.model_validate_json),
     ({"regex": r"\d{3}/[a-cé]{4,20}"}, re.compile(r"[0-9]{3}/[a-cé]{4,20}").fullmatch),
     ({"choices": ["yes", "yes, but", 'n"o\n\x7f', "😀"]}, ["yes", "yes, but", 'n"o\n\x7f', "😀"].__contains__),
-    ({"grammar": 'start: "(" start ")" | "x" | "y"'}, lambda text: re.fullmatch(r"\(*[xy]\)*", text) and text.count("(") == text.count(")")),
+    (
+        {"grammar": 'start: "(" start ")" | "x" | "y"'},
+        lambda text: re.fullmatch(r"\(*[xy]\)*", text) and text.count("(") == text.count(")"),
+    ),
 ]
 
 
@@ -81,7 +84,9 @@ def test_stop_tokens_come_only_where_the_text_may_end(llm):
 
     assert text(logit_bias={EOS: 100}) == ("aaa", "stop")
     assert text(logit_bias={EOS: 100}, min_tokens=5) == ("aaaaa", "stop")
-    assert text(logit_bias={EOS: 100}, min_tokens=50) == text(logit_bias={EOS: 100}, ignore_eos=True) == ("a" * 9, "stop")
+    assert (
+        text(logit_bias={EOS: 100}, min_tokens=50) == text(logit_bias={EOS: 100}, ignore_eos=True) == ("a" * 9, "stop")
+    )
     assert text(logit_bias={31: 100}, stop_token_ids=[31]) == ("aaa", "stop")
     assert text(max_tokens=2) == ("aa", "length")
 

@@ -8,8 +8,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 import tilewright as tw
 from adjust_calls import adjust_call
-from tilewright.ops.sample.adjust import ADJUST
 from op_calls import raises_by_the_next_call
+from tilewright.ops.sample.adjust import ADJUST
 
 PROBABILITIES = torch.tensor([0.15, 0.5, 0.05, 0.3])
 

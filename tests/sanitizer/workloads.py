@@ -11,11 +11,11 @@ import torch
 
 import tilewright as tw
 from adjust_calls import adjust_call
-from tilewright.ops.sample.adjust import ADJUST
 from attention_kernels import forced
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort_launcher
 from tilewright.runtime.device import gpu_of
 

@@ -27,7 +27,9 @@ def with_params(*, without: tuple[str, ...] = (), **defaults: Any) -> Callable[[
 
 
 def note_if_greedy(params: SamplingParams) -> None:
-    if params.temperature == 0 and (params.top_k or params.top_p not in (None, 1) or params.min_p or params.seed is not None):
+    if params.temperature == 0 and (
+        params.top_k or params.top_p not in (None, 1) or params.min_p or params.seed is not None
+    ):
         note("At temperature 0 nothing is sampled: set --temperature for --top-k, --top-p, --min-p and --seed to act.")
 
 

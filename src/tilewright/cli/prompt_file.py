@@ -113,7 +113,7 @@ def _entry(number: int, text: str, params: SamplingParams) -> Entry:
             raise ValueError('a line must have either "prompt" or "messages"')
         if given.get("prompt") == "":
             raise ValueError("the prompt is empty")
-        overruled = dict.fromkeys(CONSTRAINTS) if given.keys() & CONSTRAINTS else {}
+        overruled: dict[str, Any] = dict.fromkeys(CONSTRAINTS) if given.keys() & CONSTRAINTS else {}
         params = replace(params, **overruled | {name: given[name] for name in _SETTINGS if name in given})
     except (ValueError, TypeError) as error:
         return Entry(label, params, error=error)

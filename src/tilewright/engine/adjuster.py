@@ -68,8 +68,13 @@ class Adjuster:
             mask_rows[rows[job]] = index
             if (is_early := offsets[rows[job]] < job.min_tokens) or job.params.stop_token_ids:
                 _set_stop_tokens(bits[index], job, self._vocabulary, is_early=is_early)
-        indices = (self._filled(values, torch.int32) for values in (seats, mask_rows))
-        return Adjustment(next(indices), next(indices), self._filled(penalties, torch.float32), masks, newcomers)
+        return Adjustment(
+            seats=self._filled(seats, torch.int32),
+            mask_rows=self._filled(mask_rows, torch.int32),
+            penalties=self._filled(penalties, torch.float32),
+            masks=masks,
+            newcomers=newcomers,
+        )
 
     def upload(self, adjustment: Adjustment) -> None:
         for name in ("seats", "mask_rows", "penalties", "masks"):
@@ -105,7 +110,7 @@ class Adjuster:
     def _seat(self, offsets: Mapping[Job, int]) -> list[Newcomer]:
         """A step that was lost is drawn again, at an offset that the seat does not expect."""
         before, newcomers = self._seats, []
-        kept = {job: seat[0] for job in offsets if (seat := before.get(job.serial)) and seat[1] == offsets[job]}
+        kept = {job: held[0] for job in offsets if (held := before.get(job.serial)) and held[1] == offsets[job]}
         if len(kept) < len(offsets):
             free = sorted(set(range(1, self._max_batch + 1)) - set(kept.values()))
             for job, seat in zip([job for job in offsets if job not in kept], free, strict=False):

@@ -21,8 +21,7 @@ from tilewright.ops.sample.reference import HOTTEST
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
 LARGEST_INT = 2**31 - 1
 _DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
-_GREEDY: dict[str, Any] = NEUTRAL | {"temperature": 0}
-_NOBODY = Job([], SamplingParams(**_GREEDY), seed=0, limit=0)  # draws from the logits that no job wants
+_NOBODY = Job([], SamplingParams(**NEUTRAL | {"temperature": 0}), seed=0, limit=0)  # draws from unwanted logits
 
 
 class Shape(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self
 
 from tilewright.engine.chat_template import Messages
@@ -118,7 +118,9 @@ class LLM:
             self._loop.cancel([job])
         return _or_raise(reader.result)
 
-    def _run(self, waiting: Iterator[tuple[int, Job | Exception]]) -> Generator[tuple[int, Completion | Exception], None, None]:
+    def _run(
+        self, waiting: Iterator[tuple[int, Job | Exception]]
+    ) -> Generator[tuple[int, Completion | Exception], None, None]:
         """Submits only enough to keep the batch full, so that a step costs the same however many are to come."""
         readers: dict[Reader, int] = {}
         try:

@@ -88,18 +88,22 @@ class Loop:
 
     def _step(self) -> None:
         """Launches a step before it commits the one before, so that the GPU never waits for the host."""
-        model, pieces = self._open_model(), self.scheduler.schedule()
+        runs_ahead, pieces = self._open_model().runs_ahead, self.scheduler.schedule()
         try:
-            results = model.launch(pieces) if pieces else None
-            if isinstance(results, Undrawn):  # the GPU is busy with its forward pass meanwhile
-                self._commit_in_flight()
-                results = results.draw()
+            results = self._launch(pieces) if pieces else None
         except Exception as error:
             return self._recover(error, pieces)
-        if model.runs_ahead:
+        if runs_ahead:
             results, self._in_flight = self._in_flight, results
         if results is not None:
             self._commit(results())
+
+    def _launch(self, pieces: list[Piece]) -> Results:
+        launched = self._open_model().launch(pieces)
+        if not isinstance(launched, Undrawn):
+            return launched
+        self._commit_in_flight()  # the GPU is busy with the forward pass meanwhile
+        return launched.draw()
 
     def _open_model(self) -> Model:
         if self.model is None:

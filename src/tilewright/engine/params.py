@@ -12,7 +12,7 @@ MOST_TOP_LOGPROBS = 20
 MOST_STOP_TOKENS = 256
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 # These take the checkpoint's value when they are left out, and else the one here.
-NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOP_LOGPROBS = Option(int, highest=MOST_TOP_LOGPROBS)
 _TOKEN, _BIAS = Option(int), Option(float, lowest=-100, highest=100)
 

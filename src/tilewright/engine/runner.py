@@ -69,7 +69,9 @@ class Runner:
         words = most_words(tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
         self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.device)
         vocabulary = decoder.architecture.vocab_size
-        self.sampler = Sampler(self._buffer, most_rows=rows, max_batch=sizes.max_batch, vocabulary=vocabulary, group=group)
+        self.sampler = Sampler(
+            self._buffer, most_rows=rows, max_batch=sizes.max_batch, vocabulary=vocabulary, group=group
+        )
         if self.runs_ahead:
             torch.cuda.current_stream(self.device).synchronize()
 

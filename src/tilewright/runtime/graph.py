@@ -62,9 +62,9 @@ class Graphs:
         return len(self._graphs)
 
     def run(self, key: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Replays `work(*arguments)` on the current stream. It gives None, or a tensor that lasts until the next replay.
+        """Replays `work(*arguments)` on the current stream. It gives None, or a tensor.
 
-        The first time for a key, work that gives a tensor runs twice.
+        The tensor lasts until the next replay, and the first time for a key, work that gives one runs twice.
         """
         if is_new := key not in self._graphs:
             self._graphs[key] = self._capture(functools.partial(work, *arguments))
