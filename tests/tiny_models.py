@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tilewright as tw
+from tilewright.engine.params import NEUTRAL
 from tilewright.engine.request import Job, Piece
 
 EOS = 256
@@ -76,7 +77,7 @@ def logits_along(llm, tokens, prompt_length):
 
 def runner_logits(runner, tokens, prompt_length):
     rows = []
-    job = Job(list(tokens), tw.SamplingParams(), seed=0, limit=len(tokens) + 1)
+    job = Job(list(tokens), tw.SamplingParams(**NEUTRAL), seed=0, limit=len(tokens) + 1)
     job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
     for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
         with torch.inference_mode():

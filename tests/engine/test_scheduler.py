@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.engine.batch import Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.loop import Loop
+from tilewright.engine.params import NEUTRAL
 from tilewright.engine.request import Caller, Job
 from tilewright.engine.scheduler import PATIENCE, Scheduler
 
@@ -75,7 +76,7 @@ def make_jobs(count, longest, draw):
         length = draw.randrange(1, longest)
         shared = draw.randint(0, length)
         prompt = draw.choice(stems)[:shared] + [draw.randrange(23) for _ in range(length - shared)]
-        yield Job(prompt, tw.SamplingParams(), 0, draw.randint(length + 1, longest), {STOP}, draw.choice(callers))
+        yield Job(prompt, tw.SamplingParams(**NEUTRAL), 0, draw.randint(length + 1, longest), {STOP}, draw.choice(callers))
 
 
 def step(loop, count=1):
@@ -127,7 +128,7 @@ def test_many_ragged_jobs_through_twelve_pages():
 def test_a_shared_prefix_is_computed_once_in_each_scope(prefix_caching, scopes, computed, chunk):
     loop = make_loop(40, chunk=chunk, prefix_caching=prefix_caching)
     callers = [Caller(scope=scope.encode()) for scope in scopes]
-    jobs = [Job([7] * 64 + [last], tw.SamplingParams(), 0, 66, caller=caller) for last, caller in enumerate(callers)]
+    jobs = [Job([7] * 64 + [last], tw.SamplingParams(**NEUTRAL), 0, 66, caller=caller) for last, caller in enumerate(callers)]
     for job in jobs:
         loop.submit(job)
     finish(loop, jobs)
@@ -137,7 +138,7 @@ def test_a_shared_prefix_is_computed_once_in_each_scope(prefix_caching, scopes, 
 @pytest.mark.parametrize("given", [[], [5], [5, 6, 7], [5, STOP, 7], [5] * 40])
 def test_a_step_may_give_any_number_of_tokens_while_the_next_is_in_flight(given):
     scheduler = Scheduler(pages=4, max_batch=1, prefill_chunk=64, prefix_caching=True)
-    scheduler.jobs.append(job := Job([1] * 15, tw.SamplingParams(), 0, 30, {STOP}))
+    scheduler.jobs.append(job := Job([1] * 15, tw.SamplingParams(**NEUTRAL), 0, 30, {STOP}))
     assert [scheduler.schedule(), scheduler.schedule()] == [[(job, 0, 15, True)], [(job, 15, 16, True)]]
     scheduler.commit(job, given)
     kept = given[: given.index(STOP) + 1] if STOP in given else given[:15]
@@ -154,7 +155,7 @@ def test_a_step_may_give_any_number_of_tokens_while_the_next_is_in_flight(given)
 
 def test_a_long_prompt_does_not_stall_those_decoding():
     scheduler = Scheduler(pages=20, max_batch=4, prefill_chunk=30, prefix_caching=True)
-    scheduler.jobs += [Job([1], tw.SamplingParams(), 0, 50), Job([2] * 70, tw.SamplingParams(), 0, 80)]
+    scheduler.jobs += [Job([1], tw.SamplingParams(**NEUTRAL), 0, 50), Job([2] * 70, tw.SamplingParams(), 0, 80)]
     assert [[piece.size for piece in scheduler.schedule()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
 
 
@@ -173,7 +174,7 @@ def echo_loop(pages=1024, max_batch=16, chunk=64):
 
 
 def submit(loop, caller, count=1, prompt=3, new=5000):
-    jobs = [Job([1] * prompt, tw.SamplingParams(), 0, prompt + new, caller=caller) for _ in range(count)]
+    jobs = [Job([1] * prompt, tw.SamplingParams(**NEUTRAL), 0, prompt + new, caller=caller) for _ in range(count)]
     loop.scheduler.jobs += jobs
     return jobs
 
@@ -295,7 +296,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_in_smaller_chunks():
 
 def test_a_step_that_fails_otherwise_costs_only_its_longest_piece():
     loop = make_loop(20, chunk=100)
-    jobs = [Job([n] * n, tw.SamplingParams(), 0, n + 9, {STOP}) for n in (3, 60, 5)]
+    jobs = [Job([n] * n, tw.SamplingParams(**NEUTRAL), 0, n + 9, {STOP}) for n in (3, 60, 5)]
     refusing(loop, RuntimeError, lambda pieces: any(piece.size > 50 for piece in pieces))
     for job in jobs:
         loop.submit(job)

@@ -21,7 +21,8 @@ from tilewright.ops.sample.reference import HOTTEST
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
 LARGEST_INT = 2**31 - 1
 _DTYPES = {"i": torch.int32, "q": torch.int64, "f": torch.float32}
-_NOBODY = Job([], SamplingParams(**NEUTRAL | {"temperature": 0}), seed=0, limit=0)  # draws from unwanted logits
+# It draws from the logits that no job wants.
+_NOBODY = Job([], dataclasses.replace(SamplingParams(**NEUTRAL), temperature=0), seed=0, limit=0)
 
 
 class Shape(NamedTuple):
