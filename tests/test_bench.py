@@ -102,13 +102,23 @@ def test_bench_decode(tmp_path, fast_device):
     assert "transformers, eager" in run("bench", "report", tmp_path / "run.json").out
 
 
+def test_bench_sampling(monkeypatch, tmp_path, fast_device):
+    monkeypatch.setitem(bench.load("decode").SHAPES, "small", (128, 96, 1, 2, 1, 5000, True))
+    printed = run(
+        "bench", "sampling", "--model", "small", "--batch", 2, "--tokens", 9, "--device", fast_device, "--json"
+    ).out
+    assert list(json.loads(printed)["tokens_per_second"]) == ["plain", "schema", "penalties"]
+    (tmp_path / "run.json").write_text(printed)
+    assert "small, batch 2, schema" in run("bench", "report", tmp_path / "run.json").out
+
+
 @pytest.mark.gpu
 def test_bench_attention():
     lines = run("bench", "attention", "--dim", 64, "--length", 256, "--no-sustained").out.splitlines()
     assert [line.split("  ")[0] for line in lines[3:5]] == ["dim 64, full, 256", "dim 64, causal, 256"]
 
 
-@pytest.mark.parametrize("name", sorted(bench.BENCHMARKS.keys() - {"decode", "serve"}))
+@pytest.mark.parametrize("name", sorted(bench.BENCHMARKS.keys() - {"decode", "sampling", "serve"}))
 def test_a_kernel_benchmark_needs_a_gpu(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run("bench", name) == (1, "", f"error: the {name} benchmark needs a CUDA GPU, and PyTorch sees none\n")

@@ -76,7 +76,9 @@ def make_jobs(count, longest, draw):
         length = draw.randrange(1, longest)
         shared = draw.randint(0, length)
         prompt = draw.choice(stems)[:shared] + [draw.randrange(23) for _ in range(length - shared)]
-        yield Job(prompt, tw.SamplingParams(**NEUTRAL), 0, draw.randint(length + 1, longest), {STOP}, draw.choice(callers))
+        yield Job(
+            prompt, tw.SamplingParams(**NEUTRAL), 0, draw.randint(length + 1, longest), {STOP}, draw.choice(callers)
+        )
 
 
 def step(loop, count=1):
@@ -128,7 +130,10 @@ def test_many_ragged_jobs_through_twelve_pages():
 def test_a_shared_prefix_is_computed_once_in_each_scope(prefix_caching, scopes, computed, chunk):
     loop = make_loop(40, chunk=chunk, prefix_caching=prefix_caching)
     callers = [Caller(scope=scope.encode()) for scope in scopes]
-    jobs = [Job([7] * 64 + [last], tw.SamplingParams(**NEUTRAL), 0, 66, caller=caller) for last, caller in enumerate(callers)]
+    jobs = [
+        Job([7] * 64 + [last], tw.SamplingParams(**NEUTRAL), 0, 66, caller=caller)
+        for last, caller in enumerate(callers)
+    ]
     for job in jobs:
         loop.submit(job)
     finish(loop, jobs)

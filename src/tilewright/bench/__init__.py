@@ -21,6 +21,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "tma": "The TMA operations on 512 MB, against torch's copies.",
     "ops": "The GEMV, the row ops, sampling, reductions and sorting against torch.",
     "decode": "Tokens per second through LLM.generate.",
+    "sampling": "Tokens per second with every request under a schema, or with penalties, beside plain requests.",
     "serve": "The server's throughput and latency, beside LLM.generate's rate.",
 }
 

@@ -1,21 +1,18 @@
 """The server under streaming clients, beside `LLM.generate` on the same engine with the same batch and lengths."""
 
-import itertools
 import json
 import statistics
-import string
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy
 import typer
 
-from tilewright.bench import decode, serve_clients
+from tilewright.bench import decode, sampling, serve_clients
 from tilewright.bench.method import new_run
 from tilewright.bench.serve_clients import Load, Timing
 from tilewright.bench.table import Row, Run, Suite, Table, scaled
@@ -42,7 +39,7 @@ def measure(
         model, clients, tokens, requests = model or "135m", clients or 4, tokens or 8, requests or 2
     with decode.folder_of(model) as source:
         if model in decode.SHAPES:
-            _write_tokenizer(source)
+            sampling.write_tokenizer(source)
         with decode.load(model, source, device=place, dtype=dtype, max_batch=clients) as llm:
             about = {"model": model, "dtype": str(llm.dtype).removeprefix("torch.")}
             return new_run("serve", place) | about | _compare(llm, clients, tokens, requests)
@@ -114,16 +111,3 @@ def _client_processes(clients: int) -> Iterator[Callable[[Load], list[Timing]]]:
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield run
-
-
-def _write_tokenizer(folder: str) -> None:
-    """Byte-level like Llama 3's, with a token for each byte and a made-up word for each of the other ids."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
-    words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
-    spellings = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(spellings, range(size), strict=False)), merges=[]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
