@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tilewright import tma as tma
     from tilewright.engine.llm import LLM as LLM
     from tilewright.engine.request import Completion as Completion
+    from tilewright.engine.request import ToolCall as ToolCall
     from tilewright.engine.request import SamplingParams as SamplingParams
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
@@ -43,6 +44,7 @@ _MODULES = ("compat", "planner", "tma")
 _HOMES = {
     "LLM": "engine.llm",
     "Completion": "engine.request",
+    "ToolCall": "engine.request",
     "SamplingParams": "engine.request",
     "argmax": "ops.reduce.api",
     "attention": "ops.attention.api",

@@ -282,7 +282,8 @@ def test_reading_several_tokens_at_once_changes_nothing(scripted, data, vocabula
     runs = data.draw(st.lists(st.lists(st.sampled_from(words), min_size=1, max_size=5), min_size=2, max_size=6))
     prompt, *runs = ([token for word in run for token in word] for run in runs)
     limit = len(prompt) + sum(map(len, runs))
-    jobs = [Job(prompt[:], tw.SamplingParams(), 0, limit, is_chat=is_chat) for _ in range(2)]
+    reply = model.llm.encode_chat([user("a")]).reply if is_chat else None
+    jobs = [Job(prompt[:], tw.SamplingParams(), 0, limit, reply=reply) for _ in range(2)]
     at_once, singly = (Reader(job, model.tokenizer) for job in jobs)
     for run in runs:
         for job in jobs:

@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,9 +13,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from serve.harness import ENDLESS, NAME, events_of, serving, status_and_json
+from serve.harness import ENDLESS, NAME, PATIENCE, events_of, serving, status_and_json, wait_until
+from tilewright.engine import core
 from tilewright.engine.loop import EngineError
-from tilewright.serve.server import warm_up
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -83,18 +84,28 @@ def test_the_metrics_count(parrot):
         assert expected.items() <= served.metrics().items()
 
 
-def test_warming_up_takes_a_step_of_each_size(parrot):
-    launch, sizes = parrot.loop.model.launch, []
-    parrot.loop.model.launch = lambda pieces: sizes.append(sum(piece.size for piece in pieces)) or launch(pieces)
-    warm_up(parrot)
-    assert sizes == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 1024, 1025]
-    assert parrot.loop.scheduler.pool.free_pages == parrot.loop.scheduler.pool.pages
+def test_the_metrics_count_cached_prompts_and_gaps(parrot):
+    with serving(parrot) as served:
+        usages = [served.ask({"prompt": "a" * 400, "max_tokens": 5})[1]["usage"] for _ in range(2)]
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 384]
+        expected = {"prefix_hit_tokens_total": 384, "prefix_query_tokens_total": 800, "preemptions_total": 0}
+        assert (expected | {"between_tokens_seconds_count": 8}).items() <= served.metrics().items()
+
+
+def test_health_notices_a_step_that_hangs(parrot, monkeypatch):
+    launch, may_end = parrot.loop.model.launch, threading.Event()
+    parrot.loop.model.launch = lambda pieces: may_end.wait(PATIENCE) and launch(pieces)
+    monkeypatch.setitem(core.HANG_SECONDS, "cpu", 0.05)
+    with serving(parrot) as served, served.sending({"prompt": "a"}) as stuck:
+        wait_until(lambda: served.ask(path="/health")[1].get("error", {}).get("code") == "engine_stalled")
+        may_end.set()
+        assert status_and_json(stuck)[0] == 200
+        wait_until(lambda: served.ask(path="/health")[0] == 200)
 
 
 def test_eight_hundred_requests_of_which_some_leave_and_some_are_malformed(checkpoint, fast_device):
     llm = tw.LLM(checkpoint, device=fast_device, max_length=300, max_batch=16)
-    if fast_device == "cuda":
-        warm_up(llm._engine)
+    llm._engine.warm_up()
     draw = random.Random(0)
     prompts = [draw.choices(range(256), k=draw.randint(1, 15)) for _ in range(60)]
     answers = llm.generate(prompts, tw.SamplingParams(max_tokens=3, temperature=0, top_logprobs=2))

@@ -32,7 +32,8 @@ def test_a_completion(client, llm, extra):
     whole = client.completions.create(**request)
     assert (whole.object, whole.model) == ("text_completion", NAME)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected.text, "length")
-    assert whole.usage.to_dict() == {"prompt_tokens": 5, "completion_tokens": 16, "total_tokens": 21}
+    counts = {"prompt_tokens": 5, "completion_tokens": 16, "total_tokens": 21}
+    assert whole.usage.to_dict() == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
 
     *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text

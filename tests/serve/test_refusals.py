@@ -5,11 +5,20 @@ import json
 import pytest
 
 from serve.harness import serving, status_and_json
-from tilewright.serve.protocol import Request
+from tilewright.serve.requests import GenerationRequest
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 GOOD = {"max_tokens": 3, "temperature": 0}
-SOURCES = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
+SOURCES = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, RESPONSES: {"input": "Hi"}}
+TOOL = {"type": "function", "function": {"name": "a", "parameters": {"required": 1}}}
+
+
+def schema(**keywords):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": keywords}}}
+
+
+def called(arguments):
+    return message(role="assistant", tool_calls=[{"function": {"name": "a", "arguments": arguments}}])
 
 
 def message(**fields):
@@ -45,20 +54,41 @@ def message(**fields):
         (TEXT, {"stop": [1]}, "stop", "strings"),
         (TEXT, {"stream": "false"}, "stream", "true or false"),
         (TEXT, {"stream_options": {"other": 1}}, "stream_options.other", "not supported"),
-        (TEXT, {"echo": True}, "echo", "not supported, except as false"),
-        (TEXT, {"presence_penalty": 0.5}, "presence_penalty", "not supported"),
+        (CHAT, {"echo": True}, "echo", "not supported, except as false"),
+        (TEXT, {"presence_penalty": 2.5}, "presence_penalty", "from -2 to 2"),
+        (TEXT, {"logit_bias": {"a": 1}}, "logit_bias", "an integer"),
+        (TEXT, {"logit_bias": {"257": 1}}, "logit_bias", "token id 257"),
+        (TEXT, {"stop_token_ids": [257]}, "stop_token_ids", "token id 257"),
+        (TEXT, {"min_tokens": 4}, "min_tokens", "at most max_tokens"),
+        (TEXT, {"guided_regex": "("}, "guided_regex", "cannot be used"),
+        (TEXT, {"guided_json": "{"}, "guided_json", "cannot be read"),
+        (TEXT, {"guided_choice": []}, "guided_choice", "at least one"),
+        (TEXT, {"guided_grammar": "root ::= ("}, "guided_grammar", "cannot be"),
+        (TEXT, {"guided_regex": "a"} | schema(), "response_format", "a second constraint"),
         (TEXT, {"temprature": 1}, "temprature", "not supported"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools", "must be like"),
+        (CHAT, {"tools": [TOOL]}, "tools", "leaves the tools out"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "required"}, "tools", "cannot be used"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice", "not among the tools"),
+        (CHAT, {"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs", "cannot be set"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs it"),
+        (CHAT, schema(type="strin"), "response_format", "cannot be used"),
+        (CHAT, schema(enum=["a" * 10**6]), "response_format", "the limit is"),
+        (CHAT, called("[]," * 10**5), "messages", "over 65,536"),
+        (RESPONSES, {"previous_response_id": "a"}, "previous_response_id", "nothing is stored"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input[0].call_id", "is missing"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format", "be used"),
         (CHAT, {"max_completion_tokens": 4}, "max_tokens", "differs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"messages": []}, "messages", "non-empty"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]", "a JSON object"),
-        (CHAT, message(role="tool"), "messages[0].role", "one of"),
+        (CHAT, message(role="robot"), "messages[0].role", "one of"),
         (CHAT, message(content="\ud800"), "messages", "surrogate"),
         (CHAT, message(content=1), "messages[0].content", "a string or a list"),
         (CHAT, message(content=None), "messages[0].content", "is missing"),
-        (CHAT, message(tool_calls=[{}]), "messages[0].tool_calls", "not supported"),
+        (CHAT, message(tool_calls=[{}]), "messages[0].tool_calls[0].function", "is missing"),
         (CHAT, message(content=[{"type": "image_url"}]), "messages[0].content[0].type", "image_url"),
         (CHAT, message(content="x" * 10**6), "messages", "too long: over"),
     ],
@@ -73,7 +103,8 @@ def test_a_bad_parameter_is_named(served, path, change, param, words):
 @pytest.mark.parametrize("path", [TEXT, CHAT])
 def test_neutral_values_change_nothing(served, path):
     plain = GOOD | SOURCES[path]
-    neutral = {name: values[0] for name, values in Request.NEUTRAL.items()}
+    neutral = {name: values[0] for name, values in GenerationRequest.NEUTRAL.items()}
+    neutral |= dict.fromkeys(GenerationRequest.IGNORED, True)
     neutral |= {"n": 1, "stop": None, "audio": None, "top_k": -1, "max_tokens": 3.0, "frequency_penalty": 0.0}
     from_notepad = json.dumps(plain | neutral, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
     assert served.ask(from_notepad, path)[1]["choices"] == served.ask(plain, path)[1]["choices"]

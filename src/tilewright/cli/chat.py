@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tilewright.cli import options
-from tilewright.cli.generate import print_piece
+from tilewright.cli.generate import Printer
 from tilewright.cli.output import note
 from tilewright.engine.params import SamplingParams
 from tilewright.engine.settings import Settings
@@ -22,6 +22,7 @@ HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves
 @options.with_params(without=("n",), max_tokens=1024)
 def chat(
     system: Annotated[str | None, typer.Option(help="Instructions that open the conversation.")] = None,
+    template_kwargs: options.TemplateKwargs = None,
     *,
     params: SamplingParams,
     settings: Settings,
@@ -46,8 +47,10 @@ def chat(
                 note(HELP)
                 continue
             asked = [*messages, {"role": "user", "content": line}]
+            printer = Printer()
             try:
-                stream = llm.stream(llm.encode_chat(asked, limit=llm.max_length), params)
+                prompt = llm.encode_chat(asked, template_kwargs=template_kwargs, limit=llm.max_length)
+                stream = llm.stream(prompt, params, on_thought=printer.thought)
             except ValueError as error:  # the conversation stands as it was
                 note(f"error: {error}; /clear starts afresh")
                 continue
@@ -55,7 +58,7 @@ def chat(
             with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
                 for piece in stream:
                     pieces.append(piece)
-                    print_piece(piece)
+                    printer.text(piece)
             print(flush=True)
             if stream.completion and stream.completion.finish_reason == "length":
                 note("(cut off at the length limit)")

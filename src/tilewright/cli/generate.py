@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -32,6 +32,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="What to ask or, with --raw, to continue.")] = None,
     prompts: Annotated[str | None, Prompts] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+    template_kwargs: options.TemplateKwargs = None,
     *,
     params: SamplingParams,
     settings: Settings,
@@ -50,30 +51,51 @@ def generate(
             note(f"{settings.model} has no chat template, so prompts are continued as with --raw")
             raw = True
 
-        def encode(text: "Prompt") -> "Prompt":
-            if raw or not isinstance(text, str):
-                return text
-            return llm.encode_chat([{"role": "user", "content": text}], limit=llm.max_length)
+        def encode(entry: prompt_file.Entry) -> "Prompt":
+            chat = {"template_kwargs": template_kwargs, **entry.chat}
+            if entry.messages is not None or (isinstance(entry.prompt, str) and not raw):
+                messages = [{"role": "user", "content": entry.prompt}] if entry.messages is None else entry.messages
+                return llm.encode_chat(messages, **chat, limit=llm.max_length)
+            if unused := [name for name, value in chat.items() if value is not None]:
+                raise ValueError(f"{unused[0]} is for a chat, and this prompt is raw")
+            return entry.prompt
 
         if prompt is None or params.n > 1:
             _answer_all(llm, entries, encode)
         else:
-            _stream(llm, encode(prompt), params)
+            _stream(llm, encode(entries[0]), params)
 
 
-def print_piece(text: str) -> None:
-    """A terminal would obey the control characters in a model's text. A pipe or a file gets it exactly."""
-    print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
+class Printer:
+    """Prints a reply as it comes: its thought on standard error, and its text on standard output."""
+
+    def __init__(self) -> None:
+        self.started: float | None = None
+        self._is_thinking = False
+
+    def thought(self, piece: str) -> None:
+        self._is_thinking = True
+        self._print(piece, sys.stderr)
+
+    def text(self, piece: str) -> None:
+        if self._is_thinking:
+            self._is_thinking = False
+            self._print("\n\n", sys.stderr)
+        self._print(piece, sys.stdout)
+
+    def _print(self, piece: str, file: TextIO) -> None:
+        """A terminal would obey the control characters in a model's text. A pipe or a file gets it exactly."""
+        self.started = self.started or time.perf_counter()
+        print(visible(piece) if file.isatty() else piece, end="", file=file, flush=True)
 
 
 def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
-    stream = llm.stream(prompt, params)
-    start, first = time.perf_counter(), None
+    printer = Printer()
+    stream, start = llm.stream(prompt, params, on_thought=printer.thought), time.perf_counter()
     for piece in stream:
-        first = first or time.perf_counter()
-        print_piece(piece)
-    end = time.perf_counter()
-    print(flush=True)
+        printer.text(piece)
+    end, first = time.perf_counter(), printer.started
+    printer.text("\n")
     assert stream.completion is not None
     tokens, first = len(stream.completion.token_ids), first or end
     rate = f", then {(tokens - 1) / (end - first):,.1f} tokens/s" if tokens > 1 and end > first else ""
@@ -81,7 +103,7 @@ def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
     note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{cut_short}")
 
 
-def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[["Prompt"], "Prompt"]) -> None:
+def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[prompt_file.Entry], "Prompt"]) -> None:
     out = None if sys.stdout.isatty() else sys.stdout  # the bar takes over `sys.stdout`, to print above itself
     is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
     start, tokens, failed = time.perf_counter(), 0, []
@@ -98,17 +120,14 @@ def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[
 
 
 def _records(
-    llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[["Prompt"], "Prompt"]
+    llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[prompt_file.Entry], "Prompt"]
 ) -> Iterator[dict[str, Any]]:
     ready: list[prompt_file.Entry] = []
     for entry in entries:
         try:
             if entry.error is not None:
                 raise entry.error
-            if entry.messages is None:
-                ready.append(entry._replace(prompt=encode(entry.prompt)))
-            else:
-                ready.append(entry._replace(prompt=llm.encode_chat(entry.messages, limit=llm.max_length)))
+            ready.append(entry._replace(prompt=encode(entry)))
         except (ValueError, TypeError) as error:
             yield {**entry.label, "error": str(error)}
     for index, result in llm.as_completed([entry.prompt for entry in ready], [entry.params for entry in ready]):
@@ -119,6 +138,8 @@ def _records(
 def _answer(result: Completion, params: SamplingParams) -> dict[str, Any]:
     answer: dict[str, Any] = {"index": result.index} if params.n > 1 else {}
     answer |= {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.token_ids)}
+    answer |= {"reasoning": result.reasoning} if result.reasoning else {}
+    answer |= {"tool_calls": [call.as_json() for call in result.tool_calls]} if result.tool_calls else {}
     if result.logprobs is not None:
         answer |= {"token_ids": result.token_ids, "logprobs": result.logprobs}
     if result.prompt_logprobs is not None:

@@ -50,6 +50,11 @@ def _json(text: str) -> Any:
         raise typer.BadParameter(f"it is not valid JSON: {error}") from None
 
 
+TemplateKwargs = Annotated[
+    Any, typer.Option(help='For the chat template: {"enable_thinking": false}.', parser=_json, metavar="JSON")
+]
+
+
 def _with_flags(
     argument: str, group: type[Any], build: Callable[..., Any], defaults: dict[str, Any], without: tuple[str, ...] = ()
 ) -> Callable[[Command], Command]:

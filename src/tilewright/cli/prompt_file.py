@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from decimal import Decimal
 from pathlib import Path
@@ -16,7 +17,8 @@ from tilewright.engine.params import CONSTRAINTS, SamplingParams
 
 DEEPEST, MOST_DIGITS = 64, 4000  # in a line of JSON; Python cannot print much more of either
 _SETTINGS = [field.name for field in fields(SamplingParams)]
-_KEYS = ["prompt", "messages", "id", *_SETTINGS]
+_CHAT = ["tools", "tool_choice", "parallel_tool_calls", "template_kwargs", "continue_final_message"]
+_KEYS = ["prompt", "messages", "id", *_CHAT, *_SETTINGS]
 # Even broken JSON, or what Python prints, must not pass for prompts.
 _STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")
 _STARTS_ARRAY = re.compile(r"""\s*\[[\s\[]*(["'{]|[\d\s,]*,[\d\s,]*\]|\]\s*$)""")
@@ -30,6 +32,7 @@ class Entry(NamedTuple):
     params: SamplingParams
     prompt: Any = None
     messages: Any = None
+    chat: Mapping[str, Any] = {}  # keywords of `encode_chat`
     error: Exception | None = None
 
 
@@ -117,7 +120,8 @@ def _entry(number: int, text: str, params: SamplingParams) -> Entry:
         params = replace(params, **overruled | {name: given[name] for name in _SETTINGS if name in given})
     except (ValueError, TypeError) as error:
         return Entry(label, params, error=error)
-    return Entry(label, params, given.get("prompt"), given.get("messages"))
+    chat = {key: given[key] for key in _CHAT if key in given}
+    return Entry(label, params, given.get("prompt"), given.get("messages"), chat)
 
 
 def _load(text: str) -> Any:

@@ -34,6 +34,9 @@ def serve(
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
     ] = Options.drain_seconds,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let web pages from there use it; repeat it for several.")
+    ] = None,
     *,
     settings: Settings,
 ) -> None:
@@ -46,9 +49,8 @@ def serve(
     keys = tuple(api_key or ())
     if not keys and KEY_VARIABLE in os.environ:  # typer would take an empty one for none
         keys = tuple(re.split(r"\n\s*", os.environ[KEY_VARIABLE].strip()))
-    chosen = Options(
-        str(settings.model) if served_name is None else served_name, keys, max_queue, max_body_bytes, drain_seconds
-    )
+    served_name = str(settings.model) if served_name is None else served_name
+    chosen = Options(served_name, keys, max_queue, max_body_bytes, drain_seconds, tuple(allowed_origins or ()))
     if settings.tensor_parallel > 1:  # under torchrun, the port is for rank 0 alone
         from tilewright.engine.parallel.follower import follow_unless_first
 

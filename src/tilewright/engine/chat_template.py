@@ -5,7 +5,6 @@ start or end a marker. The markers in the second are the template's own. Usually
 tokenized as any text is. Otherwise the second is used, with a tokenizer that knows markers only by secret names.
 """
 
-import contextlib
 import itertools
 import re
 import secrets
@@ -26,16 +25,18 @@ _SOUGHT = re.compile(
 
 
 class ChatTemplate:
-    """`renderer` is transformers' tokenizer, which has the template and the variables that it reads."""
+    """`renderer` is transformers' tokenizer, which has the variables that a template reads.
 
-    def __init__(self, name: str, renderer: Any, backend: tokenizers.Tokenizer) -> None:
+    An added token is also a marker if `others` spells it: the checkpoint's other templates, and the replies' formats.
+    """
+
+    def __init__(self, name: str, source: str, renderer: Any, backend: tokenizers.Tokenizer, others: str) -> None:
         self._name, self._renderer, self._backend = name, renderer, backend
-        source = renderer.chat_template
-        source = source.get("default", "") if isinstance(source, dict) else source
-        self._source = source.removeprefix("\ufeff")  # transformers would put a byte-order mark into every prompt
+        self.source = source.removeprefix("\ufeff")  # transformers would put a byte-order mark into every prompt
 
-        added, written = backend.get_added_tokens_decoder(), self._source + self._sample()
+        added, written = backend.get_added_tokens_decoder(), self.source + self._sample() + others
         markers = {id_: token for id_, token in added.items() if _is_marker(token, written)}
+        self.markers = {id_: token.content for id_, token in markers.items()}
         spellings = [token.content for token in markers.values()]
         self._marker, self._spellings = re.compile(any_of(spellings)), "\0".join(spellings)
         unknown = getattr(backend.model, "unk_token", None) or renderer.unk_token  # which any text may come to
@@ -45,64 +46,67 @@ class ChatTemplate:
         self._stand_in = {letter: chr(0xD800 + index) for index, letter in enumerate(set(self._spellings))}
         self._restore = {ord(stand_in): letter for letter, stand_in in self._stand_in.items()}
         self._edges = {spelling.strip()[end] for spelling in spellings if spelling.strip() for end in (0, -1)}
-        self._disguised_source = _SOUGHT.sub(lambda sought: self._disguise(sought[0]), self._source)
+        self._disguised_source = _SOUGHT.sub(lambda sought: self._disguise(sought[0]), self.source)
 
         secret = secrets.token_hex(8)
         self._secret = {token.content: f"\0{secret}{id_}\0" for id_, token in markers.items()}
         self._strict, self._real_ids = _with_renamed_tokens(backend, self._secret)
 
-    def encode(self, messages: Messages, encode: Encode) -> list[int]:
-        text = self._render(self._source, messages)
+    def encode(self, messages: Messages, variables: Mapping[str, Any], encode: Encode) -> tuple[list[int], str]:
+        """The ids, and the text in disguise. `variables` are the template's others, such as the tools."""
+        text = self._render(self.source, messages, variables)
         ids = encode(self._backend, text)
-        disguised = self._render_disguised(messages, text)
+        disguised = self._render_disguised(messages, variables, text)
         own = self._marker.findall(disguised)
         # The ids are counted too, since a normalizer can make a marker of other characters.
-        if own == self._marker.findall(text) and sum(id_ in self._marker_ids for id_ in ids) <= len(own):
-            return ids
-        text = self._marker.sub(lambda marker: self._secret[marker[0]], disguised).translate(self._restore)
-        return [real for id_ in encode(self._strict, text) for real in self._real_ids.get(id_) or self._as_text(id_)]
+        if own != self._marker.findall(text) or sum(id_ in self._marker_ids for id_ in ids) > len(own):
+            text = self._marker.sub(lambda marker: self._secret[marker[0]], disguised).translate(self._restore)
+            ids = [real for id_ in encode(self._strict, text) for real in self._real_ids.get(id_) or self._as_text(id_)]
+        return ids, disguised
 
-    def _render(self, source: str, messages: Messages) -> str:
+    def try_out(self, messages: Messages, **variables: Any) -> str:
+        """Empty if the template refuses."""
         try:
-            return self._renderer.apply_chat_template(
-                list(messages), chat_template=source, add_generation_prompt=True, tokenize=False
-            )
+            return self._render(self.source, messages, {"add_generation_prompt": True} | variables)
+        except ValueError:
+            return ""
+
+    def _render(self, source: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._renderer.apply_chat_template(list(messages), chat_template=source, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error)[:500]
             raise ValueError(f"the chat template of {self._name} refused the messages: {reason}") from error
 
-    def _render_disguised(self, messages: Messages, text: str) -> str:
-        disguised = [self._disguise_message(message) for message in messages]
-        if disguised == messages:
+    def _render_disguised(self, messages: Messages, variables: Mapping[str, Any], text: str) -> str:
+        disguised = list(map(self._disguise_message, messages))
+        others = {name: self._disguise(value) for name, value in variables.items()}
+        if disguised == messages and others == variables:
             return text
-        rendered = self._render(self._source, disguised)
+        rendered = self._render(self.source, disguised, others)
         if rendered.translate(self._restore) == text:
             return rendered
-        return self._render(self._disguised_source, disguised)  # the template acts on a marker in a message
+        return self._render(self._disguised_source, disguised, others)  # the template acts on a marker in a message
 
     def _sample(self) -> str:
         """Shows the markers that the template puts together, as `'<|' + role + '|>'` does."""
-        for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
-            with contextlib.suppress(ValueError):
-                return self._render(self._source, [{"role": role, "content": "a"} for role in roles])
-        return ""
+        turns = (("system", "user", "assistant", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
+        return "".join(self.try_out([{"role": role, "content": "a"} for role in roles]) for roles in turns)
 
     def _disguise_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        disguised = {key: self._disguise(value) for key, value in message.items()}
-        for key, value in disguised.items():
-            core = value.strip() if isinstance(value, str) else ""
-            if key == "role" and message[key].isidentifier():  # a role is meant to choose its marker
-                disguised[key] = message[key]
-            elif core and core in self._spellings:  # the template might write both ends of a marker around it
-                disguised[key] = value.replace(core[0], self._stand_in[core[0]])
-        return disguised
+        disguised = {key: self._disguise(value, is_label=True) for key, value in message.items()}
+        role = message["role"]
+        return disguised | {"role": role} if role.isidentifier() else disguised  # it is meant to choose its marker
 
-    def _disguise(self, value: Any) -> Any:
+    def _disguise(self, value: Any, is_label: bool = False) -> Any:
+        """A template might write both ends of a marker around a label: a field of a message, or a tool's name."""
         if isinstance(value, str):
             for edge in self._edges:
                 value = value.replace(edge, self._stand_in[edge])
+            if is_label and (core := value.strip()) and core in self._spellings:
+                value = value.replace(core[0], self._stand_in[core[0]])
         elif isinstance(value, Mapping):
-            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+            return {self._disguise(key): self._disguise(item, key == "name") for key, item in value.items()}
         elif isinstance(value, list | tuple):
             return [self._disguise(item) for item in value]
         return value

@@ -13,6 +13,7 @@ import torch
 
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.chat import ChatPrompt
 from tilewright.engine.grammar import Grammars
 from tilewright.engine.loop import EngineError, Loop, Model
 from tilewright.engine.parallel.follower import follow_unless_first
@@ -23,7 +24,7 @@ from tilewright.engine.request import Caller, Job
 from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.settings import Settings
-from tilewright.engine.text import ChatPrompt, PromptTooLongError, Tokenizer
+from tilewright.engine.text import PromptTooLongError, Tokenizer
 from tilewright.engine.warm_up import warm_up
 from tilewright.models.checkpoint import GENERATION_CONFIG, Checkpoint
 from tilewright.ops.sample.api import as_int64
@@ -66,8 +67,10 @@ class Engine:
     def jobs(self, prompt: Prompt, params: SamplingParams | None, caller: Caller | None = None) -> list[Job]:
         """One for each of the n completions: checked, with their grammar compiled, and not yet submitted."""
         params, tokens = self._completed(params), self._token_ids(prompt)
-        caller, is_chat = caller or Caller(), isinstance(prompt, ChatPrompt)
-        guide = self.grammars.guide(params, outer=None, scope=caller.scope)
+        caller, reply = caller or Caller(), prompt.reply if isinstance(prompt, ChatPrompt) else None
+        guide = self.grammars.guide(
+            params, outer=reply.lark(params.is_constrained) if reply else None, scope=caller.scope
+        )
         stop_tokens = set(params.stop_token_ids)
         if guide or not params.ignore_eos:
             stop_tokens |= self.tokenizer.stop_tokens
@@ -80,7 +83,7 @@ class Engine:
                 limit=min(len(tokens) + max(params.max_tokens, 1), self.max_length),  # a token ends even a scoring
                 stop_tokens=stop_tokens,
                 caller=caller,
-                is_chat=is_chat,
+                reply=reply,
                 index=index,
                 guide=guide and guide.fresh(),
             )
@@ -129,7 +132,7 @@ class Engine:
         checkpoint = Checkpoint(settings.model, settings.revision)
         plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
         self.dtype, self.max_batch, self.vocabulary = plan.dtype, settings.max_batch, plan.architecture.vocab_size
-        self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint, settings.chat_template)
         self.grammars = Grammars(self.tokenizer, self.vocabulary)
         self.sampling_defaults = _sampling_defaults(checkpoint)
 

@@ -105,7 +105,7 @@ class Grammars:
     @functools.cached_property
     def _trie(self) -> llguidance.LLTokenizer:
         """A model may have more tokens than its tokenizer, which are never allowed, or fewer."""
-        backend = self._tokenizer._required()
+        backend = self._tokenizer.required()
         if not self.ends:
             raise ValueError("the model names no token that ends a text")
         size = max(self._vocabulary, max(backend.get_vocab().values()) + 1)

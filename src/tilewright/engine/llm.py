@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Concatenate, ParamSpec, Self, cast
 
 from tilewright.engine.chat_template import Messages
 from tilewright.engine.core import Engine, NamedTensors, Prompt
@@ -11,6 +11,7 @@ from tilewright.engine.params import SamplingParams
 from tilewright.engine.request import Caller, Completion, Job
 from tilewright.engine.settings import Settings
 from tilewright.engine.text import Reader, Stream
+from tilewright.engine.tools import Json
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Arguments = ParamSpec("Arguments")
@@ -77,17 +78,56 @@ class LLM:
 
         return self._run(jobs_or_errors())
 
-    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
-        """The assistant's answer to messages like `[{"role": "user", "content": "Hello"}]`."""
-        return self.generate([self.encode_chat(messages, limit=self.max_length)], params)[0]
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        template_kwargs: Json | None = None,
+        *,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+    ) -> Any:
+        """The assistant's `Completion` after messages like `[{"role": "user", "content": "Hello"}]`.
 
-    def encode_chat(self, messages: Messages, *, limit: int | None = None) -> list[int]:
-        """The prompt that `chat` makes of the messages. Text far over `limit` tokens is refused early."""
-        return self._tokenizer.encode_chat(messages, limit=limit)
+        A list of conversations gives a list, and so does an `n` over 1.
+        """
+        is_list = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        switches = {"parallel_tool_calls": parallel_tool_calls, "continue_final_message": continue_final_message}
+        prompts = [
+            self.encode_chat(conversation, tools, tool_choice, template_kwargs, limit=self.max_length, **switches)
+            for conversation in cast(Sequence[Messages], messages if is_list else [messages])
+        ]
+        completions = self.generate(prompts, params)
+        return completions if is_list or len(completions) > 1 else completions[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
-        """Pieces that join to `generate`'s text."""
-        return Stream(self._pieces(self._engine.job(prompt, params)))
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        template_kwargs: Json | None = None,
+        *,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        limit: int | None = None,
+    ) -> list[int]:
+        """The prompt that `chat` makes. The list knows how its reply is read, and a copy is a raw prompt.
+
+        Text far over `limit` tokens is refused early.
+        """
+        if continue_final_message:
+            template_kwargs = {**(template_kwargs or {}), "continue_final_message": True}
+        return self._tokenizer.encode_chat(
+            messages, tools, tool_choice, template_kwargs, parallel_tool_calls=parallel_tool_calls, limit=limit
+        )
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, on_thought: Callable[[str], None] | None = None
+    ) -> Stream:
+        """Pieces that join to `generate`'s text. Those of a chat's thought go to `on_thought`."""
+        return Stream(self._pieces(self._engine.job(prompt, params), on_thought))
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrites weights, by their names in the checkpoint, and empties the prefix cache.
@@ -106,13 +146,16 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pieces(self, job: Job) -> Generator[str, None, Completion]:
+    def _pieces(self, job: Job, on_thought: Callable[[str], None] | None) -> Generator[str, None, Completion]:
         reader = Reader(job, self._tokenizer)
         try:
             self._loop.submit(job)
             while reader.result is None:
                 self._loop.run_until(reader.has_news)
-                if piece := reader.read():
+                thoughts, piece = len(reader.thoughts), reader.read()
+                if on_thought and len(reader.thoughts) > thoughts:
+                    on_thought("".join(reader.thoughts[thoughts:]))
+                if piece:
                     yield piece
         finally:
             self._loop.cancel([job])

@@ -6,26 +6,45 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tilewright.engine.params import MOST_TOP_LOGPROBS as MOST_TOP_LOGPROBS  # TRANSITIONAL
 from tilewright.engine.params import SamplingParams as SamplingParams
 
 if TYPE_CHECKING:
     from tilewright.engine.grammar import Guide
+    from tilewright.engine.reply import ReplyForm
 
 OVERFLOW = "the model's logits are NaN or infinite: its weights are damaged, or overflow their dtype"
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str = field(compare=False)  # drawn at random
+    name: str
+    arguments: str  # a JSON object
+
+    def as_json(self) -> dict[str, Any]:
+        """In OpenAI's form."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
 class Completion:
-    text: str  # without the stop token or stop string
+    text: str  # without the stop token or stop string, the thought or the calls
     token_ids: list[int]  # the new tokens, the one that stopped them included
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     logprobs: list[float] | None  # of each new token, as the model gives them: before penalties, masks and filters
     top_logprobs: list[dict[int, float]] | None = None  # at each place, by token id, the likeliest first
     prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, found in the prefix cache
     index: int = field(default=0, compare=False)  # among its prompt's n
+    reasoning: str | None = None  # a chat's thought
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to a conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": [call.as_json() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +65,7 @@ class Job:
     limit: int  # on the number of `tokens`
     stop_tokens: Collection[int] = ()
     caller: Caller = field(default_factory=Caller)
-    is_chat: bool = False  # its text starts a message, and does not continue the prompt
+    reply: "ReplyForm | None" = None  # for a chat
     index: int = 0
     guide: "Guide | None" = None
 

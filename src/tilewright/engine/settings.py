@@ -60,6 +60,9 @@ class Settings:
     )
     revision: Annotated[str | None, Option(str, "The branch, tag or commit of a Hugging Face model.")] = None
     quantize: Annotated[str | None, Option(str, "Quantize a plain checkpoint as it loads: fp8, int8 or int4.")] = None
+    chat_template: Annotated[
+        str | os.PathLike[str] | None, Option(str, "A Jinja template, or its file, in place of the checkpoint's.")
+    ] = None
     device: Annotated[
         "str | torch.device | None", Option(str, "cpu, cuda or cuda:N.  [default: the GPU, if there is one]")
     ] = None

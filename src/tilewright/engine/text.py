@@ -4,14 +4,18 @@ import codecs
 import functools
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import tokenizers
 
-from tilewright.engine.chat_template import ChatTemplate, Messages, any_of
+from tilewright.engine.chat import Chat, ChatPrompt, load_chats
+from tilewright.engine.chat_template import Messages, any_of
+from tilewright.engine.reply_parser import ReplyParser
 from tilewright.engine.request import Completion, Job
+from tilewright.engine.tools import Json
 from tilewright.models.checkpoint import Checkpoint
 
 SLICE = 2**15  # characters of a long text that are counted at a time
@@ -36,46 +40,66 @@ class PromptTooLongError(ValueError):
         super().__init__(f"the prompt is too long: {tokens} tokens, where {room}")
 
 
-class ChatPrompt(list[int]):
-    """Token ids after which a reply starts afresh, where a completion would continue their text."""
-
-
 class Tokenizer:
     """A checkpoint may have none: token ids need none.
 
     To encode, `limit` is the count of tokens that is too many, and `check` may raise to give a long text up.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | os.PathLike[str] | None = None) -> None:
         self._name = checkpoint.name
         self._backend: tokenizers.Tokenizer | None = None
-        self._template: ChatTemplate | None = None
+        self._chats: dict[str, Chat] = {}
         self.stop_tokens = checkpoint.stop_tokens()
         self.special: dict[int, str] = {}  # the tokens that text leaves out, and their spellings
         if any(map(checkpoint.has, ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json"))):
             loaded, self._backend = _load(checkpoint)
             self.special = {id_: token.content for id_, token in loaded.added_tokens_decoder.items() if token.special}
-            if loaded.chat_template:
-                self._template = ChatTemplate(self._name, loaded, self._backend)
+            self._chats = load_chats(self._name, loaded, self._backend, chat_template)
             if _names_its_eos(checkpoint) and loaded.eos_token_id is not None:
                 self.stop_tokens.add(loaded.eos_token_id)
-        self.has_chat_template = self._template is not None
+        self.has_chat_template = "default" in self._chats
         self.special_pattern = re.compile(any_of(self.special.values()))
         self.token_bytes = functools.cache(functools.partial(_token_bytes, self._backend))
 
-    def encode(self, text: str, *, limit: int | None = None, check: Callable[[], None] = lambda: None) -> list[int]:
-        return _encode(self._required(), text, limit=limit, check=check, add_special_tokens=True)
+    def encode(
+        self,
+        text: str,
+        *,
+        limit: int | None = None,
+        check: Callable[[], None] = lambda: None,
+        add_special_tokens: bool = True,
+    ) -> list[int]:
+        return _encode(self.required(), text, limit=limit, check=check, add_special_tokens=add_special_tokens)
 
     def encode_chat(
-        self, messages: Messages, *, limit: int | None = None, check: Callable[[], None] = lambda: None
+        self,
+        messages: Messages,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        template_kwargs: Json | None = None,
+        *,
+        parallel_tool_calls: bool = True,
+        limit: int | None = None,
+        check: Callable[[], None] = lambda: None,
     ) -> ChatPrompt:
-        if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
-            raise ValueError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
-        self._required()
-        if self._template is None:
+        self.required()
+        chat = self._chats.get("tool_use") if tools and tool_choice != "none" else None
+        if (chat := chat or self._chats.get("default")) is None:
             raise ValueError(f"{self._name} has no chat template")
         encode = functools.partial(_encode, limit=limit, check=check, add_special_tokens=False)
-        return ChatPrompt(self._template.encode(messages, encode))
+        try:
+            return chat.encode(messages, tools, tool_choice, parallel_tool_calls, template_kwargs, encode)
+        except RecursionError:
+            raise ValueError("the messages or the tools are nested too deeply") from None
+
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token completes, special ones included."""
+        data = list(map(self.token_bytes, tokens))
+        for index in itertools.islice((i for i, token in enumerate(tokens) if token not in self.special), 1):
+            data[index] = data[index][self.opening_space(tokens[index]) :]
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(part, final=index == len(data)) for index, part in enumerate(data, 1)]
 
     def opening_space(self, token: int) -> int:
         """How many bytes the token loses at the start of a text: SentencePiece drops the space that it put there."""
@@ -83,7 +107,7 @@ class Tokenizer:
         data = self.token_bytes(token)
         return (len(data) - len(data.lstrip(b" "))) - (len(alone) - len(alone.lstrip(" ")))
 
-    def _required(self) -> tokenizers.Tokenizer:
+    def required(self) -> tokenizers.Tokenizer:
         if self._backend is None:
             raise FileNotFoundError(f"tokenizer.json is missing from {self._name}; without it, prompts must be ids")
         return self._backend
@@ -134,10 +158,6 @@ def _names_its_eos(checkpoint: Checkpoint) -> bool:
 
 def _read_if_there(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     return checkpoint.read_json(name) if checkpoint.has(name) else {}
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
 def _encode(
@@ -202,7 +222,7 @@ class StopStrings:
             found, self._marked_tail = _search(marked, self._marked_stops)
             self.found, undecided = max((self.found, undecided), (found, len(_MARK.sub("", self._marked_tail))))
         text = self.held + text
-        cut = len(text) - undecided
+        cut = max(len(text) - undecided, 0)  # a marker makes the reader take what is held
         self.held = "" if self.found else text[cut:]
         return text[:cut]
 
@@ -228,23 +248,38 @@ class Reader:
         self.job = job
         self.position = job.prompt_length  # of the next token to read
         self.characters = 0  # where in the text that token starts
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.error: Exception | None = None
+        self.thought_tokens = 0  # its markers included
         self._tokenizer = tokenizer
+        self._hidden = tokenizer.special if job.params.skip_special_tokens else {}
         self._stops = StopStrings(job.params.stop, tokenizer.special_pattern) if job.params.stop else None
         prompt = itertools.islice(job.tokens, job.prompt_length)
-        self._opening = job.is_chat or all(token in tokenizer.special for token in prompt)  # no text comes before
-        self._opening &= job.guide is None  # a grammar has counted the space
-        self._hidden = tokenizer.special if job.params.skip_special_tokens else {}
+        is_reply = job.reply is not None and not job.reply.continues
+        # No text comes before. But a constraint has counted the space that SentencePiece would drop.
+        self._opening = not job.params.is_constrained and (
+            is_reply or all(token in tokenizer.special for token in prompt)
+        )
         self._unfinished = b""  # a character whose bytes are still arriving
         self._invalid = 0  # runs of bytes that make no character, which are left out if no text follows
         self._pieces: list[str] = []
+        self._marks: Mapping[int, str] = {}
+        self._parser: ReplyParser | None = None
+        if job.reply is not None and not job.reply.is_plain:
+            self._marks = job.reply.dialect.marks
+            self._parser = ReplyParser(job.reply, {id_: self._bytes_of(id_).decode() for id_ in self._marks})
+        # Both grow as it reads. The text that it returns is the rest of the reply.
+        self.thoughts = self._parser.thoughts if self._parser else []
+        self.calls = self._parser.calls if self._parser else []
 
     @property
     def result(self) -> Completion | Exception | None:
         if self.finish_reason is None:
             return self.error
-        return self.job.completion(self.position, text="".join(self._pieces), finish_reason=self.finish_reason)
+        text, reasoning = "".join(self._pieces), "".join(self.thoughts) or None
+        return self.job.completion(
+            self.position, text=text, finish_reason=self.finish_reason, reasoning=reasoning, tool_calls=self.calls
+        )
 
     def has_news(self) -> bool:
         return self.position < len(self.job.tokens) or self.job.error is not None
@@ -252,10 +287,15 @@ class Reader:
     def read_all(self) -> str:
         """The text of all the tokens so far, for less than reading each."""
         text, end = "", len(self.job.tokens) - 1  # only the last can have ended the job
-        if end > self.position + 1 and not (self._stops or self._opening):
-            tokens = itertools.filterfalse(self._hidden.__contains__, self.job.tokens[self.position : end])
+        tokens = self.job.tokens[self.position : end]
+        has_no_marker = not self._parser or (self._marks and self._marks.keys().isdisjoint(tokens))
+        if len(tokens) > 1 and not (self._stops or self._opening) and has_no_marker:
             self.position = end
-            text = self._decode(b"".join(map(self._tokenizer.token_bytes, tokens)))
+            shown = itertools.filterfalse(self._hidden.__contains__, tokens)
+            text = self._decode(b"".join(map(self._tokenizer.token_bytes, shown)))
+            if self._parser:
+                self.thought_tokens += len(tokens) * self._parser.is_thinking
+                text = self._parser.feed(text)
             self._pieces.append(text)
         while not (self.finish_reason or self.error) and self.has_news():
             text += self.read()
@@ -263,29 +303,39 @@ class Reader:
 
     def read(self) -> str:
         """The text of one more token, which may be none yet. After the last, there is a `result`."""
-        job, tokenizer, stops = self.job, self._tokenizer, self._stops
+        job, stops = self.job, self._stops
         if self.position == len(job.tokens):
             self.error = job.error
             return ""
-        if job.params.max_tokens == 0:  # the token only shows that the prompt is done
+        if job.params.max_tokens == 0:  # the engine has drawn a token all the same
             self.finish_reason = "length"
             return ""
         token = job.tokens[self.position]
         self.position += 1
         stopped = token in job.stop_tokens
-        data = b"" if stopped or token in self._hidden else tokenizer.token_bytes(token)
+        data = b"" if stopped else self._bytes_of(token)
         if data and self._opening:
-            data, self._opening = data[tokenizer.opening_space(token) :], False
+            data, self._opening = data[self._tokenizer.opening_space(token) :], False
         piece = self._decode(data)
         if stops:
-            piece = stops.release(piece, "" if data else tokenizer.special.get(token, ""))
+            piece = stops.release(piece, "" if data else self._tokenizer.special.get(token, ""))
             stopped |= stops.found
-        if stopped or self.position == job.limit:
+        is_last, mark = stopped or self.position == job.limit, self._marks.get(token)
+        if stops and (is_last or mark):
+            piece, stops.held = piece + stops.held, ""
+        if self._parser:
+            piece = piece.removesuffix(data.decode()) + mark if mark and not stopped else piece
+            was_thinking = self._parser.is_thinking
+            piece = self._parser.feed(piece, is_last)
+            self.thought_tokens += was_thinking or self._parser.is_thinking
+        if is_last:
             job.cancelled = True  # the engine knows nothing of stop strings
-            self.finish_reason = "stop" if stopped else "length"
-            piece += stops.held if stops else ""
+            self.finish_reason = "length" if not stopped else "tool_calls" if self.calls else "stop"
         self._pieces.append(piece)
         return piece
+
+    def _bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._hidden else self._tokenizer.token_bytes(token)
 
     def _decode(self, data: bytes) -> str:
         data = self._unfinished + data

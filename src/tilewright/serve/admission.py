@@ -15,11 +15,13 @@ from typing import Any
 from fastapi import Request as HttpRequest
 
 from tilewright.engine.request import Caller
-from tilewright.serve.protocol import ApiError, Request
+from tilewright.serve.protocol import ApiError
+from tilewright.serve.requests import GenerationRequest
 
 Client = tuple[Hashable, ...]  # an API key's number, an address and, once the body is read, a user
 Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 LANE_BYTES = (2**11, 2**15, 2**19)  # a body up to the first takes less time to read than to hand to a thread
+GRAMMAR_LANE = len(LANE_BYTES) + 1  # however short a grammar is, it may be slow to compile
 THREADS_A_LANE = 2
 
 
@@ -35,7 +37,7 @@ def authenticate(http: HttpRequest, keys: Sequence[str]) -> Client:
     return matches.index(True), address
 
 
-def caller_of(request: Request, client: Client) -> Caller:
+def caller_of(request: GenerationRequest, client: Client) -> Caller:
     def digest(*labels: Any) -> bytes:
         return hashlib.sha256(json.dumps(labels).encode()).digest()
 
@@ -83,15 +85,15 @@ class Quota:
 
 
 class Lanes:
-    """Threads that parse and tokenize. A body waits only for others of about its size, and clients take turns."""
+    """Threads that parse, tokenize and compile. A body waits only for others of about its size, and clients take turns."""
 
     def __init__(self) -> None:
-        self._threads = [asyncio.Semaphore(THREADS_A_LANE) for _ in LANE_BYTES]
+        self._threads = [asyncio.Semaphore(THREADS_A_LANE) for _ in range(GRAMMAR_LANE)]
         self._turns: weakref.WeakValueDictionary[tuple[Client, int], asyncio.Lock] = weakref.WeakValueDictionary()
 
     @contextlib.asynccontextmanager
-    async def turn(self, client: Client, size: int) -> AsyncIterator[Run]:
-        lane = bisect.bisect_left(LANE_BYTES, size)
+    async def turn(self, client: Client, size: int, *, has_grammar: bool = False) -> AsyncIterator[Run]:
+        lane = GRAMMAR_LANE if has_grammar else bisect.bisect_left(LANE_BYTES, size)
         if lane == 0:
             yield _at_once
             return

@@ -4,33 +4,34 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tilewright.engine.core import Engine
-from tilewright.engine.request import Caller, Job
-from tilewright.engine.text import PromptTooLongError
-from tilewright.serve import protocol
+from tilewright.engine.request import Job
+from tilewright.serve import protocol, requests
 from tilewright.serve.admission import Client, Lanes, Quota, authenticate, caller_of
+from tilewright.serve.choices import ChatFormat, CompletionFormat
 from tilewright.serve.metrics import Metrics
 from tilewright.serve.options import Options
-from tilewright.serve.protocol import ApiError, Request, json_response, quoted, require_model
+from tilewright.serve.protocol import ApiError, json_response, quoted, require_model
 from tilewright.serve.response import Generation
+from tilewright.serve.responses_api import ResponsesGeneration, ResponsesRequest
 from tilewright.serve.stepper import Stepper
 
 WAITING_BODIES = 64  # of the largest size
 UNSENT_LOGPROB_BYTES = 256 * 2**20
 
 
-def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
+def make_app(engine: Engine, stepper: Stepper, options: Options) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     metrics = Metrics(engine)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
@@ -38,7 +39,7 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
 
     capacity = engine.max_batch + options.max_queue
     route = functools.partial(
-        _GenerationRoute,
+        _Route,
         engine=engine,
         stepper=stepper,
         options=options,
@@ -46,13 +47,17 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
         lanes=Lanes(),
         queue=Quota(capacity, f"the queue is full: the server holds {capacity:,} completions"),
         bodies=Quota(WAITING_BODIES * options.max_body_bytes, "too many large requests are waiting to be read"),
-        buffer=Quota(UNSENT_LOGPROB_BYTES),
+        buffer=Quota(UNSENT_LOGPROB_BYTES, "too many log-probabilities are waiting to be sent"),
     )
-    for path, kind, form in (
-        ("/v1/completions", protocol.CompletionRequest, protocol.CompletionFormat),
-        ("/v1/chat/completions", protocol.ChatRequest, protocol.ChatFormat),
-    ):
-        app.routes.append(Route(path, route(kind, form(engine.tokenizer.token_bytes)), methods=["POST"]))
+    completion, chat = CompletionFormat(engine.tokenizer.token_bytes), ChatFormat(engine.tokenizer.token_bytes)
+    for path, answer in {
+        "/v1/completions": route(requests.CompletionRequest, completion, Generation),
+        "/v1/chat/completions": route(requests.ChatRequest, chat, Generation),
+        "/v1/responses": route(ResponsesRequest, chat, ResponsesGeneration),
+        "/tokenize": route(requests.TokenizeRequest, chat, Generation),
+        "/detokenize": route(requests.DetokenizeRequest, chat, Generation),
+    }.items():
+        app.routes.append(Route(path, answer, methods=["POST"]))
 
     @app.get("/v1/models")
     async def models(http: HttpRequest) -> Response:
@@ -67,6 +72,8 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
+        if hang := engine.hang:
+            return ApiError(hang, status=503, code="engine_stalled").response()
         return stepper.outage.response() if stepper.outage else json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -90,13 +97,16 @@ def make_app(engine: Engine, stepper: Stepper, options: Options) -> FastAPI:
     async def fail(_: HttpRequest, error: Exception) -> Response:
         return ApiError(f"the server met an unexpected {type(error).__name__}", status=500).response()
 
-    return app
+    if not options.allowed_origins:
+        return app
+    return CORSMiddleware(app, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
 
 
 @dataclass
-class _GenerationRoute:
-    kind: type[Request]
-    form: protocol.CompletionFormat
+class _Route:
+    kind: type[requests.Request]
+    form: CompletionFormat
+    generation: type[Generation]
     engine: Engine
     stepper: Stepper
     options: Options
@@ -121,15 +131,26 @@ class _GenerationRoute:
                 body = await self._body(http, client, until_read)
                 departure = asyncio.ensure_future(receive())  # after the body, there is nothing else to receive
                 until_sent.callback(departure.cancel)
-                async with self.lanes.turn(client, len(body)) as run:
+                async with contextlib.AsyncExitStack() as turn:
+                    run = await turn.enter_async_context(self.lanes.turn(client, len(body)))
                     check()
-                    request: Request = await run(functools.partial(self._parse, body))
+                    request: requests.Request = await run(functools.partial(self._parse, body))
+                    if not isinstance(request, requests.GenerationRequest):
+                        answer = await run(functools.partial(request.answer, self.engine, check))
+                        await turn.aclose()
+                        return await json_response(answer)(scope, receive, send)
                     caller = caller_of(request, client)
                     until_sent.enter_context(self.queue.holding(caller.client, request.choices))
-                    jobs: list[Job] = await run(functools.partial(self._jobs, request, caller, check))
-            generation = Generation(
+                    if request.has_grammar:
+                        await turn.aclose()
+                        run = await turn.enter_async_context(self.lanes.turn(client, len(body), has_grammar=True))
+                    jobs, echoes = await run(functools.partial(request.jobs, self.engine, caller, check))
+            if jobs[0].params.prompt_logprobs:
+                until_sent.enter_context(self.buffer.holding(caller.client, self._bytes_of_scores(jobs)))
+            generation = self.generation(
                 request,
                 jobs,
+                echoes,
                 form=self.form,
                 model=self.options.name,
                 tokenizer=self.engine.tokenizer,
@@ -163,27 +184,20 @@ class _GenerationRoute:
             raise protocol.shutting_down() from None
         return bytes(body)
 
-    def _parse(self, body: bytes) -> Request:
+    def _parse(self, body: bytes) -> requests.Request:
         request = self.kind.parse(body)
         require_model(request.model, self.options.name)
-        if request.choices > self.queue.capacity:
+        if isinstance(request, requests.GenerationRequest) and request.choices > self.queue.capacity:
             most = f"the server holds at most {self.queue.capacity:,}"
             complaint = f"the request is for {request.choices:,} completions; {most}"
             raise ApiError(complaint, "n" if request.n > 1 else request.SOURCE)
         return request
 
-    def _jobs(self, request: Request, caller: Caller, check: Callable[[], None]) -> list[Job]:
-        """One for each choice, those of a prompt together."""
-        first, jobs = request.params(self.engine), []
-        params = [
-            first if first.seed is None else replace(first, seed=(first.seed + i) % 2**64) for i in range(request.n)
-        ]
-        try:
-            for prompt in request.encode(self.engine, check):
-                for its_params in params:
-                    check()
-                    jobs.append(self.engine.job(prompt, its_params, caller))
-        except (ValueError, FileNotFoundError) as error:  # the second, if the model has no tokenizer
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            raise ApiError(str(error), request.SOURCE, code=code) from None
-        return jobs
+    def _bytes_of_scores(self, jobs: list[Job]) -> int:
+        """The engine keeps a prompt's log-probabilities until they are sent, so they count from the start."""
+        alternatives = jobs[0].params.top_logprobs
+        size = sum(job.prompt_length for job in jobs) * (100 + 250 * bool(alternatives) + 70 * alternatives)
+        if size > self.buffer.capacity:
+            complaint = "the prompts have too many log-probabilities; send fewer at a time, or lower logprobs"
+            raise ApiError(complaint, "logprobs", code="response_too_large")
+        return size

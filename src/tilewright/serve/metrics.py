@@ -1,18 +1,25 @@
 """What `/metrics` reports."""
 
-from collections.abc import Callable
+import bisect
+import itertools
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from tilewright.engine.core import Engine
+from tilewright.engine.loop import Loop
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+GAP_SECONDS = (0.001, 0.0025, *SECONDS[:-3])
 
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_StepMetrics(engine.loop))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, namespace="tilewright", registry=registry)
@@ -42,3 +49,26 @@ class Metrics:
         self._requests[outcome].inc()
         if outcome == "completed":
             self._request_seconds.observe(seconds)
+
+
+class _StepMetrics(Collector):
+    """Counted by the thread that steps the model: with no lock, and a whole batch's tokens at a time."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._scheduler, self._gaps, self._seconds = loop.scheduler, [0] * (len(GAP_SECONDS) + 1), 0.0
+        loop.on_token_gap = self._observe
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning in (
+            ("prefix_query_tokens", "Tokens of prompts that were sought in the prefix cache."),
+            ("prefix_hit_tokens", "Tokens of prompts that were found in the prefix cache."),
+            ("preemptions", "Times that a completion gave its pages up before its end."),
+        ):
+            yield CounterMetricFamily(f"tilewright_{name}", meaning, getattr(self._scheduler, name))
+        buckets = list(zip([*map(str, GAP_SECONDS), "+Inf"], itertools.accumulate(self._gaps), strict=True))
+        meaning = "From a token to the next of its completion."
+        yield HistogramMetricFamily("tilewright_between_tokens_seconds", meaning, buckets, self._seconds)
+
+    def _observe(self, seconds: float, count: int) -> None:
+        self._gaps[bisect.bisect_left(GAP_SECONDS, seconds)] += count
+        self._seconds += seconds * count

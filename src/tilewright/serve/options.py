@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class Options:
     max_queue: int = 1024  # completions that may wait behind a full batch
     max_body_bytes: int = 4 * 2**20
     drain_seconds: float = 30.0
+    allowed_origins: tuple[str, ...] = ()  # whose pages a browser may let read the answers
 
     def __post_init__(self) -> None:
         if not self.name:
@@ -26,6 +28,11 @@ class Options:
         if not all(key.isascii() and key.isprintable() for key in keys):
             raise ValueError("the API key must be printable ASCII, or clients could not send it")
         object.__setattr__(self, "api_keys", keys)
+        origins = tuple(origin.strip().removesuffix("/").lower() for origin in self.allowed_origins)
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", origin):
+                raise ValueError(f"{origin!r} is not an origin; give one at a time, like http://localhost:3000")
+        object.__setattr__(self, "allowed_origins", origins)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -6,22 +6,22 @@ time, so that no response holds up the event loop.
 
 import asyncio
 import json
-import marshal
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from starlette.types import Send
 
 from tilewright.engine.request import Job
-from tilewright.engine.text import Reader, Tokenizer
+from tilewright.engine.text import Tokenizer
 from tilewright.serve.admission import Quota
+from tilewright.serve.choices import SCORED_AT_ONCE, Choice, CompletionFormat, Echo, Scored, unpacked
 from tilewright.serve.metrics import Metrics
-from tilewright.serve.protocol import ApiError, CompletionFormat, Json, Request, Scored
+from tilewright.serve.protocol import ApiError, Json
+from tilewright.serve.requests import GenerationRequest
 
 WRITE_BYTES = 2**15  # made between two turns of the event loop
-SCORED_AT_ONCE = 16  # tokens
 COUNTED_BYTES = 2**12  # at a time against the quota, which a stream that keeps up then never touches
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,39 +30,14 @@ _STREAM_HEADERS = [
 ]
 
 
-class Choice:
-    """What has been read of one job, and not yet sent."""
-
-    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
-        self.index = index
-        self.reader = Reader(job, tokenizer)
-        self.is_scored = job.params.wants_logprobs
-        self.pieces: list[str] = []
-        self.scored: list[bytes] = []  # one for each piece; packed, they take a fifth of the memory
-
-    def catch_up(self) -> int:
-        """Returns the bytes that it added to `scored`."""
-        reader, job, size = self.reader, self.reader.job, 0
-        if not self.is_scored:
-            self.pieces.append(reader.read_all())
-        while self.is_scored and not (reader.finish_reason or reader.error) and reader.has_news():
-            at, offset = reader.position, reader.characters
-            piece = reader.read()
-            if reader.error is None:
-                packed = marshal.dumps((job.tokens[at], job.logprobs.pop(at), job.top_logprobs.pop(at, {}), offset))
-                self.pieces.append(piece)
-                self.scored.append(packed)
-                size += len(packed)
-        return size
-
-
 class Generation:
     """The response to a request that was taken. `departure` is done once its client has left."""
 
     def __init__(
         self,
-        request: Request,
+        request: GenerationRequest,
         jobs: list[Job],
+        echoes: list[Echo],
         *,
         form: CompletionFormat,
         model: str,
@@ -75,12 +50,20 @@ class Generation:
         self._form, self._buffer, self._metrics, self._arrived = form, buffer, metrics, arrived
         self._is_stream, self._client, self._departure = request.stream, jobs[0].caller.client, departure
         self._include_usage = request.stream_options is not None and request.stream_options.include_usage
-        self._choices = self._unfinished = [Choice(index, job, tokenizer) for index, job in enumerate(jobs)]
-        self._prompt_tokens = sum(job.prompt_length for job in jobs[:: request.n])
+        self._choices = self._unfinished = [
+            Choice(index, job, tokenizer, echoes[index // request.n] if echoes else None)
+            for index, job in enumerate(jobs)
+        ]
+        self._prompts = jobs[:: request.n]
+        self._prompt_tokens = sum(job.prompt_length for job in self._prompts)
         self._tokens = self._buffered = self._held = 0
         self._failure: ApiError | None = None
         self._news = asyncio.Event()
         departure.add_done_callback(lambda _: self._news.set())
+        self._prepare(request, model)
+
+    def _prepare(self, request: GenerationRequest, model: str) -> None:
+        form = self._form
         head = {
             "id": f"{form.id_prefix}-{uuid.uuid4().hex}",
             "object": form.chunk_object if request.stream else form.whole_object,
@@ -88,6 +71,7 @@ class Generation:
             "model": model,
         }
         self._head = _left_open(head)
+        self._around_text: dict[Choice, tuple[str, str, str]] = {}
 
     def read(self) -> None:
         """Catches up with the engine."""
@@ -136,8 +120,7 @@ class Generation:
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        opening, choices = self._form.opening, self._choices
-        first = "".join(self._event(choice, opening) for choice in choices).encode() if opening else b""
+        first, choices = "".join(self._opening()).encode(), self._choices
         is_last = False
         while not (is_last or self._departure.done()):
             await self._news.wait()
@@ -156,27 +139,51 @@ class Generation:
         if data or is_last:
             await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
+    def _opening(self) -> list[str]:
+        return [self._event(choice, self._form.opening) for choice in self._choices] if self._form.opening else []
+
     def _events(self, choices: list[Choice], finished: set[Choice], is_last: bool) -> Iterator[str]:
         form = self._form
         for choice in choices:
-            if not choice.is_scored and (text := "".join(choice.pieces)):
-                choice.pieces.clear()
-                yield self._event(choice, form.chunk(text))
-            for _ in range(0, len(choice.scored), SCORED_AT_ONCE):
+            reader = choice.reader
+            if (
+                choice.echo
+                and (reader.position > reader.job.prompt_length or reader.finish_reason)
+                and not self._failure
+            ):
+                yield self._event(choice, form.chunk(choice.echo.text))
+                yield from (self._scored_event(choice, "", places) for places in choice.echoed() if choice.is_scored)
+                choice.echo = None
+            if len(reader.thoughts) > choice.thoughts_sent:
+                yield self._event(choice, {"delta": {"reasoning_content": choice.take_thought()}})
+            if not choice.is_scored and (text := choice.take_text()):
+                yield self._text_event(choice, text)
+            while choice.scored:
                 text, packed = "".join(choice.pieces[:SCORED_AT_ONCE]), choice.scored[:SCORED_AT_ONCE]
                 del choice.pieces[:SCORED_AT_ONCE], choice.scored[:SCORED_AT_ONCE]
                 self._count(-sum(map(len, packed)))
-                places = _unpacked(packed)
-                columns = {name: list(map(item, places)) for name, item in form.columns.items()}
-                yield self._event(choice, form.chunk(text), columns | form.beside_columns)
+                yield self._scored_event(choice, text, unpacked(packed))
+            for call in choice.take_calls() if reader.calls else ():
+                yield self._event(choice, {"delta": {"tool_calls": [call]}})
             if choice in finished and not self._failure:
-                yield self._event(choice, form.last_chunk(), finish_reason=choice.reader.finish_reason)
+                yield self._event(choice, form.last_chunk(), finish_reason=reader.finish_reason)
         if is_last and self._failure:
             yield f"data: {json.dumps(self._failure.body)}\n\n"
         elif is_last:
             if self._include_usage:
                 yield f'data: {self._head}, "choices": [], "usage": {self._usage()}}}\n\n'
             yield "data: [DONE]\n\n"
+
+    def _text_event(self, choice: Choice, text: str) -> str:
+        """Most events are these, and only their text differs."""
+        if choice not in self._around_text:
+            self._around_text[choice] = self._event(choice, self._form.chunk("?")).rpartition('"?"')
+        before, _, after = self._around_text[choice]
+        return before + json.encoder.encode_basestring_ascii(text) + after
+
+    def _scored_event(self, choice: Choice, text: str, places: list[Scored]) -> str:
+        columns = {name: list(map(item, places)) for name, item in self._form.columns.items()}
+        return self._event(choice, self._form.chunk(text), columns | self._form.beside_columns)
 
     def _event(self, choice: Choice, text: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> str:
         """In ASCII, since some clients end a line at U+2028."""
@@ -188,7 +195,7 @@ class Generation:
         form = self._form
         yield f'{self._head}, "usage": {self._usage()}, "choices": ['
         for choice in self._choices:
-            text, finish_reason = form.whole("".join(choice.pieces)), choice.reader.finish_reason
+            text, finish_reason = form.whole(choice), choice.reader.finish_reason
             yield ", " * (choice.index > 0) + _left_open(
                 {"index": choice.index, **text, "finish_reason": finish_reason}
             )
@@ -198,16 +205,19 @@ class Generation:
             yield ', "logprobs": ' + _left_open(form.beside_columns)
             for number, (name, item) in enumerate(form.columns.items(), len(form.beside_columns)):
                 yield ", " * (number > 0) + f'"{name}": ['
-                for start in range(0, len(choice.scored), SCORED_AT_ONCE):
-                    places = _unpacked(choice.scored[start : start + SCORED_AT_ONCE])
-                    yield ", " * (start > 0) + json.dumps(list(map(item, places)))[1:-1]
+                for count, places in enumerate(choice.all_scored()):
+                    yield ", " * (count > 0) + json.dumps(list(map(item, places)))[1:-1]
                 yield "]"
             yield "}}"
         yield "]}"
 
     def _usage(self) -> str:
         prompt, new = self._prompt_tokens, self._tokens
-        return json.dumps({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(job.cached_tokens or 0 for job in self._prompts)}
+        if thought := sum(choice.reader.thought_tokens for choice in self._choices):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return json.dumps(usage)
 
     def _count(self, size: int) -> None:
         """Adds to the bytes that are buffered, or takes from them."""
@@ -226,10 +236,6 @@ class Generation:
 
 def _left_open(content: Json) -> str:
     return json.dumps(content).removesuffix("}")
-
-
-def _unpacked(packed: Iterable[bytes]) -> list[Scored]:
-    return list(map(Scored._make, map(marshal.loads, packed)))
 
 
 def _next_write(fragments: Iterator[str]) -> bytes:

@@ -1,9 +1,8 @@
-"""Warms the engine up, and runs the routes under uvicorn beside the stepper, until told to drain."""
+"""Runs the routes under uvicorn beside the stepper, until told to drain."""
 
 import asyncio
 import contextlib
 import gc
-import itertools
 import socket
 import sys
 import threading
@@ -15,8 +14,6 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tilewright.engine.core import Engine
-from tilewright.engine.request import SamplingParams
-from tilewright.engine.runner import GRAPHED_TOKENS
 from tilewright.serve.app import make_app
 from tilewright.serve.options import BACKLOG, Options
 from tilewright.serve.stepper import Stepper
@@ -24,7 +21,6 @@ from tilewright.serve.stepper import Stepper
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or they would send into a closing connection
 LAST_WRITES_SECONDS = 2  # after the drain, for clients that are slow to read
 POLL_SECONDS = 0.05
-LONG_PROMPT = 1024  # too long for a graph
 MOST_HEADER_BYTES = 2**16
 SWITCH_SECONDS = 0.0001  # the longest that the stepper waits for the GIL; Python's default is longer than a step
 
@@ -115,30 +111,3 @@ def _short_pauses() -> Iterator[None]:
     finally:
         gc.unfreeze()
         sys.setswitchinterval(before)
-
-
-def warm_up(engine: Engine) -> None:
-    """Takes a step of each size before any client does, since the first compiles kernels and captures a graph."""
-    most = max(engine.max_batch, GRAPHED_TOKENS)
-    sizes = {min(base << doublings, most) for base in (1, 24) for doublings in range(most.bit_length() + 1)}
-    steps = [_split(size, min(size, engine.max_batch)) for size in sorted(sizes)]
-    steps += [[LONG_PROMPT], [1, LONG_PROMPT]]  # the second has an odd total, and a decode row
-    tokens = itertools.cycle(range(engine.vocabulary))  # one for each prompt, so that none is found in the cache
-    for lengths in steps:
-        _prefill(engine, [[next(tokens)] * min(length, engine.max_length - 1) for length in lengths])
-
-
-def _split(total: int, parts: int) -> list[int]:
-    return [(total + index) // parts for index in range(parts)]
-
-
-def _prefill(engine: Engine, prompts: list[list[int]]) -> None:
-    loop, params = engine.loop, SamplingParams(max_tokens=1, seed=0)
-    jobs = [engine.job(prompt, params) for prompt in prompts]
-    for job in jobs:
-        loop.submit(job)
-    loop.run_until(lambda: all(job.is_over for job in jobs))
-    loop.cancel(jobs)
-    for job in jobs:
-        if job.error is not None:
-            raise job.error

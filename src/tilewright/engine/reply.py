@@ -1,0 +1,152 @@
+"""What a chat's reply may hold, in terms of one vocabulary: how its calls are read, and the grammar that binds it.
+
+A marker that the vocabulary has as a token counts only as that token, so a model that quotes one has written text. In
+the text that is parsed, such a token is a "mark": half of a surrogate pair, which no decoded text has.
+"""
+
+import json
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright.engine.chat_template import any_of
+from tilewright.engine.grammar import JSON_STYLE
+from tilewright.engine.reply_formats import ThoughtFormat, ToolFormat
+from tilewright.engine.tools import NAME, Offer, schema_of
+
+_BLANKS = {"NAME": f"(?P<name>{NAME}?)", "ID": r"[\w-]{0,64}+", "ARGUMENTS": "(?={)"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}  # keywords that cannot be enforced are passed over
+# Only to find where the arguments end. They are passed on as written, so that no number is rounded.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
+
+
+class Dialect:
+    """A checkpoint's formats, with marks for those of its `markers` that they use."""
+
+    def __init__(self, tools: ToolFormat, thought: ThoughtFormat | None, markers: Mapping[int, str]) -> None:
+        written = "\0".join([tools.start, *tools.calls, tools.end, *(thought or ())])
+        used = [id_ for id_, spelling in markers.items() if spelling in written]
+        self.marks = {id_: chr(0xD800 + index) for index, id_ in enumerate(used)}
+        self._tokens = {mark: f"<[{id_}]>" for id_, mark in self.marks.items()}
+        mark_of = {markers[id_]: mark for id_, mark in self.marks.items()}
+
+        def marked(text: str) -> str:
+            return re.sub(any_of(mark_of), lambda spelling: mark_of[spelling[0]], text)
+
+        self.thought = thought and ThoughtFormat(*map(marked, thought))
+        calls = tuple(map(marked, tools.calls))
+        self.tools = tools = tools._replace(start=marked(tools.start), calls=calls, end=marked(tools.end))
+        self._start, self._between, self._end = map(_pattern, (tools.start, tools.between, tools.end))
+        self._calls = [list(map(_pattern, re.split("(?<=ARGUMENTS)", call))) for call in calls]
+
+    def literal(self, text: str) -> str:
+        """In Lark, with its white space optional.
+
+        It is cut into JSON's lexemes: llguidance's lexer never backs up, and an answer may start as a call does.
+        """
+
+        def lexeme(part: str) -> str:
+            if part in (": ", ", "):
+                return f"/{part}?/"
+            return self._tokens.get(part) or json.dumps(part, ensure_ascii=False) + "?" * part.isspace()
+
+        return " ".join(map(lexeme, re.findall(r'"[^"]*"|[:,] |\w+|.', text, re.DOTALL)))
+
+    def through(self, marker: str, name: str, rules: dict[str, str]) -> str:
+        """Lark for any text up to the end of the marker, for which it may add a rule."""
+        if marker[0] in self._tokens:
+            return f"TEXT {self.literal(marker)}"
+        rules[f"{name}[lazy]"] = f"TEXT {json.dumps(marker)}"
+        return name
+
+    def calls_at(self, text: str, at: int, names: Container[str]) -> tuple[list[tuple[str, str]], int]:
+        """The name and arguments of each call that starts there, and where they end. If any is broken, none."""
+        found = self._start.match(text, at)
+        if not (found or self.tools.is_bare):
+            return [], at
+        calls, end = [], found.end() if found else at
+        following: int | None = end
+        while following is not None and (call := self._call_at(text, following, names)):
+            calls.append(call[:2])
+            end = call[2]
+            found = self._between.match(text, end) if self.tools.between else None
+            following = found and found.end()
+        if found := self._end.match(text, end):
+            return calls, found.end()
+        is_cut_short = "".join(self.tools.end.split()).startswith(text[end:].strip())  # by a stop string, say
+        return (calls, len(text)) if is_cut_short else ([], at)
+
+    def _call_at(self, text: str, at: int, names: Container[str]) -> tuple[str, str, int] | None:
+        for head, *tail in self._calls:
+            if not (found := head.match(text, at)):
+                continue
+            name, arguments = found.groupdict().get("name"), "{}"
+            if tail:
+                start = found.end()
+                try:
+                    _, end = _JSON.raw_decode(text, start)
+                except (ValueError, RecursionError):
+                    continue
+                if not (found := tail[0].match(text, end)):
+                    continue
+                name, arguments = name or found["name"], text[start:end]
+            if name is not None and name in names:
+                return name, arguments, found.end()
+        return None
+
+
+def _pattern(written: str) -> re.Pattern[str]:
+    parts = re.findall(r"\w+|\S", written)
+    return re.compile("".join(r"\s*+" + _BLANKS.get(part, re.escape(part)) for part in parts))
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What may follow a chat's prompt."""
+
+    dialect: Dialect
+    thought: Literal["open", "possible", "over"] = "over"
+    offer: Offer | None = None
+    continues: bool = False  # the last message, where a reply would start one
+
+    @property
+    def is_plain(self) -> bool:
+        return self.thought == "over" and self.offer is None
+
+    def lark(self, answer: bool) -> str | None:
+        """The reply's grammar, if it needs one. With `answer`, its content must match another, named `@answer`."""
+        offer, dialect = self.offer, self.dialect
+        is_strict = offer and any(function.get("strict") for function in offer.functions.values())
+        if self.is_plain or not (answer or (offer and (offer.is_required or offer.is_narrowed or is_strict))):
+            return None
+        rules = {"TEXT": "/(?s:.*)/"} | ({"content": "@answer"} if answer else {})
+        body = f"({self._calls(offer, rules)})" if offer else "content"
+        if self.thought != "over" and dialect.thought:
+            start, end, gap = dialect.thought
+            thought = f"{dialect.through(end, 'thought', rules)} {json.dumps(gap) if gap else ''}"
+            body = f"{thought} {body}" if self.thought == "open" else f"({dialect.literal(start)} {thought})? {body}"
+        return "\n".join(f"{name}: {rule}" for name, rule in ({"start": body} | rules).items())
+
+    def _calls(self, offer: Offer, rules: dict[str, str]) -> str:
+        form, literal, calls = self.dialect.tools, self.dialect.literal, []
+        for index, (name, function) in enumerate(offer.functions.items()):
+            style = JSON_STYLE | ({} if function.get("strict") else _LENIENT)
+            rules[f"arguments_{index}"] = "%json " + json.dumps(schema_of(function) | {"x-guidance": style})
+            head, tail = (literal(part.replace("NAME", name)) for part in form.calls[0].split("ARGUMENTS"))
+            calls.append(f"{head} arguments_{index} {tail}")
+        rules["call"] = " | ".join(calls)
+        trigger, opening = literal(form.trigger), literal(form.start.removeprefix(form.trigger))
+        rules["rest"] = f"{opening} call {literal(form.end)}"  # after the trigger
+        if offer.is_parallel and form.between:
+            rules["rest"] = f"{opening} call ({literal(form.between)} call)* {literal(form.end)}"
+        elif offer.is_parallel:
+            rules["rest"] += f' ("\\n"? {trigger} {rules["rest"]})*'
+        at_once = f"({trigger})? rest" if form.is_bare else f"{trigger} rest"
+        if offer.is_required:
+            return at_once
+        if "content" in rules:
+            return f"{at_once} | content"
+        if form.is_bare:
+            return rf"{at_once} | /\s*([^\s{{](?s:.*))?/"
+        return f"TEXT | {self.dialect.through(form.trigger, 'preamble', rules)} rest"

@@ -1,0 +1,147 @@
+"""Tools, `tool_choice` and messages in OpenAI's forms: checked, and put as chat templates expect them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.engine.reply_formats import ToolFormat
+
+Json = Mapping[str, Any]
+NAME = r'[^\s"\\\ud800-\udfff]{1,256}'
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+
+
+class ChatError(ValueError):
+    """`field` is the argument at fault."""
+
+    def __init__(self, field: str, complaint: str) -> None:
+        super().__init__(complaint)
+        self.field = field
+
+
+class Offer(NamedTuple):
+    """The tools that a reply may call."""
+
+    functions: dict[str, Json]  # by name
+    is_required: bool
+    is_parallel: bool
+    is_narrowed: bool  # the model is shown more tools than these
+
+
+def offer_of(tools: Sequence[Json] | None, choice: str | Json, is_parallel: bool) -> Offer | None:
+    if tools is not None and not isinstance(tools, list | tuple):
+        raise ChatError("tools", f"tools is {tools!r:.60}; it must be a list")
+    functions: dict[str, Json] = {}
+    for index, tool in enumerate(tools or ()):
+        name = _name_of(tool, f"tools[{index}]", "tools")
+        parameters = tool["function"].get("parameters") or {}
+        if name in functions:
+            raise ChatError("tools", f"two tools have the name {name!r:.60}")
+        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+            raise ChatError("tools", f"tools[{index}].function.parameters must be the JSON Schema of an object")
+        functions[name] = tool["function"]
+
+    mode: Any = choice
+    named: Any = None
+    if isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
+        mode, named = allowed.get("mode"), allowed.get("tools")
+        if not isinstance(named, list | tuple):
+            raise ChatError("tool_choice", "tool_choice.allowed_tools.tools must be a list")
+    elif isinstance(choice, Mapping):
+        mode, named, is_parallel = "required", [choice], False
+    if mode not in ("none", "auto", "required"):
+        raise ChatError("tool_choice", f"tool_choice is {mode!r:.60}; it must be none, auto, required or an object")
+    names = list(functions) if named is None else [_name_of(tool, "tool_choice", "tool_choice") for tool in named]
+    for name in names:
+        if name not in functions:
+            raise ChatError("tool_choice", f"tool_choice names {name!r:.60}, which is not among the tools")
+    if mode == "required" and not names:
+        raise ChatError("tool_choice", "tool_choice requires a call, but there is no tool to call")
+    if mode == "none" or not names:
+        return None
+    chosen = {name: functions[name] for name in names}
+    return Offer(chosen, mode == "required", is_parallel, is_narrowed=len(chosen) < len(functions))
+
+
+def schema_of(function: Json) -> dict[str, Any]:
+    return {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}
+
+
+def _name_of(tool: Any, path: str, field: str) -> str:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
+        raise ChatError(field, f'{path} must be like {{"type": "function", "function": {{"name": ...}}}}')
+    name = function.get("name")
+    if not (isinstance(name, str) and re.fullmatch(NAME, name) and name.isprintable()):
+        allowed = "1 to 256 characters, with no space, quote or backslash"
+        raise ChatError(field, f"{path}.function.name is {name!r:.60}; it must be {allowed}")
+    return name
+
+
+def history(messages: Any, form: ToolFormat, writes_calls: bool) -> list[dict[str, Any]]:
+    """Content is a string, and arguments are a dict. Calls that the template would leave out join the content."""
+    if not isinstance(messages, Sequence) or not messages:
+        raise _not_messages()
+    written: list[dict[str, Any]] = []
+    for index, given in enumerate(messages):
+        message = _message(given)
+        calls = [_call(call, f"messages[{index}].tool_calls", form) for call in message.pop("tool_calls", ())]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = _fitted(message["tool_call_id"], form)
+        if not calls:
+            written.append(message)
+        elif not writes_calls:
+            written.append(message | {"content": "\n".join([message["content"], *_as_text(calls, form)]).lstrip()})
+        elif form.one_a_message:
+            written += [message | {"tool_calls": [call]} for call in calls]
+        else:
+            written.append(message | {"tool_calls": calls})
+    return written
+
+
+def _not_messages() -> ValueError:
+    return ValueError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
+
+
+def _message(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise _not_messages()
+    message = {key: value for key, value in given.items() if value is not None}
+    content = message.get("content", "" if message.get("role") == "assistant" and message.get("tool_calls") else None)
+    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+        texts = [part.get("text") for part in content]
+        content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
+    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+        raise _not_messages()
+    return message | {"content": content}
+
+
+def _call(call: Any, path: str, form: ToolFormat) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise ValueError(f'{path} must be like [{{"id": ..., "function": {{"name": ..., "arguments": ...}}}}]')
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise ValueError(f"{path} has arguments that are not valid JSON: {error}") from None
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"{path} has arguments that are not a JSON object")
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": _fitted(call.get("id", ""), form), "type": "function", "function": function}
+
+
+def _fitted(id_: Any, form: ToolFormat) -> Any:
+    if form.id_length is None or re.fullmatch(f"[a-zA-Z0-9]{{{form.id_length}}}", str(id_)):
+        return id_
+    return hashlib.sha256(ascii(id_).encode()).hexdigest()[: form.id_length]
+
+
+def _as_text(calls: list[dict[str, Any]], form: ToolFormat) -> list[str]:
+    def text(name: str, arguments: Json) -> str:
+        blanks = {"NAME": name, "ARGUMENTS": json.dumps(arguments, ensure_ascii=False)}
+        return re.sub("NAME|ARGUMENTS", lambda blank: blanks[blank[0]], form.calls[0])
+
+    return [form.start * (not form.is_bare) + text(**call["function"]) + form.end for call in calls]
