@@ -161,7 +161,7 @@ def test_what_has_no_gradient_raises():
 
 
 def layer(q, k, v):
-    return tw.attention(q, k, v, causal=True)
+    return tw.attention(q, k, v, causal=True, deterministic=True)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -121,7 +121,8 @@ def backward(case, deterministic=False, drops=False, plain=True):
     for name, *versions in zip(inputs, found, truth, own, strict=True):
         case.assert_close(f"d{name}", *versions, terms=terms[name], dtype=q.dtype)
     if deterministic and not case.interpreted:
-        assert all(map(torch.equal, gradients(ours), found)), "the gradients differ from one run to the next"
+        for name, again, first in zip(inputs, gradients(ours), found, strict=True):
+            torch.testing.assert_close(again, first, rtol=0, atol=0, msg=f"d{name} varies between runs: {{}}".format)
 
 
 def append(case):

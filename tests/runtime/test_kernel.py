@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver
 
 import tilewright as tw
-from tilewright.runtime.launch import Launch
+from tilewright.runtime.launch import Launch, LoadedKernel
 
 EXAMPLES = [
     path for path in sorted(Path(__file__).parents[2].glob("examples/*.py")) if "tw.Kernel(" in path.read_text()
@@ -94,6 +94,8 @@ def test_the_planner_agrees_with_the_driver_on_the_kernels_that_we_ship(monkeypa
     agreed, launch = {}, Launch.__call__
 
     def checked(self):
+        if not isinstance(self.kernel, LoadedKernel):  # Triton's
+            return launch(self)
         kernel, threads, dynamic = self.kernel, np.prod(self.threads).item(), self._config.sharedMemBytes
         static = driver.cuFuncGetAttribute(
             driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel.function
@@ -104,7 +106,7 @@ def test_the_planner_agrees_with_the_driver_on_the_kernels_that_we_ship(monkeypa
             "current", threads=threads, registers=used.registers, shared_bytes=used.shared_bytes + dynamic
         )
         agreed[kernel.name] = (used.shared_bytes, planned.blocks_per_sm), (static[1], resident[1])
-        launch(self)
+        return launch(self)
 
     monkeypatch.setattr(Launch, "__call__", checked)
     x = tw.tma.broadcast(tw.tma.transpose(tw.tma.copy(torch.ones(1, 16, 16, device="cuda"))), 2)
@@ -113,7 +115,8 @@ def test_the_planner_agrees_with_the_driver_on_the_kernels_that_we_ship(monkeypa
     config = tw.DeformableTmaConfig(2, 16, 8)
     tw.deformable_attention(x.requires_grad_(), [(1, 1)], points, points[..., 0], config=config).sum().backward()
     tw.attention(*torch.ones(3, 1, 256, 1, 128, device="cuda").half().requires_grad_()).sum().backward()
-    assert len(agreed) == 9
+    tw.linear(*torch.ones(2, 8, 64, device="cuda").half())
+    assert len(agreed) == 12
     assert {name: pair for name, pair in agreed.items() if pair[0] != pair[1]} == {}
 
 

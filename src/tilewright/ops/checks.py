@@ -59,6 +59,8 @@ def require_number(name: str, value: Any, lowest: float | None = None, highest: 
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     _require_range(name, value, lowest, highest)
+    if not isinstance(value, (float, int)):  # NumPy would compare in its own type
+        value = float(value)
     if not value <= _LARGEST_FLOAT or value < -_LARGEST_FLOAT:
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)

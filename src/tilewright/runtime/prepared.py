@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tilewright.runtime.launch import Launch
 
 Launcher = Callable[..., Any]  # takes the op's arguments; it must keep none of their tensors alive
-MOST_LAUNCHERS = 1024  # of one op
+MOST_LAUNCHERS = 256  # of one op
 ALIGNMENT = 16  # bytes; kernels are compiled for whether an address is a multiple of it
 
 

@@ -34,24 +34,21 @@ struct Producer {
 
   TW_DEVICE Work& work() const { return shared.work[tiles_loaded % WORK_IN_FLIGHT]; }
 
-  // The last queries first, and all the group's heads for each: tiles that run together then stay together in L2.
+  // The last queries first, where all of a head's tiles begin. They go through the group's heads one after another,
+  // which keeps fewer in L2. But IN_TURN that would hold a short tile to the pace of a long one.
   TW_DEVICE void load_tile() {
     const Tile& tile = work().tile;
     const bool sees_nothing = tile.first_block * QUERIES >= tile.keys;
     const int steps = work().steps = sees_nothing ? 0 : (tile.end_block - tile.first_block) * gradients.group;
     // The keys' buffer is busy until the running tile ends, so they come only as far as L2 till then.
-    k.prefetch_to_l2<SwizzledTile<KEYS, QK_DIM>>(first_key(), tile.queries_from(tile.row));
-    v.prefetch_to_l2<SwizzledTile<KEYS, V_DIM>>(first_key(), tile.queries_from(tile.row));
+    if (!CONFIG_NO_PREFETCH) k.prefetch_to_l2<SwizzledTile<KEYS, QK_DIM>>(first_key(), tile.queries_from(tile.row));
+    if (!CONFIG_NO_PREFETCH) v.prefetch_to_l2<SwizzledTile<KEYS, V_DIM>>(first_key(), tile.queries_from(tile.row));
 #pragma unroll 1
     for (int step = 0; step < max(steps, 1); ++step) {
-#if CONFIG_ASCENDING
-      if (step < steps) load_queries(tile.first_block + step / gradients.group, step % gradients.group);
-#elif CONFIG_HEADS_OUTER
       const int blocks = tile.end_block - tile.first_block;
-      if (step < steps) load_queries(tile.end_block - 1 - step % blocks, step / blocks);
-#else
-      if (step < steps) load_queries(tile.end_block - 1 - step / gradients.group, step % gradients.group);
-#endif
+      const int blocks_done = IN_TURN ? step / gradients.group : step % max(blocks, 1);
+      const int member = IN_TURN ? step % gradients.group : step / max(blocks, 1);
+      if (step < steps) load_queries(tile.end_block - 1 - blocks_done, member);
       if (step == 0) load_keys();
     }
     ++tiles_loaded;

@@ -24,7 +24,9 @@ MAIN = cuda.source("hopper_attention_backward", "hopper/backward.cu")
 FINISH = cuda.source("hopper_backward_finish", "hopper/backward_finish.cu")
 THREADS = 384
 FEWEST_WAVES = 2  # of tiles; with fewer, the SMs would end far apart
-TWEAKS: dict[str, int] = {}
+FEW_KEYS = 256  # up to here, adding in turn is the faster way, since it spares clearing the sums
+SORTED_WAVES = {False: 1, True: 4}  # by `in_turn`: enough to keep a head's tiles apart, where more would crowd L2
+NO_PREFETCH = 0
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -47,13 +49,6 @@ class Layout:
     stages: int
     key_stages: int
     in_turn: bool
-    registers: int = 240
-    staged: bool = False
-    heads_outer: bool = False
-    ascending: bool = False
-    no_adds: bool = False
-    early: bool = False
-    piece: int = 0
 
     @classmethod
     def of(cls, variant: Variant, in_turn: bool) -> "Layout":
@@ -63,12 +58,16 @@ class Layout:
         both_fit = dim + variant.v_dim <= (256 if variant.dropout else 320)  # dK and dV, in a consumer's registers
         keys, queries = 128 if both_fit else 64, 128 if dim == 64 else 64
         layout = cls(variant, keys, queries, stages=3, key_stages=2 if dim == 64 else 1, in_turn=in_turn)
-        layout = layout if layout.shared_bytes <= MOST_SHARED_BYTES else replace(layout, stages=2)
-        return replace(layout, **{k: v for k, v in TWEAKS.items() if hasattr(layout, k)})
+        return layout if layout.shared_bytes <= MOST_SHARED_BYTES else replace(layout, stages=2)
+
+    @property
+    def staged(self) -> bool:
+        """Whether dQ leaves by TMA, through a buffer. That gains 2% at this dim, and nothing at 64."""
+        return self.variant.qk_dim == 128 and not self.in_turn
 
     @property
     def piece_columns(self) -> int:
-        return self.piece or {80: 80, 96: 96, 256: 128}.get(self.variant.qk_dim, 64)
+        return {80: 80, 96: 96, 256: 128}.get(self.variant.qk_dim, 64)
 
     @property
     def entry_bytes(self) -> int:
@@ -89,12 +88,12 @@ class Layout:
 
     def build(self) -> list[Binary]:
         """The three kernels, in the order in which they run."""
-        names = ("piece_columns", "entry_bytes", "shared_bytes")
+        names = ("staged", "piece_columns", "entry_bytes", "shared_bytes")
         constants = {name: getattr(self, name) for name in (*vars(self), *names) if name != "variant"}
         own = self.variant
         transposed = replace(own, causal=own.windowed, windowed=own.causal, sinks=False)
         return [
-            compile_kernel(source, "sm_90a", variant.defines(**constants))
+            compile_kernel(source, "sm_90a", variant.defines(**constants, no_prefetch=NO_PREFETCH))
             for source, variant in ((PREPARE, own), (MAIN, transposed), (FINISH, own))
         ]
 
@@ -118,7 +117,7 @@ class Gradients(ctypes.Structure):
 
 def head_parts(call: AttentionCall, tiles: int) -> int:
     """How many tiles share out a group's heads. It is more than one only if the keys alone would not fill the card."""
-    wanted = TWEAKS.get("waves", FEWEST_WAVES) * gpu_of(call.q.device).sm_count
+    wanted = FEWEST_WAVES * gpu_of(call.q.device).sm_count
     divisors = (parts for parts in range(1, call.group) if call.group % parts == 0)
     return next((parts for parts in divisors if parts * tiles >= wanted), call.group)
 
@@ -128,7 +127,7 @@ class Backward:
 
     def __init__(self, backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> None:
         q, k, v = call.q, call.k, call.v
-        layout = Layout.of(Variant.of(call), in_turn=call.deterministic)
+        layout = Layout.of(Variant.of(call), in_turn=call.deterministic or call.likely_keys <= FEW_KEYS)
         prepare, main, finish = _load(layout, q.get_device())
 
         swapped = call._replace(q=k, k=q, left=call.right, right=call.left, scale=call.softmax_scale)
@@ -138,7 +137,7 @@ class Backward:
         self._transposed = transposed = cuda.Problem.of(swapped)
         transposed.heads = call.kv_heads * parts
         blocks = transposed.deal(swapped.tiles(layout.keys) * transposed.heads, main, THREADS)
-        transposed.sorted_tiles = max(int(TWEAKS.get("sorted", 2) * blocks), 1)
+        transposed.sorted_tiles = SORTED_WAVES[layout.in_turn] * blocks
 
         self._problem = problem = cuda.Problem.of(call)
         problem.out = StridedView.of(backward.out)

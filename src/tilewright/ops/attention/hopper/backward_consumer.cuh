@@ -24,7 +24,7 @@ struct Consumer {
   static constexpr bool HAS_DV = FINDS != Finds::DK;
   // There are no registers for S and dP at once, so P is rounded before dP starts.
   static constexpr bool TIGHT = FINDS == Finds::BOTH && QK_DIM + V_DIM > 256;
-  static_assert(!(TIGHT && DROPOUT), "dropout needs P both before and after it");
+  static_assert(!(TIGHT && DROPOUT && KEYS > wgmma::ROWS), "dropout needs P both before and after it");
   using Scores = Accumulator<QUERIES>;
 
   const Problem& problem;
@@ -141,8 +141,10 @@ struct Consumer {
       start_d_weights();
       wgmma::wait<0>(dv);
     }
-    if constexpr (HAS_DK && CONFIG_EARLY) shared.d_score_pipeline.acquire(taken);
-    if constexpr (HAS_DK) wgmma::wait<0>(d_weights);
+    if constexpr (HAS_DK) {
+      shared.d_score_pipeline.acquire(taken);  // here, its loop keeps the assembler from waiting for dP before P
+      wgmma::wait<0>(d_weights);
+    }
     each_value([&](int r, int i) {
       const float weight = TIGHT ? widened<Element>(weights[i / 4].pairs[i / 2 % 2 * 2 + r], i % 2) : scores.at(r, i);
       if constexpr (DROPOUT) {
@@ -196,7 +198,7 @@ struct Consumer {
 
   TW_DEVICE void share_d_scores() {
     auto& buffer =
-        shared.d_scores[CONFIG_EARLY ? shared.d_score_pipeline.stage(taken) : shared.d_score_pipeline.acquire(taken)];
+        shared.d_scores[shared.d_score_pipeline.stage(taken)];
 #pragma unroll
     for (int slice = 0; slice < Scores::SLICES; ++slice) {
       d_scores[slice].store(buffer.slice_address(row_in_tile(), slice, lane));
@@ -275,7 +277,6 @@ struct Consumer {
     }
     __syncwarp();
 #else
-    if (CONFIG_NO_ADDS && problem.tiles > 0) return;
     if (IN_TURN && previous.turn == 0) {
       each_four(dq, [&](int i, float4 four) { sums.values[i][lane] = four; });
     } else {

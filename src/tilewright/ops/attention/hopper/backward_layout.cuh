@@ -26,8 +26,8 @@ constexpr bool IN_TURN = CONFIG_IN_TURN;  // tiles add to dQ in the order of the
 constexpr int CONSUMERS = 2;  // warpgroups
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_WARPS;
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
-constexpr int CONSUMER_REGISTERS = CONFIG_REGISTERS;
-constexpr int PRODUCER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int CONSUMER_REGISTERS = 240;
+constexpr int PRODUCER_REGISTERS = 24;
 constexpr int ROW_THREADS = QUERIES / FRAGMENT_ROWS * WARP_SIZE;  // of the two small kernels
 
 // A step's dQ is cut into pieces of 64 queries, which the consumers take by turns.

@@ -51,7 +51,7 @@ struct Epilogue {
       const float bias = problem.bias ? problem.bias[feature].widened() : 0.f;
       float scale = 1.f;
       if constexpr (FORMAT != Format::PLAIN && GROUP == 0) {
-        scale = SCALE_FACTOR * Group::load(problem, feature / problem.block_rows, feature, 0).scale.widened();
+        scale = SCALE_FACTOR * Group::load(problem, feature / problem.block_rows, feature, 0).widened();
       }
 #pragma unroll
       for (int i = start; i < start + RUN; ++i) {

@@ -25,12 +25,13 @@ constexpr float SCALE_FACTOR = FORMAT == Format::FP8 && !IS_BFLOAT ? FP8_FACTOR 
 
 // The scale and the zero point of some weights of one row, as they lie in memory.
 struct Group {
-  Scale scale;
-  u32 zero;
+  u32 scale, zero;  // each in a register of its own, so that nothing has to wait for the loads to pack them
+
+  TW_DEVICE float widened() const { return reinterpret_cast<const Scale&>(scale).widened(); }
 
   static TW_DEVICE Group load(const Problem& problem, u32 scale_row, u32 row, int group) {
     group = min(group, problem.groups - 1);
-    const Scale scale = static_cast<const Scale*>(problem.scales)[scale_row + group];
+    const u32 scale = static_cast<const CONFIG_SCALE_BITS*>(problem.scales)[scale_row + group];
     return {scale, ZEROS ? problem.zeros[row + group] : 8u};
   }
 };
@@ -41,7 +42,7 @@ struct Scaling {
   u32 high, low, zero;
 
   static TW_DEVICE Scaling of(Group group) {
-    const float scale = group.scale.widened() * SCALE_FACTOR;
+    const float scale = group.widened() * SCALE_FACTOR;
     const float rest = scale - Element::rounded(scale).widened();
     return {Element::pack(scale, scale), Element::pack(rest, rest), (INTEGER_BASE + group.zero) * BOTH};
   }

@@ -7,6 +7,8 @@
 using namespace tw;
 using namespace tw::linear;
 
+#define TRACE(i, when) if (CONFIG_TRACE && (when)) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); reinterpret_cast<u64*>(problem.trace)[blockIdx.x * 8 + i] = t; }
+
 struct Producer {
   const TensorMap& weights;
   const TensorMap& x;
@@ -20,10 +22,19 @@ struct Producer {
       n < LOADED ? load_weights(n, origin) : tma_prefetch(weights, origin);
     });
     wait_for_previous_kernel();
-    each_step(problem.all_steps, [&](int n, const Coord<5>& origin, int step) {
+    TRACE(1, true);
+    const Segments segments = {problem};
+    const int steps = segments.end - segments.first;
+    each_step(steps, [&](int n, const Coord<5>& origin, int step) {
       if (n >= LOADED) load_weights(n, origin);
       load_x(n, step * STEP);
+      if (n >= steps - 1 + CONFIG_LAG) let_next_kernel_start();
     });
+    if (CONFIG_LAG > 0 && CONFIG_LAG < 99) {
+      for (int n = steps; n < steps + min(CONFIG_LAG, STAGES); ++n) shared.pipeline.acquire(n);
+      let_next_kernel_start();
+    }
+    TRACE(2, true);
   }
 
   // For at most so many of this block's steps: its number here, where its weights are, and its number in its tile.
@@ -120,6 +131,10 @@ struct Consumer {
   using Products = Sums::Products;
   static constexpr int GROUPS = GROUP == 0 || GROUP >= STEP ? 1 : STEP / (GROUP + !GROUP);  // in a step
 
+  struct Groups {
+    Group of[ROWS_PER_LANE][GROUPS];
+  };
+
   const Problem& problem;
   SharedMemory& shared;
   const int warp;
@@ -128,7 +143,7 @@ struct Consumer {
   u32 taken = 0;  // steps
   Sums sums;
   u32 scale_rows[ROWS_PER_LANE], zero_rows[ROWS_PER_LANE];  // where this lane's rows start in those two
-  Group groups[ROWS_PER_LANE][GROUPS];                      // of the next step
+  Groups next;
 
   TW_DEVICE void run() {
     prefetch_groups();
@@ -137,12 +152,15 @@ struct Consumer {
     for (Segment segment; segments.next(segment);) {
       const Features features = Features::of(segment.tile, warp, lane, problem);
       multiply(segment, features);
+      TRACE(4, threadIdx.x == 0);
       if (segment.end < problem.steps) {
         leave_sums();
       } else {
         if (segment.first > 0) gather_sums(segments.block_with(segment.tile * problem.steps));
+        TRACE(5, threadIdx.x == 0);
         Epilogue{problem, features, lane}.run(sums);
       }
+      TRACE(6, threadIdx.x == 0);
     }
   }
 
@@ -177,24 +195,25 @@ struct Consumer {
     }
   }
 
-  TW_DEVICE void load_groups(int step, int i) {
+  TW_DEVICE void load_groups(int step) {
 #pragma unroll
-    for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      if (GROUP || ZEROS) groups[r][i] = Group::load(problem, scale_rows[r], zero_rows[r], group_of(step) + i);
-      if (!GROUP && !ZEROS) groups[r][i].zero = 8;
+    for (int i = 0; i < ROWS_PER_LANE * GROUPS; ++i) {
+      const int r = i % ROWS_PER_LANE, group = i / ROWS_PER_LANE;
+      next.of[r][group] = Group::load(problem, scale_rows[r], zero_rows[r], group_of(step) + group);
     }
   }
 
   TW_DEVICE void multiply(Segment segment, Features features) {
     sums = {};
     find_rows(features);
-#pragma unroll
-    for (int i = 0; i < GROUPS; ++i) {
-      load_groups(segment.first, i);
-    }
+    load_groups(segment.first);
 #pragma unroll 1
     for (int step = segment.first; step < segment.end; ++step) {
-      const u32 stage = shared.pipeline.wait(taken);
+      // Ahead of the wait, whose loop keeps the assembler from putting these loads off.
+      const Groups current = next;
+      if (!CONFIG_NO_SCALES) load_groups(step + 1);
+      const u32 stage = uniform(shared.pipeline.wait(taken));
+      TRACE(3, taken == 0 && threadIdx.x == 0);
 #if CONFIG_NORM
       shared.normed[stage].wait(shared.pipeline.parity(taken));
       if (step == segment.end - 1) {
@@ -204,29 +223,24 @@ struct Consumer {
         }
       }
 #endif
-      start_products(stage, step);
+      if (!CONFIG_NO_MATH) start_products(stage, current);
       wgmma::wait<0>(sums.products);
       shared.pipeline.release(taken++, lane == 0);
     }
   }
 
-  TW_DEVICE void start_products(u32 stage, int step) {
+  TW_DEVICE void start_products(u32 stage, const Groups& groups) {
 #if CONFIG_PLAIN
     const int first_row = warp / WARPGROUP_WARPS * wgmma::ROWS;
     wgmma::start_times_transposed<Element>(sums.products, shared.weights[stage], shared.x[stage], first_row, true);
 #else
     Slice slices[2][PANEL_SLICES];  // one is unpacked while the other is multiplied
-    constexpr int COLUMNS = STEP / GROUPS;
 #pragma unroll
     for (int panel = 0; panel < STEP / PANEL_COLUMNS; ++panel) {
       if (panel >= 2) wgmma::wait_for_operands<1>();
-      const auto scaling = [&](int r, int column) { return Scaling::of(groups[r][column / COLUMNS]); };
+      const auto scaling = [&](int r, int column) { return Scaling::of(groups.of[r][column / (STEP / GROUPS)]); };
       unpack(slices[panel % 2], shared.weights[stage], warp * FRAGMENT_ROWS, panel, lane, scaling);
       wgmma::start_times_panel_transposed<Element>(sums.products, slices[panel % 2], shared.x[stage], panel);
-#pragma unroll
-      for (int i = panel * PANEL_COLUMNS / COLUMNS; i < (panel + 1) * PANEL_COLUMNS / COLUMNS; ++i) {
-        load_groups(step + 1, i);
-      }
     }
 #endif
   }
@@ -287,7 +301,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CONFIG_BLOCKS_PER_SM)
     hopper_gemm(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x,
                 const __grid_constant__ TensorMap norm, const __grid_constant__ Problem problem) {
   SharedMemory& shared = shared_memory[0];
-  let_next_kernel_start();
+  if (CONFIG_LAG == 99) let_next_kernel_start();
+  TRACE(0, threadIdx.x == 0);
   if (threadIdx.x == 0) {
     prefetch_descriptor(weights);
     prefetch_descriptor(x);

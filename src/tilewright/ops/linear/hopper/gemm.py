@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 
 from tilewright.hardware.gpus import GPUS, KB
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
+from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.launch import Launch, LoadedKernel
 from tilewright.runtime.prepared import Prepared
-from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tensor_map import TensorMap, can_describe
 from tilewright.runtime.tuning.tunable import report_spills, rounded
 
 SOURCE = Source.from_file("hopper_gemm", Path(__file__).with_name("gemm.cu"))
 MOST_TOKENS = 128
+TRACE: list[int] = []
 TILE_ROWS, STEP_BYTES, WARPS = 128, 128, 8
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
 MOST_NORMED = 4096  # elements of x in a step; two warps could not keep up with more
@@ -38,10 +42,14 @@ _ELEMENTS = {
 @dataclass(frozen=True)
 class HopperGemm:
     stages: int
-    prefetched: int = 8
+    prefetched: int = 0
     hint: str = "EVICT_FIRST"
-    promotion: int = 256
+    promotion: int = 128
     blocks: int = 0
+    lag: int = 0
+    trace: int = 0
+    no_math: int = 0
+    no_scales: int = 0
 
 
 class GemmCall(NamedTuple):
@@ -68,6 +76,22 @@ class GemmCall(NamedTuple):
     v_cache: Tensor | None = None
     k_scale: float = 1.0
     v_scale: float = 1.0
+
+    @classmethod
+    def of(
+        cls, x: Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None, settled: bool = False
+    ) -> "GemmCall":
+        fields: dict[str, Any] = {"data": weight.data, "bias": weight.bias, "settled": settled}
+        if isinstance(packed := weight.data, QuantizedWeight):
+            fields |= {name: getattr(packed, name) for name in ("data", "scales", "zeros", "block_rows")}
+            fields["format"] = packed.format.removesuffix("-block").upper()
+            fields["group_size"] = packed.group_size if packed.scales.shape[1] > 1 else 0
+        if norm is not None:
+            fields |= {"norm": norm.weight, "eps": norm.eps}
+        if then is not None:
+            fields |= {name: value for name, value in then._asdict().items() if name != "head_norms"}
+            fields["then"] = type(then).__name__.upper()
+        return cls(x, **fields)
 
     @property
     def tokens(self) -> int:
@@ -109,6 +133,7 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "element": _ELEMENTS[call.x.dtype],
         "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
         "scale": _ELEMENTS[scale_dtype],
+        "scale_bits": {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}[scale_dtype.itemsize],
         "scale_is_element": scale_dtype == call.x.dtype,
         "format": call.format,
         "plain": call.format == "PLAIN",
@@ -120,7 +145,7 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "settled": call.settled,
         "stages": config.stages,
         "prefetched": config.prefetched,
-        "hint": config.hint,
+        "hint": config.hint, "lag": config.lag, "trace": config.trace, "no_math": config.no_math, "no_scales": config.no_scales,
         "shared_bytes": size,
         "blocks_per_sm": 2 if 2 * (size + KB) <= _SM.shared_bytes and call.padded_tokens <= 64 else 1,
         "partial_bytes": _partial_bytes(call),
@@ -154,7 +179,7 @@ class Problem(ctypes.Structure):
     """Mirrors `Problem` in layout.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("out", "partials", *_POINTED_AT, "fault")),
+        *((name, ctypes.c_void_p) for name in ("out", "partials", *_POINTED_AT, "fault", "trace")),
         *((name, ctypes.c_int) for name in (*_COUNTS, "kv_width", "table_length", "capacity")),
         *((name, ctypes.c_float) for name in ("eps", "k_factor", "v_factor")),
     )
@@ -214,6 +239,7 @@ class Launcher:
             for name, place in self._pointers:
                 setattr(problem, name, fields[place].data_ptr())
             problem.out, problem.partials = out.data_ptr(), partials.data_ptr()
+            if TRACE: problem.trace = TRACE.pop(0)
             self._launch()
         return out
 
@@ -229,4 +255,48 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES, l2_promotion=config.promotion)
 
 
-launch = Prepared(lambda *arguments: Launcher(GemmCall(*arguments[:-1]), arguments[-1]))  # the config comes last
+_prepared = Prepared(lambda *fields: Launcher(GemmCall(*fields[:-1]), fields[-1]))  # the config comes last
+
+
+def launch(
+    config: HopperGemm,
+    x: Tensor,
+    weight: Weight,
+    *,
+    norm: Norm | None = None,
+    then: Epilogue | None = None,
+    settled: bool = False,
+) -> Tensor:
+    return _prepared(*GemmCall.of(x, weight, norm=norm, then=then, settled=settled), config)
+
+
+def refusal(x: Tensor, weight: Weight) -> str | None:
+    if not (x.is_cuda and gpu_of(x.device).is_hopper):
+        return "needs compute capability 9.0"
+    call = GemmCall.of(x, weight)
+    if x.dtype not in (torch.float16, torch.bfloat16) or not 0 < call.tokens <= MOST_TOKENS or not call.data.numel():
+        return f"takes 1 to {MOST_TOKENS} rows of float16 or bfloat16"
+    if not (can_describe(call.data) and can_describe(x) and (x.dim() <= 2 or x.is_contiguous())):
+        return "takes only tensors made of aligned runs of 16 bytes"
+    if call.bias is not None and not call.bias.is_contiguous():
+        return "takes only a contiguous bias"
+    if call.group_size % 32 or (call.group_size % call.step and call.step % call.group_size):
+        return f"takes groups of 32 columns or more that divide {call.step} or are multiples of it"
+    if call.zeros is not None and call.format != "INT4":
+        return "takes zero points only for int4"
+    return None
+
+
+def fuses_norm(x: Tensor, weight: Weight, norm: Norm) -> bool:
+    """In float16, x times the norm's weight could overflow before it is scaled down."""
+    call = GemmCall.of(x, weight)
+    is_small = call.padded_tokens <= 32 and call.padded_tokens * call.step <= MOST_NORMED
+    has_registers = call.group_size == 0 or call.step // call.group_size <= 2
+    return x.dtype == norm.weight.dtype == torch.bfloat16 and is_small and has_registers
+
+
+def fuses(weight: Weight, then: Epilogue) -> bool:
+    """A tile must hold whole strips of 8 pairs, and for RoPE whole heads or a whole part of one."""
+    if isinstance(then, Rotation):
+        return not then.head_norms and (then.cos.shape[1] in (8, 16, 32) or then.cos.shape[1] % 64 == 0)
+    return isinstance(then, Residual) or weight.data.shape[0] % 16 == 0

@@ -60,6 +60,7 @@ struct Problem {
   const int *positions, *slots;
   void *k_cache, *v_cache;
   int* fault;
+  void* trace;
 
   int tokens, features, width, out_width;
   int steps;  // of a tile
