@@ -1,3 +1,6 @@
+import json
+
+import jsonschema
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -5,6 +8,7 @@ from transformers import AutoModelForCausalLM
 import oracle
 import tilewright as tw
 from attention_cases import kernels_launched
+from json_schemas import SCHEMAS
 from tilewright.cli.options import DEFAULT_MODEL
 from tiny_models import logits_along, their_logits
 
@@ -39,3 +43,27 @@ def test_the_prompt_and_the_new_tokens_take_our_kernels():
     assert (names.count("hopper_attention"), names.count("general_attention")) == (30, 2 * 30)
     assert (names.count("gemv"), names.count("sample")) == (1 + 2 * (4 * 30 + 1), 3)
     assert (names.count("rms_norm"), names.count("rotate_and_cache"), names.count("swiglu")) == (60, 30, 30)
+
+
+def test_every_sampled_answer_that_finishes_is_valid(fast_device):
+    llm = tw.LLM(DEFAULT_MODEL, device=fast_device, dtype="float32" if fast_device == "cpu" else "auto")
+    n = 10 if fast_device == "cuda" else 1
+    prompts = [llm.encode_chat([{"role": "user", "content": f"Give {subject} as JSON."}]) for subject in SCHEMAS]
+    params = [tw.SamplingParams(max_tokens=48, n=n, seed=0, json_schema=schema) for schema in SCHEMAS.values()]
+    answers = llm.generate(prompts, params)
+    finished = [(params[i // n], answer) for i, answer in enumerate(answers) if answer.finish_reason == "stop"]
+    print(f"{len(finished)} of {len(answers)} finished, under {len({id(its) for its, _ in finished})} schemas")
+    for its_params, answer in finished:
+        jsonschema.validate(json.loads(answer.text), its_params.json_schema, format_checker=jsonschema.FormatChecker())
+    assert len(finished) > len(answers) * 3 // 4
+
+
+def test_prompt_logprobs_are_transformers(fast_device):
+    llm = tw.LLM(DEFAULT_MODEL, device=fast_device, dtype="float32", prefill_chunk=20)
+    prompt = llm.encode_chat(QUESTION)
+    (scored,) = llm.generate([prompt], tw.SamplingParams(max_tokens=0, prompt_logprobs=True))
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    expected = their_logits(model, prompt[:-1], 1).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    largest = (torch.tensor(scored.prompt_logprobs[1:]) - expected).abs().max().item()
+    print(f"largest difference over {len(expected)} tokens: {largest}")
+    assert largest < 1e-3
