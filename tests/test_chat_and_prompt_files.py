@@ -2,6 +2,7 @@ import codecs
 import contextlib
 import io
 import json
+import shutil
 
 import pytest
 import torch
@@ -197,3 +198,35 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(llm, folder, monkeypatch):
     monkeypatch.setattr(tw.LLM, "_pieces", interrupted_once)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
     assert run("chat", "--model", folder, "--max-tokens", 6).out == f"\n{expected}\n"
+
+
+def test_flags_and_keys_for_grammars_biases_and_scores(llm, folder):
+    lines = [{"prompt": "a"}, {"prompt": "a", "regex": "x{3}"}, {"prompt": "a", "json_schema": {"type": "text"}}]
+    lines += [{"prompt": [1, 2], "prompt_logprobs": True, "max_tokens": 0, "logprobs": 1}]
+    (folder / "kinds.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    result = run("generate", "--prompts", folder / "kinds.jsonl", "--model", folder, "--json-schema", '{"const": 7}')
+    records = {record["line"]: record for record in map(json.loads, result.out.splitlines())}
+    assert [records[1]["text"], records[2]["text"]] == ["7", "xxx"]
+    assert "json_schema cannot be used" in records[3]["error"]
+    assert [place is None for place in records[4]["prompt_logprobs"] + records[4]["prompt_top_logprobs"]] == [True, False] * 2
+
+    asked = "generate", "a", "--model", folder, "--max-tokens", 4
+    assert run(*asked, "--logit-bias", '{"64": 100}').out == "aaaa\n"
+    assert run(*asked, "--logit-bias", '{"64": 100}', "--stop-token-ids", 64).out == "\n"
+    assert run(*asked, "--logit-bias", "{64: 100}").code == 2
+    records = list(map(json.loads, run(*asked, "--n", 2, "--choices", "yes", "--choices", "no").out.splitlines()))
+    assert [record["index"] for record in records if record["text"] in ("yes", "no")] == [0, 1]
+
+
+def test_generate_stays_greedy_where_chat_samples_as_the_publisher_says(llm, folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tiny_models.edit_json(tmp_path / "generation_config.json", temperature=5)
+    assert run("generate", "a", "--model", tmp_path, "--max-tokens", 6).out == answer(llm, "a") + "\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    hot = answer(llm, "a", params=tw.SamplingParams(max_tokens=6, temperature=5, seed=1))
+    assert run("chat", "--model", tmp_path, "--max-tokens", 6, "--seed", 1).out == hot + "\n"
+
+
+def test_serve_takes_its_model_either_way():
+    assert "./absent does not exist" in run("serve", "./absent", "--port", 0).err
+    assert "given twice" in run("serve", "./absent", "--model", "./other", "--port", 0).err

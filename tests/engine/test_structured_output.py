@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 import tilewright as tw
 import tiny_models
-from tilewright.engine import grammar
+from tilewright.engine import grammar, grammar_trial
 from tiny_models import EOS, PLACES, llm_on
 
 SAMPLED = tw.SamplingParams(max_tokens=100, seed=0)
@@ -108,6 +108,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"enum": list(range(60_000))}}, "the limit is 262,144"),
+        ({"grammar": "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15_000))}, "too deeply"),
         ({"regex": "(a"}, "regex cannot be used.*unclosed group"),
         ({"regex": "(?=a)a"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "no text matches it"),
@@ -119,6 +120,14 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, constraint, cause):
     with pytest.raises(ValueError, match=cause):
         llm.generate(["a", "b"], [SAMPLED, replace(SAMPLED, **constraint)])
     assert llm._loop.scheduler.steps == steps
+
+
+def test_a_large_grammar_is_used_unless_it_is_slow_to_compile(llm, monkeypatch):
+    words = [f"word {number}" for number in range(2000)]
+    assert llm.generate("a", replace(SAMPLED, choices=words))[0].text in words
+    monkeypatch.setattr(grammar_trial, "TRIAL_SECONDS", 0.5)
+    with pytest.raises(ValueError, match=r"takes over 0\.5 s to compile"):
+        llm.generate("a", replace(SAMPLED, regex="a?" * 50_000))
 
 
 def test_one_constraint_at_a_time():

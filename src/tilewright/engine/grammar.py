@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ import llguidance
 import numpy
 from llguidance.numpy import fill_next_token_bitmask_par
 
+from tilewright.engine.grammar_trial import require_harmless
 from tilewright.engine.params import CONSTRAINTS, SamplingParams
 from tilewright.engine.request import Job
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 LARGEST_GRAMMAR = 2**18  # characters
 CACHED_GRAMMARS = 64
-MASK_THREADS = 8  # at most
 # Given free whitespace, a model that is unsure how to go on may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -110,7 +109,7 @@ class Grammars:
             raise ValueError("the model names no token that ends a text")
         size = max(self._vocabulary, max(backend.get_vocab().values()) + 1)
         self._words = -(-size // 32)
-        self._executor = llguidance.LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
+        self._executor = llguidance.LLExecutor()  # a thread for most of the cores
         return llguidance.LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self.ends))
 
 
@@ -127,6 +126,7 @@ def _grammar_of(params: SamplingParams) -> dict[str, Any]:
 
 def _compile(trie: llguidance.LLTokenizer, text: str, scope: bytes) -> llguidance.LLMatcher:
     """The scope only keys the cache, since a hit shows in the time."""
+    require_harmless(text, trie.vocab_size)
     matcher = llguidance.LLMatcher(trie, text, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # shows a grammar that nothing matches
     if matcher.is_error():

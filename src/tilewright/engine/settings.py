@@ -1,5 +1,6 @@
 """The engine's options, listed once for `LLM` and the commands. The command line reads this, so it needs no torch."""
 
+import functools
 import math
 import numbers
 import os
@@ -39,6 +40,7 @@ class Option(NamedTuple):
         return self.kind(value)
 
 
+@functools.cache
 def options_of(group: type[Any]) -> dict[str, tuple[Option, Any]]:
     """Each annotated field's option and default."""
     notes = ((field, note) for field in fields(group) for note in getattr(field.type, "__metadata__", ()))
