@@ -30,7 +30,7 @@ struct Strip {
     if (!problem.lse) return;
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      if (lane % 4 == 0 && has(r)) problem.lse[flat_index(r)] = rows[r].reference + __logf(rows[r].total);
+      if (lane % 4 == 0 && has(r)) problem.lse[flat_index(r)] = rows[r].lse();
     }
   }
 

@@ -114,15 +114,17 @@ struct OnlineSoftmax {
     float correction;  // that the output still needs to agree with those two
 
     TW_DEVICE float factor() const { return total == 0.f ? 0.f : correction * fast_reciprocal(total); }
+    TW_DEVICE float lse() const { return fmaf(__log2f(total), LN_2, reference); }
   };
 
-  // A `sink` is one more score, which has no value.
+  // A `sink` is one more score, which has no value. Each rounding is spelled out: this is inlined in several places,
+  // and which of them a tile meets varies from run to run.
   TW_DEVICE Row finish(int r, float sink, const Problem& problem) const {
-    Row row = {CHANGES_SCORES ? reference[r] : reference[r] * (problem.scale * LN_2), quad_sum(sum[r]), 1.f};
+    Row row = {CHANGES_SCORES ? reference[r] : __fmul_rn(reference[r], problem.scale * LN_2), quad_sum(sum[r]), 1.f};
     if constexpr (SINKS) {
       const float largest = fmaxf(fmaxf(row.reference, sink), LOWEST_FLOAT);
       row.correction = __expf(row.reference - largest);
-      row.total = row.total * row.correction + __expf(sink - largest);
+      row.total = fmaf(row.total, row.correction, __expf(sink - largest));
       row.reference = largest;
     }
     if constexpr (DROPOUT) row.correction *= problem.dropout_gain;

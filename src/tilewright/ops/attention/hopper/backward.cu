@@ -40,16 +40,13 @@ struct Producer {
     const Tile& tile = work().tile;
     const bool sees_nothing = tile.first_block * QUERIES >= tile.keys;
     const int steps = work().steps = sees_nothing ? 0 : (tile.end_block - tile.first_block) * gradients.group;
-    // The keys' buffer is busy until the running tile ends, so they come only as far as L2 till then.
-    if (!CONFIG_NO_PREFETCH) k.prefetch_to_l2<SwizzledTile<KEYS, QK_DIM>>(first_key(), tile.queries_from(tile.row));
-    if (!CONFIG_NO_PREFETCH) v.prefetch_to_l2<SwizzledTile<KEYS, V_DIM>>(first_key(), tile.queries_from(tile.row));
 #pragma unroll 1
     for (int step = 0; step < max(steps, 1); ++step) {
       const int blocks = tile.end_block - tile.first_block;
       const int blocks_done = IN_TURN ? step / gradients.group : step % max(blocks, 1);
       const int member = IN_TURN ? step % gradients.group : step / max(blocks, 1);
       if (step < steps) load_queries(tile.end_block - 1 - blocks_done, member);
-      if (step == 0) load_keys();
+      if (step == 0) load_keys();  // second, since their buffer is busy until the running tile ends
     }
     ++tiles_loaded;
   }

@@ -26,7 +26,6 @@ THREADS = 384
 FEWEST_WAVES = 2  # of tiles; with fewer, the SMs would end far apart
 FEW_KEYS = 256  # up to here, adding in turn is the faster way, since it spares clearing the sums
 SORTED_WAVES = {False: 1, True: 4}  # by `in_turn`: enough to keep a head's tiles apart, where more would crowd L2
-NO_PREFETCH = 0
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -93,7 +92,7 @@ class Layout:
         own = self.variant
         transposed = replace(own, causal=own.windowed, windowed=own.causal, sinks=False)
         return [
-            compile_kernel(source, "sm_90a", variant.defines(**constants, no_prefetch=NO_PREFETCH))
+            compile_kernel(source, "sm_90a", variant.defines(**constants))
             for source, variant in ((PREPARE, own), (MAIN, transposed), (FINISH, own))
         ]
 

@@ -9,7 +9,6 @@ from tilewright.ops.attention.call import Variant
 
 CHOICES = {"block_m": (64, 128, 192), "block_n": (64, 80, 96, 128), "stages": (2, 3, 4)}
 DIMS = (64, 80, 96, 128, 192, 256)
-NO_PREFETCH = 0
 WARPGROUP_ROWS, WARPGROUP_THREADS, WARP_ROWS = 64, 128, 16
 PANEL_COLUMNS, PANEL_ROW_BYTES = 64, 128
 MOST_SHARED_BYTES = GPUS["h100"].sm.shared_bytes_per_block
@@ -81,7 +80,7 @@ class Layout:
 
     def defines(self) -> dict[str, object]:
         derived = {name: getattr(self, name) for name in ("box_keys", "staged_output", "shared_bytes")}
-        return self.variant.defines(**vars(self.config), **derived, no_prefetch=NO_PREFETCH)
+        return self.variant.defines(**vars(self.config), **derived)
 
     @property
     def _spare_registers(self) -> int:

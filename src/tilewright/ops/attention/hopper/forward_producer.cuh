@@ -54,12 +54,13 @@ struct Producer {
   }
 
   // Q's buffer is busy until the running tile's last block, so K goes first and Q comes only as far as L2 till then.
+  // Rows that end within a sector of 32 bytes take TMA so long that asking for them twice is a loss.
   TW_DEVICE void open(const Tile& tile, Block block) {
     shared.tiles[tiles_loaded % TILES_IN_FLIGHT] = tile;
 #pragma unroll
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       const int row = tile.row + consumer * wgmma::ROWS;
-      if (!CONFIG_NO_PREFETCH) q.prefetch_to_l2<QueryBuffer>(tile.query(row), tile.queries_from(row));
+      if (problem.v_dim % 16 == 0) q.prefetch_to_l2<QueryBuffer>(tile.query(row), tile.queries_from(row));
     }
     load_keys(block);
 #pragma unroll

@@ -20,101 +20,115 @@ struct Features {
   TW_DEVICE int operator[](int r) const { return r ? second : first; }
 };
 
+// Nothing else can run while a block's last sums wait for a load, so what they need is loaded ahead of them: all of it
+// for a few tokens, and else as long a run of a lane's tokens as there are registers for.
 struct Epilogue {
   using Products = Sums::Products;
-  // Of a lane's tokens, as many as there are registers for.
-  static constexpr int LONGEST_RUN = THEN != Then::ROTATION ? 16 : TOKENS == 64 ? 8 : 4;
+  static constexpr int LONGEST_RUN = THEN == Then::ROTATION || TOKENS > 64 ? 8 : 16;
   static constexpr int RUN = Products::PER_ROW < LONGEST_RUN ? Products::PER_ROW : LONGEST_RUN;
 
   const Problem& problem;
-  const Features features;
   const int lane;
 
-  // A run's loads come before its stores, which the compiler would otherwise have to keep in order with them.
-  TW_DEVICE void run(Sums& sums) const {
-    if (features.first >= problem.features) return;
+  Features features;
+  Group groups[ROWS_PER_LANE];
+  Element biases[ROWS_PER_LANE];
+  Element residuals[ROWS_PER_LANE][RUN];
+  u32 positions[RUN];
+  int slots[RUN];
+  float cosines[RUN], sines[RUN];
+
+  // These do not have to wait for the kernel before.
+  TW_DEVICE void look_up_tokens(int start = 0) {
+    if constexpr (THEN == Then::ROTATION) {
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        positions[i] = problem.positions[readable_token(start + i)];
+        slots[i] = problem.slots[readable_token(start + i)];
+      }
+    }
+  }
+
+  TW_DEVICE void open(Features of_tile) {
+    features = of_tile;
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      if constexpr (SCALED) groups[r] = Group::load(problem, readable_feature(r) / problem.block_rows, 0, 0);
+      biases[r] = problem.bias ? problem.bias[readable_feature(r)] : Element{};
+    }
+    load_run(0);
+  }
+
+  TW_DEVICE void run(Sums& sums) {
 #pragma unroll
     for (int start = 0; start < Products::PER_ROW; start += RUN) {
-      scale_and_add(sums, start);
-      THEN == Then::ROTATION ? rotate_and_store(sums.products, start) : store(sums.products, start);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        const float first = finished(sums, 0, start, i), second = finished(sums, 1, start, i);
+        if (token(start + i) < problem.tokens && features.first < problem.features) store(first, second, start, i);
+      }
+      if constexpr (RUN < Products::PER_ROW) look_up_tokens((start + RUN) % Products::PER_ROW);
+      if (start + RUN < Products::PER_ROW) load_run(start + RUN);
     }
   }
 
  private:
+  static constexpr bool SCALED = FORMAT != Format::PLAIN && GROUP == 0;
+
   TW_DEVICE int token(int i) const { return Products::column(lane, i); }
   TW_DEVICE int readable_token(int i) const { return min(token(i), problem.tokens - 1); }
+  TW_DEVICE u32 readable_feature(int r) const { return min(features[r], problem.features - 1); }
 
-  TW_DEVICE void scale_and_add(Sums& sums, int start) const {
+  TW_DEVICE void load_run(int start) {
 #pragma unroll
-    for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      const u32 feature = min(features[r], problem.features - 1);
-      const float bias = problem.bias ? problem.bias[feature].widened() : 0.f;
-      float scale = 1.f;
-      if constexpr (FORMAT != Format::PLAIN && GROUP == 0) {
-        scale = SCALE_FACTOR * Group::load(problem, feature / problem.block_rows, feature, 0).widened();
-      }
-#pragma unroll
-      for (int i = start; i < start + RUN; ++i) {
-        float& value = sums.products.at(r, i);
-        if constexpr (NORM) value *= rsqrtf(sums.squares[i] / problem.width + problem.eps);
-        value = fmaf(value, scale, bias);
-        if constexpr (THEN == Then::RESIDUAL) {
-          value += problem.residual[readable_token(i) * problem.features + feature].widened();
-        }
+    for (int i = 0; i < RUN; ++i) {
+      if constexpr (THEN == Then::RESIDUAL) {
+        const Element* const row = problem.residual + readable_token(start + i) * problem.features;
+        residuals[0][i] = row[readable_feature(0)];
+        residuals[1][i] = row[readable_feature(1)];
+      } else if constexpr (THEN == Then::ROTATION) {
+        const u32 half = problem.span * 8;
+        const i64 place = i64(min(positions[i], problem.table_length - 1)) * half + features.first % half;
+        cosines[i] = problem.cos[place];
+        sines[i] = problem.sin[place];
       }
     }
   }
 
-  TW_DEVICE void store(Products& products, int start) const {
-#pragma unroll
-    for (int i = start; i < start + RUN; ++i) {
-      if (token(i) >= problem.tokens) continue;
-      Element* const out = problem.out + token(i) * problem.out_width;
-      const float first = products.at(0, i), second = products.at(1, i);
-      if constexpr (THEN == Then::SWIGLU) {
-        out[features.first] = Element::rounded(first * fast_reciprocal(1.f + __expf(-first)) * second);
-      } else {
-        out[features.first] = Element::rounded(first);
-        if (features.second < problem.features) out[features.second] = Element::rounded(second);
-      }
-    }
+  TW_DEVICE float finished(Sums& sums, int r, int start, int i) const {
+    float value = sums.products.at(r, start + i);
+    if constexpr (NORM) value *= rsqrtf(__fdividef(sums.squares[start + i], problem.width) + problem.eps);
+    if constexpr (SCALED) value *= groups[r].widened() * SCALE_FACTOR;
+    value += biases[r].widened();
+    return THEN == Then::RESIDUAL ? value + residuals[r][i].widened() : value;
   }
 
-  TW_DEVICE void rotate_and_store(Products& products, int start) const {
-    const int half = problem.span * 8;
-    const bool is_q = features.first < problem.out_width;
-    const bool is_v = features.first >= problem.out_width + problem.kv_width;
-    int slots[Products::PER_ROW];
-    bool is_bad = false;
-#pragma unroll
-    for (int i = start; i < start + RUN; ++i) {
-      const u32 position = problem.positions[readable_token(i)];
-      slots[i] = problem.slots[readable_token(i)];
-      is_bad |= position >= problem.table_length || slots[i] >= problem.capacity;
-      const i64 place = i64(min(position, problem.table_length - 1)) * half + features.first % half;
-      const float cos = problem.cos[place], sin = problem.sin[place];
-      const float first = products.at(0, i), second = products.at(1, i);
-      products.at(0, i) = is_v ? first : first * cos - second * sin;
-      products.at(1, i) = is_v ? second : second * cos + first * sin;
-    }
-    if (is_bad) *problem.fault = 1;
-
-    CacheElement* const cache = static_cast<CacheElement*>(is_v ? problem.v_cache : problem.k_cache);
-    const int first_cached = problem.out_width + (is_v ? problem.kv_width : 0);
-    const float factor = is_v ? problem.v_factor : problem.k_factor;
-#pragma unroll
-    for (int i = start; i < start + RUN; ++i) {
-#pragma unroll
-      for (int r = 0; r < ROWS_PER_LANE; ++r) {
-        if (token(i) >= problem.tokens) continue;
-        if (is_q) {
-          problem.out[token(i) * problem.out_width + features[r]] = Element::rounded(products.at(r, i));
-        } else if (u32(slots[i]) < problem.capacity) {
-          const i64 place = i64(slots[i]) * problem.kv_width + features[r] - first_cached;
-          cache[place] = CacheElement::rounded(products.at(r, i) * factor);
-        }
+  TW_DEVICE void store(float first, float second, int start, int i) const {
+    Element* const out = problem.out + token(start + i) * problem.out_width;
+    if constexpr (THEN == Then::SWIGLU) {
+      out[features.first] = Element::rounded(first * fast_reciprocal(1.f + __expf(-first)) * second);
+      return;
+    } else if constexpr (THEN == Then::ROTATION) {
+      if (positions[i] >= problem.table_length || slots[i] >= problem.capacity) *problem.fault = 1;
+      const int v_start = problem.out_width + problem.kv_width;
+      if (features.first >= v_start) return cache(problem.v_cache, v_start, slots[i], first, second, problem.v_scale);
+      const float rotated = first * cosines[i] - second * sines[i];
+      second = second * cosines[i] + first * sines[i];
+      first = rotated;
+      if (features.first >= problem.out_width) {
+        return cache(problem.k_cache, problem.out_width, slots[i], first, second, problem.k_scale);
       }
     }
+    out[features.first] = Element::rounded(first);
+    if (features.second < problem.features) out[features.second] = Element::rounded(second);
+  }
+
+  TW_DEVICE void cache(void* pages, int first_feature, int slot, float first, float second, float scale) const {
+    if (u32(slot) >= problem.capacity) return;
+    CacheElement* const own = static_cast<CacheElement*>(pages) + i64(slot) * problem.kv_width - first_feature;
+    constexpr bool IS_FP8 = sizeof(CacheElement) == 1;
+    own[features.first] = CacheElement::rounded(IS_FP8 ? first / scale : first);
+    own[features.second] = CacheElement::rounded(IS_FP8 ? second / scale : second);
   }
 };
 

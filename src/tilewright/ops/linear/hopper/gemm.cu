@@ -1,7 +1,8 @@
 // x times a weight's transpose, for a few tokens, as fast as the weight can be read. layout.cuh has the plan.
 //
-// One thread has TMA load the weight and x, two warpgroups multiply, and with NORM two warps stand between them. A
-// block takes at most half an SM, so that the next kernel's can load its first weights while this one ends.
+// One thread has TMA load the weight and x, warpgroups multiply, and with NORM two warps stand between them. The SMs do
+// not end together, and on the early ones the next kernel loads its first weights meanwhile. A block takes its SM's
+// whole shared memory: two smaller ones of the same kernel would often be put on one SM, and hold up the rest.
 #include "epilogue.cuh"
 
 using namespace tw;
@@ -23,17 +24,10 @@ struct Producer {
     });
     wait_for_previous_kernel();
     TRACE(1, true);
-    const Segments segments = {problem};
-    const int steps = segments.end - segments.first;
-    each_step(steps, [&](int n, const Coord<5>& origin, int step) {
+    each_step(problem.all_steps, [&](int n, const Coord<5>& origin, int step) {
       if (n >= LOADED) load_weights(n, origin);
       load_x(n, step * STEP);
-      if (n >= steps - 1 + CONFIG_LAG) let_next_kernel_start();
     });
-    if (CONFIG_LAG > 0 && CONFIG_LAG < 99) {
-      for (int n = steps; n < steps + min(CONFIG_LAG, STAGES); ++n) shared.pipeline.acquire(n);
-      let_next_kernel_start();
-    }
     TRACE(2, true);
   }
 
@@ -59,7 +53,7 @@ struct Producer {
     const u32 stage = shared.pipeline.acquire(n);
     Barrier& full = shared.pipeline.full(n);
     full.arrive_expecting(sizeof(shared.weights[0]) + sizeof(shared.x[0]) + (NORM ? STEP * HALF_BYTES : 0));
-    tma_load(&shared.weights[stage], weights, origin, full, CacheHint::CONFIG_HINT);
+    tma_load(&shared.weights[stage], weights, origin, full, CacheHint::EVICT_FIRST);
   }
 
   TW_DEVICE void load_x(u32 n, int column) const {
@@ -147,10 +141,13 @@ struct Consumer {
 
   TW_DEVICE void run() {
     prefetch_groups();
+    Epilogue epilogue = {problem, lane};
+    epilogue.look_up_tokens();
     wait_for_previous_kernel();
     Segments segments = {problem};
     for (Segment segment; segments.next(segment);) {
       const Features features = Features::of(segment.tile, warp, lane, problem);
+      epilogue.open(features);
       multiply(segment, features);
       TRACE(4, threadIdx.x == 0);
       if (segment.end < problem.steps) {
@@ -158,7 +155,7 @@ struct Consumer {
       } else {
         if (segment.first > 0) gather_sums(segments.block_with(segment.tile * problem.steps));
         TRACE(5, threadIdx.x == 0);
-        Epilogue{problem, features, lane}.run(sums);
+        epilogue.run(sums);
       }
       TRACE(6, threadIdx.x == 0);
     }
@@ -211,7 +208,7 @@ struct Consumer {
     for (int step = segment.first; step < segment.end; ++step) {
       // Ahead of the wait, whose loop keeps the assembler from putting these loads off.
       const Groups current = next;
-      if (!CONFIG_NO_SCALES) load_groups(step + 1);
+      load_groups(step + 1);
       const u32 stage = uniform(shared.pipeline.wait(taken));
       TRACE(3, taken == 0 && threadIdx.x == 0);
 #if CONFIG_NORM
@@ -245,6 +242,48 @@ struct Consumer {
 #endif
   }
 
+#if CONFIG_INLINE
+  static constexpr int PAIRS = Products::SIZE / 2 + (NORM ? Products::PER_ROW / 2 : 0);
+  TW_DEVICE float& value(int i) { return i < Products::SIZE ? sums.products.values[i] : sums.squares[i - Products::SIZE]; }
+
+  TW_DEVICE void leave_sums() {
+#pragma unroll
+    for (int i = 0; i < PAIRS; ++i) {
+      asm volatile("{.reg .b128 w; .reg .b64 v; mov.b64 v, {%1, %2}; mov.b128 w, {v, %3}; st.relaxed.gpu.global.b128 [%0], w;}" ::"l"(&problem.partials[blockIdx.x][warp].pairs[i][lane]), "f"(value(2 * i)), "f"(value(2 * i + 1)), "l"(PartialSums::READY) : "memory");
+    }
+  }
+
+  TW_DEVICE void gather_sums(int first_block) {
+    constexpr int AT_ONCE = (CONSUMER_WARPS == 16 ? 14 : 24) / PAIRS;
+#pragma unroll 1
+    for (int first = first_block; first < blockIdx.x; first += AT_ONCE) {
+      Stamped seen[AT_ONCE][PAIRS];
+      for (bool ready = false; !ready;) {
+        ready = true;
+#pragma unroll
+        for (int b = 0; b < AT_ONCE; ++b) {
+#pragma unroll
+          for (int i = 0; i < PAIRS; ++i) {
+            Stamped& s = seen[b][i];
+            asm volatile("{.reg .b128 w; .reg .b64 v; ld.relaxed.gpu.global.b128 w, [%3]; mov.b128 {v, %2}, w; mov.b64 {%0, %1}, v;}" : "=f"(s.values.x), "=f"(s.values.y), "=l"(s.flag) : "l"(&problem.partials[min(first + b, blockIdx.x - 1)][warp].pairs[i][lane]) : "memory");
+            ready &= s.flag == PartialSums::READY;
+          }
+        }
+      }
+#pragma unroll
+      for (int b = 0; b < AT_ONCE; ++b) {
+        if (first + b >= blockIdx.x) break;
+#pragma unroll
+        for (int i = 0; i < PAIRS; ++i) {
+          value(2 * i) += seen[b][i].values.x;
+          value(2 * i + 1) += seen[b][i].values.y;
+          problem.partials[first + b][warp].pairs[i][lane].flag = 0;
+        }
+      }
+    }
+    __syncwarp();
+  }
+#else
   TW_DEVICE void leave_sums() const {
     PartialSums& partial = problem.partials[blockIdx.x][warp];
 #pragma unroll
@@ -268,7 +307,7 @@ struct Consumer {
       problem.partials[block][warp].flag = 0;
     }
     __syncwarp();
-    constexpr int AT_ONCE = TOKENS <= 16 ? 4 : TOKENS <= 32 ? 2 : 1;  // as many as there are registers for
+    constexpr int AT_ONCE = TOKENS <= 8 ? 8 : TOKENS * CONSUMER_WARPS <= 256 ? 4 : TOKENS * CONSUMER_WARPS <= 512 ? 3 : 1;  // as many as there are registers for
 #pragma unroll 1
     for (int first = first_block; first < blockIdx.x; first += AT_ONCE) {
 #pragma unroll
@@ -293,15 +332,16 @@ struct Consumer {
       }
     }
   }
+#endif
 };
 
 extern __shared__ SharedMemory shared_memory[];
 
-extern "C" __global__ void __launch_bounds__(THREADS, CONFIG_BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     hopper_gemm(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x,
                 const __grid_constant__ TensorMap norm, const __grid_constant__ Problem problem) {
   SharedMemory& shared = shared_memory[0];
-  if (CONFIG_LAG == 99) let_next_kernel_start();
+  let_next_kernel_start();
   TRACE(0, threadIdx.x == 0);
   if (threadIdx.x == 0) {
     prefetch_descriptor(weights);

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.hardware.gpus import GPUS, KB
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
 from tilewright.ops.linear.weight import Weight
@@ -26,7 +26,7 @@ from tilewright.runtime.tuning.tunable import report_spills, rounded
 SOURCE = Source.from_file("hopper_gemm", Path(__file__).with_name("gemm.cu"))
 MOST_TOKENS = 128
 TRACE: list[int] = []
-TILE_ROWS, STEP_BYTES, WARPS = 128, 128, 8
+WARP_ROWS, STEP_BYTES = 16, 128
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
 MOST_NORMED = 4096  # elements of x in a step; two warps could not keep up with more
 _SM = GPUS["h100"].sm
@@ -41,15 +41,12 @@ _ELEMENTS = {
 
 @dataclass(frozen=True)
 class HopperGemm:
-    stages: int
+    warps: int  # that multiply, each with 16 rows of a tile
     prefetched: int = 0
-    hint: str = "EVICT_FIRST"
-    promotion: int = 128
-    blocks: int = 0
-    lag: int = 0
+    stages: int = 0
+    inline: int = 0
     trace: int = 0
     no_math: int = 0
-    no_scales: int = 0
 
 
 class GemmCall(NamedTuple):
@@ -106,24 +103,26 @@ class GemmCall(NamedTuple):
         return STEP_BYTES * 8 // BITS[self.format]
 
     @property
-    def stage_bytes(self) -> int:
-        norm = 2 * self.step + 4 * self.padded_tokens if self.norm is not None else 0
-        return TILE_ROWS * STEP_BYTES + 2 * self.padded_tokens * self.step + norm + 24
-
-    @property
     def span(self) -> int:
         """In features: how far apart the two lie that the epilogue combines."""
         return self.data.shape[0] // 2 if self.then == "SWIGLU" else 8 if self.cos is None else self.cos.shape[1]
 
 
 def default_config(call: GemmCall) -> HopperGemm:
-    """Half an SM's shared memory, unless that is too little to keep the memory busy."""
-    half, whole = ((size - 2 * KB) // call.stage_bytes for size in (_SM.shared_bytes // 2, _SM.shared_bytes))
-    return HopperGemm(stages=half if half >= 3 else whole)
+    return HopperGemm(warps=8)
+
+
+def _stage_bytes(call: GemmCall, config: HopperGemm) -> int:
+    norm = 2 * call.step + 4 * call.padded_tokens if call.norm is not None else 0
+    return config.warps * WARP_ROWS * STEP_BYTES + 2 * call.padded_tokens * call.step + norm + 24
+
+
+def stages(call: GemmCall, config: HopperGemm) -> int:
+    return config.stages or (_SM.shared_bytes_per_block - KB) // _stage_bytes(call, config)
 
 
 def shared_bytes(call: GemmCall, config: HopperGemm) -> int:
-    return -(-config.stages * call.stage_bytes // KB) * KB
+    return -(-stages(call, config) * _stage_bytes(call, config) // KB) * KB
 
 
 def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
@@ -143,26 +142,25 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "norm": call.norm is not None,
         "then": call.then,
         "settled": call.settled,
-        "stages": config.stages,
+        "stages": stages(call, config),
         "prefetched": config.prefetched,
-        "hint": config.hint, "lag": config.lag, "trace": config.trace, "no_math": config.no_math, "no_scales": config.no_scales,
+        "warps": config.warps, "inline": config.inline, "trace": config.trace, "no_math": config.no_math,
         "shared_bytes": size,
-        "blocks_per_sm": 2 if 2 * (size + KB) <= _SM.shared_bytes and call.padded_tokens <= 64 else 1,
-        "partial_bytes": _partial_bytes(call),
+        "partial_bytes": _partial_bytes(call, config),
     }
     return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
 
 
-def threads(call: GemmCall) -> int:
-    return 32 * (WARPS + (1 if call.norm is None else 3))
+def threads(call: GemmCall, config: HopperGemm) -> int:
+    return 32 * (config.warps + (1 if call.norm is None else 3))
 
 
 def build(call: GemmCall, config: HopperGemm) -> Binary:
     return compile_kernel(SOURCE, "sm_90a", defines(call, config))
 
 
-def _partial_bytes(call: GemmCall) -> int:
-    return -(-(68 * call.padded_tokens + 8) // 128) * 128
+def _partial_bytes(call: GemmCall, config: HopperGemm) -> int:
+    return -(-(68 * call.padded_tokens + 16 + config.inline * 192 * call.padded_tokens) // 128) * 128
 
 
 @functools.cache
@@ -181,11 +179,11 @@ class Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("out", "partials", *_POINTED_AT, "fault", "trace")),
         *((name, ctypes.c_int) for name in (*_COUNTS, "kv_width", "table_length", "capacity")),
-        *((name, ctypes.c_float) for name in ("eps", "k_factor", "v_factor")),
+        *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
     )
 
     @classmethod
-    def of(cls, call: GemmCall) -> "Problem":
+    def of(cls, call: GemmCall, config: HopperGemm) -> "Problem":
         features, width = call.data.shape[0], call.x.shape[-1]
         steps = -(-width // call.step)
         problem = cls(
@@ -194,13 +192,13 @@ class Problem(ctypes.Structure):
             width=width,
             out_width=call.span if call.then == "SWIGLU" else features,
             steps=steps,
-            all_steps=steps * -(-features // TILE_ROWS),
+            all_steps=steps * -(-features // (config.warps * WARP_ROWS)),
             groups=1 if call.scales is None else call.scales.shape[1],
             block_rows=call.block_rows,
             span=call.span // 8,
             eps=call.eps,
-            k_factor=1 / call.k_scale,
-            v_factor=1 / call.v_scale,
+            k_scale=call.k_scale,
+            v_scale=call.v_scale,
         )
         if call.k_cache is not None and call.cos is not None:
             problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()
@@ -215,10 +213,10 @@ class Launcher:
     def __init__(self, call: GemmCall, config: HopperGemm) -> None:
         kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
         report_spills(kernel.resources.spill_bytes)
-        self._problem = problem = Problem.of(call)
-        blocks = min(config.blocks or gpu_of(call.x.device).sm_count - reserved_sms(), problem.all_steps)
+        self._problem = problem = Problem.of(call, config)
+        blocks = min(gpu_of(call.x.device).sm_count - reserved_sms(), problem.all_steps)
         self._out_shape = (*call.x.shape[:-1], problem.out_width)
-        self._partials_shape = (blocks * WARPS * _partial_bytes(call) // call.x.element_size(),)
+        self._partials_shape = (blocks * config.warps * _partial_bytes(call, config) // call.x.element_size(),)
 
         x = TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
         maps = {"data": _weights_map(call, config), "x": x}
@@ -228,7 +226,7 @@ class Launcher:
         self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         weights, x_map, norm = (self._maps[place][0].argument for place in (0, 1, -1))
-        self._launch = Launch(kernel, blocks, threads(call), [weights, x_map, norm, problem], overlap=True)
+        self._launch = Launch(kernel, blocks, threads(call, config), [weights, x_map, norm, problem], overlap=True)
 
     def __call__(self, *fields: Any) -> Tensor:
         x, problem = fields[0], self._problem
@@ -248,11 +246,11 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     """A box is a step of a tile. Where the epilogue combines two features, 8 rows from each side take turns in it."""
     data = call.data.view(torch.uint8)
     if call.then in ("SWIGLU", "ROTATION"):
-        strips = WARPS if call.then == "SWIGLU" else min(call.span // 8, WARPS)
-        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (WARPS // strips, strips, 2, 8)
+        strips = config.warps if call.then == "SWIGLU" else min(call.span // 8, config.warps)
+        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (config.warps // strips, strips, 2, 8)
     else:
-        view, box = data[None, None, None], (1, 1, 1, TILE_ROWS)
-    return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES, l2_promotion=config.promotion)
+        view, box = data[None, None, None], (1, 1, 1, (config.warps * WARP_ROWS))
+    return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES)
 
 
 _prepared = Prepared(lambda *fields: Launcher(GemmCall(*fields[:-1]), fields[-1]))  # the config comes last
@@ -298,5 +296,5 @@ def fuses_norm(x: Tensor, weight: Weight, norm: Norm) -> bool:
 def fuses(weight: Weight, then: Epilogue) -> bool:
     """A tile must hold whole strips of 8 pairs, and for RoPE whole heads or a whole part of one."""
     if isinstance(then, Rotation):
-        return not then.head_norms and (then.cos.shape[1] in (8, 16, 32) or then.cos.shape[1] % 64 == 0)
+        return not then.head_norms and then.cos.shape[1] in (8, 16, 32, 64, 128)
     return isinstance(then, Residual) or weight.data.shape[0] % 16 == 0

@@ -1,7 +1,7 @@
 // The small-batch GEMM's compile-time shape, its argument and its shared memory. The CONFIG_ macros come from gemm.py.
 //
 // It computes the result transposed: the weight's rows are the 64-row side of `wgmma`, and the tokens its narrow side.
-// A tile is 128 rows of the weight, and a step 128 bytes of each. The steps of all the tiles, laid end to end, are
+// A tile is 16 rows of the weight for each warp, and a step 128 bytes of each. The steps of all the tiles, laid end to end, are
 // shared out evenly among the blocks. So a tile may be spread over several neighbouring blocks, of which the last adds
 // up the others' sums in a fixed order.
 #pragma once
@@ -27,7 +27,7 @@ constexpr bool ZEROS = CONFIG_ZEROS;
 enum class Then { NOTHING, RESIDUAL, SWIGLU, ROTATION };
 constexpr Then THEN = Then::CONFIG_THEN;
 
-constexpr int CONSUMER_WARPS = 2 * WARPGROUP_WARPS;
+constexpr int CONSUMER_WARPS = CONFIG_WARPS;
 constexpr int NORM_THREADS = NORM ? 2 * WARP_SIZE : 0;
 constexpr int THREADS = (CONSUMER_WARPS + 1) * WARP_SIZE + NORM_THREADS;
 constexpr int TILE_ROWS = CONSUMER_WARPS * FRAGMENT_ROWS;
@@ -40,12 +40,20 @@ struct Sums {
   float squares[NORM ? Products::PER_ROW : 1];
 };
 
+struct alignas(16) Stamped {
+  float2 values;
+  u64 flag;
+};
+
 // What a warp leaves to the block that ends its tile. The memory starts as anything but READY, and is left so.
 struct alignas(128) PartialSums {
   static constexpr u64 READY = 0xffc1'7fd3'ffa9'7f95;  // a NaN in every float format, with no other use
   float4 products[Sums::Products::SIZE / 4][WARP_SIZE];
   float squares[TOKENS];
   u64 flag;
+#if CONFIG_INLINE
+  Stamped pairs[Sums::Products::SIZE / 2 + Sums::Products::PER_ROW / 2][WARP_SIZE];
+#endif
 };
 static_assert(sizeof(PartialSums) == CONFIG_PARTIAL_BYTES, "gemm.py and PartialSums disagree");
 
@@ -69,7 +77,7 @@ struct Problem {
   // A lane's two rows are 8 * span apart, since SwiGLU and RoPE each combine two features.
   int span;
   int kv_width, table_length, capacity;
-  float eps, k_factor, v_factor;
+  float eps, k_scale, v_scale;
 };
 
 // Some steps of one tile.
