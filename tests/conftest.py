@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import triton_interpreter
 
 HAS_GPU = torch.cuda.is_available()
-SERVER_NEEDS = ("fastapi", "httptools", "openai", "prometheus_client", "pydantic", "uvicorn")
+SERVER_NEEDS = ("httptools", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn")
 SERVER_LACKS = [module for module in SERVER_NEEDS if find_spec(module) is None]
 collect_ignore = ["serve"] if SERVER_LACKS else []
 

@@ -46,7 +46,7 @@ def test_a_card_of_unknown_tensor_rate_keeps_its_memory_rooflines():
 
 
 def test_all_goes_on_past_a_failure_and_writes_results_and_plots(tmp_path, monkeypatch):
-    for module in ("matplotlib", "fastapi"):
+    for module in ("matplotlib", "starlette"):
         pytest.importorskip(module)
     monkeypatch.setattr(machine, "require_gpu", lambda _: None)
     for name in bench.BENCHMARKS:

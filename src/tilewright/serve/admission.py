@@ -5,14 +5,13 @@ import bisect
 import contextlib
 import hashlib
 import hmac
-import json
 import math
 import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fastapi import Request as HttpRequest
+from starlette.requests import Request as HttpRequest
 
 from tilewright.engine.request import Caller
 from tilewright.serve.protocol import ApiError
@@ -39,7 +38,7 @@ def authenticate(http: HttpRequest, keys: Sequence[str]) -> Client:
 
 def caller_of(request: GenerationRequest, client: Client) -> Caller:
     def digest(*labels: Any) -> bytes:
-        return hashlib.sha256(json.dumps(labels).encode()).digest()
+        return hashlib.sha256(ascii(labels).encode()).digest()
 
     user = digest(request.user, request.safety_identifier)
     return Caller(client=(*client, user), scope=digest(client[0], user.hex(), request.cache_salt))

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import time
-from dataclasses import dataclass
 
-from fastapi import FastAPI, Response
-from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.routing import Route
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tilewright.engine.core import Engine
@@ -29,96 +27,75 @@ from tilewright.serve.stepper import Stepper
 
 WAITING_BODIES = 64  # of the largest size
 UNSENT_LOGPROB_BYTES = 256 * 2**20
+POSTS: dict[str, type[requests.Request]] = {
+    "/v1/completions": requests.CompletionRequest,
+    "/v1/chat/completions": requests.ChatRequest,
+    "/v1/responses": ResponsesRequest,
+    "/tokenize": requests.TokenizeRequest,
+    "/detokenize": requests.DetokenizeRequest,
+}
 
 
 def make_app(engine: Engine, stepper: Stepper, options: Options) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    metrics = Metrics(engine)
-    card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
-    card["max_model_len"] = engine.max_length
-
-    capacity = engine.max_batch + options.max_queue
-    route = functools.partial(
-        _Route,
-        engine=engine,
-        stepper=stepper,
-        options=options,
-        metrics=metrics,
-        lanes=Lanes(),
-        queue=Quota(capacity, f"the queue is full: the server holds {capacity:,} completions"),
-        bodies=Quota(WAITING_BODIES * options.max_body_bytes, "too many large requests are waiting to be read"),
-        buffer=Quota(UNSENT_LOGPROB_BYTES, "too many log-probabilities are waiting to be sent"),
-    )
-    completion, chat = CompletionFormat(engine.tokenizer.token_bytes), ChatFormat(engine.tokenizer.token_bytes)
-    for path, answer in {
-        "/v1/completions": route(requests.CompletionRequest, completion, Generation),
-        "/v1/chat/completions": route(requests.ChatRequest, chat, Generation),
-        "/v1/responses": route(ResponsesRequest, chat, ResponsesGeneration),
-        "/tokenize": route(requests.TokenizeRequest, chat, Generation),
-        "/detokenize": route(requests.DetokenizeRequest, chat, Generation),
-    }.items():
-        app.routes.append(Route(path, answer, methods=["POST"]))
-
-    @app.get("/v1/models")
-    async def models(http: HttpRequest) -> Response:
-        authenticate(http, options.api_keys)
-        return json_response({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(http: HttpRequest, name: str) -> Response:
-        authenticate(http, options.api_keys)
-        require_model(name, options.name)
-        return json_response(card)
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if hang := engine.hang:
-            return ApiError(hang, status=503, code="engine_stalled").response()
-        return stepper.outage.response() if stepper.outage else json_response({"status": "ok"})
-
-    @app.get("/metrics")
-    async def report(http: HttpRequest) -> Response:
-        if authenticate(http, options.api_keys)[0] != 0:
-            raise ApiError("the metrics tell of every client, so only the first API key may read them", status=403)
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.exception_handler(ApiError)
-    async def refuse(_: HttpRequest, error: ApiError) -> Response:
-        metrics.refusals.labels(error.status).inc()
-        error.__traceback__ = error.__context__ = None  # their frames hold the body, in a cycle
-        return error.response()
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(http: HttpRequest, error: HTTPException) -> Response:
-        complaint = f"{error.detail}: {http.method} {quoted(http.scope['path'])}"
-        return await refuse(http, ApiError(complaint, status=error.status_code, headers=error.headers))
-
-    @app.exception_handler(Exception)
-    async def fail(_: HttpRequest, error: Exception) -> Response:
-        return ApiError(f"the server met an unexpected {type(error).__name__}", status=500).response()
-
+    app = _App(engine, stepper, options)
     if not options.allowed_origins:
         return app
     return CORSMiddleware(app, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
 
 
-@dataclass
-class _Route:
-    kind: type[requests.Request]
-    form: CompletionFormat
-    generation: type[Generation]
-    engine: Engine
-    stepper: Stepper
-    options: Options
-    metrics: Metrics
-    lanes: Lanes
-    queue: Quota  # completions
-    bodies: Quota  # bytes, until they are tokenized
-    buffer: Quota  # bytes of log-probabilities, until they are sent
+class _App:
+    """With no framework: each piece of each stream would pass through all of its layers, under the stepper's GIL."""
+
+    def __init__(self, engine: Engine, stepper: Stepper, options: Options) -> None:
+        self.engine, self.stepper, self.options = engine, stepper, options
+        self.metrics, self.lanes = Metrics(engine), Lanes()
+        capacity = engine.max_batch + options.max_queue
+        self.queue = Quota(capacity, f"the queue is full: the server holds {capacity:,} completions")
+        self.bodies = Quota(WAITING_BODIES * options.max_body_bytes, "too many large requests are waiting to be read")
+        self.buffer = Quota(UNSENT_LOGPROB_BYTES, "too many log-probabilities are waiting to be sent")
+        self.forms = {form: form(engine.tokenizer.token_bytes) for form in (CompletionFormat, ChatFormat)}
+        self.card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
+        self.card["max_model_len"] = engine.max_length
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, http = time.monotonic(), HttpRequest(scope, receive)
-        client = authenticate(http, self.options.api_keys)
+        http, method, path = HttpRequest(scope, receive), scope["method"], scope["path"].removesuffix("/")
+        is_page = path in ("/health", "/metrics", "/v1/models") or path.startswith("/v1/models/")
+        allowed = ("GET", "HEAD") if is_page else ("POST",)
+        try:
+            if not (is_page or path in POSTS):
+                raise ApiError(f"Not Found: {method} {quoted(path)}", status=404)
+            if method not in allowed:
+                complaint = f"Method Not Allowed: {method} {quoted(path)}"
+                raise ApiError(complaint, status=405, headers={"Allow": ", ".join(allowed)})
+            response = self._get(http, path) if is_page else await self._post(http, POSTS[path], send)
+        except ApiError as error:
+            self.metrics.refusals.labels(error.status).inc()
+            error.__traceback__ = error.__context__ = None  # their frames hold the body, in a cycle
+            response = error.response()
+        except Exception as error:
+            logging.getLogger(__name__).exception("a request failed")
+            response = ApiError(f"the server met an unexpected {type(error).__name__}", status=500).response()
+        if response is not None:
+            await response(scope, receive, send)
+
+    def _get(self, http: HttpRequest, path: str) -> Response:
+        if path == "/health":
+            hang = self.engine.hang
+            outage = ApiError(hang, status=503, code="engine_stalled") if hang else self.stepper.outage
+            return outage.response() if outage else json_response({"status": "ok"})
+        key, *_ = authenticate(http, self.options.api_keys)
+        if path == "/metrics" and key != 0:
+            raise ApiError("the metrics tell of every client, so only the first API key may read them", status=403)
+        if path == "/metrics":
+            return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        if path == "/v1/models":
+            return json_response({"object": "list", "data": [self.card]})
+        require_model(path.removeprefix("/v1/models/"), self.options.name.removesuffix("/"))
+        return json_response(self.card)
+
+    async def _post(self, http: HttpRequest, kind: type[requests.Request], send: Send) -> Response | None:
+        """A generation is sent from here."""
+        arrived, client = time.monotonic(), authenticate(http, self.options.api_keys)
         self.stepper.require_up()
 
         def check() -> None:
@@ -129,16 +106,14 @@ class _Route:
         with contextlib.ExitStack() as until_sent:
             with contextlib.ExitStack() as until_read:
                 body = await self._body(http, client, until_read)
-                departure = asyncio.ensure_future(receive())  # after the body, there is nothing else to receive
+                departure = asyncio.ensure_future(http.receive())  # after the body, there is nothing else to receive
                 until_sent.callback(departure.cancel)
                 async with contextlib.AsyncExitStack() as turn:
                     run = await turn.enter_async_context(self.lanes.turn(client, len(body)))
                     check()
-                    request: requests.Request = await run(functools.partial(self._parse, body))
+                    request: requests.Request = await run(functools.partial(self._parse, kind, body))
                     if not isinstance(request, requests.GenerationRequest):
-                        answer = await run(functools.partial(request.answer, self.engine, check))
-                        await turn.aclose()
-                        return await json_response(answer)(scope, receive, send)
+                        return json_response(await run(functools.partial(request.answer, self.engine, check)))
                     caller = caller_of(request, client)
                     until_sent.enter_context(self.queue.holding(caller.client, request.choices))
                     if request.has_grammar:
@@ -147,11 +122,11 @@ class _Route:
                     jobs, echoes = await run(functools.partial(request.jobs, self.engine, caller, check))
             if jobs[0].params.prompt_logprobs:
                 until_sent.enter_context(self.buffer.holding(caller.client, self._bytes_of_scores(jobs)))
-            generation = self.generation(
+            generation = (ResponsesGeneration if kind is ResponsesRequest else Generation)(
                 request,
                 jobs,
                 echoes,
-                form=self.form,
+                form=self.forms[CompletionFormat if kind is requests.CompletionRequest else ChatFormat],
                 model=self.options.name,
                 tokenizer=self.engine.tokenizer,
                 buffer=self.buffer,
@@ -162,6 +137,7 @@ class _Route:
             del body, request  # they may be far larger than their tokens
             with self.stepper.working_on(jobs, generation.read):
                 await generation.send(send)
+        return None
 
     async def _body(self, http: HttpRequest, client: Client, holds: contextlib.ExitStack) -> bytes:
         def require_at_most(size: int) -> None:
@@ -184,8 +160,8 @@ class _Route:
             raise protocol.shutting_down() from None
         return bytes(body)
 
-    def _parse(self, body: bytes) -> requests.Request:
-        request = self.kind.parse(body)
+    def _parse(self, kind: type[requests.Request], body: bytes) -> requests.Request:
+        request = kind.parse(body)
         require_model(request.model, self.options.name)
         if isinstance(request, requests.GenerationRequest) and request.choices > self.queue.capacity:
             most = f"the server holds at most {self.queue.capacity:,}"

@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
-from fastapi import Response
 from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
 from pydantic import model_validator as validator
+from starlette.responses import Response
 
 Json = dict[str, Any]
 MOST_CONTAINERS = 2**16  # arrays and objects; Python's parser keeps the GIL, for a second over a million

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import random
 import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -312,6 +313,8 @@ class GenerationRequest(Request):
         }
         options |= given({"max_tokens": self.max_completion_tokens or self.max_tokens})
         options["max_tokens"] = min(options["max_tokens"], engine.max_length)
+        if self.seed is None:  # quicker than the engine's draw from torch, which also gives up the GIL
+            options["seed"] = random.getrandbits(62)
         if self.top_k is not None:
             options["top_k"] = min(max(self.top_k, 0), engine.vocabulary)
         field, keyword, value = self.constraints[0] if self.constraints else (None, "regex", None)

@@ -17,6 +17,7 @@ from tilewright.engine.request import Job
 from tilewright.serve.protocol import ApiError, shutting_down
 
 TURNS_A_SECOND = 1000
+TURNS_AT_ONCE = 8  # at least, since waking the event loop costs more than a turn
 LAST_STEP_SECONDS = 5  # at shutdown
 IDLE_SECONDS = 1  # between looks at the other ranks
 
@@ -106,7 +107,7 @@ class Stepper:
     def _turns(self, batch: list[Job]) -> list[Job]:
         now = time.monotonic()
         count = min(int((now - self._last_turn_at) * TURNS_A_SECOND), len(batch))
-        if count == 0:
+        if not batch or count < min(TURNS_AT_ONCE, len(batch)):
             return []
         first = self._next_turn % len(batch)
         self._next_turn, self._last_turn_at = first + count, now
