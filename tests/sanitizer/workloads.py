@@ -107,7 +107,7 @@ def projections(tokens):
     tw.linear(x, floats(37, 2200), floats(37))
     linear(x, weight, then=Residual(floats(tokens, features)))
     for epilogue in (SwiGlu(), rotation, rotation._replace(head_norms=(Norm(floats(48), 1e-6),) * 2)):
-        linear(x, weight, norm=norm, then=epilogue)
+        linear(x, weight, before=norm, then=epilogue)
 
 
 def reductions():

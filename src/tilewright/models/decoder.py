@@ -106,7 +106,7 @@ class Decoder:
 
     def logits(self, residual: torch.Tensor) -> torch.Tensor:
         with torch._C._DisableAutocast():
-            logits = self._rank.linear(residual, self.head, norm=self._norm)
+            logits = self._rank.linear(residual, self.head, before=self._norm)
         if self._rank.all_reduce is None:
             return logits
         # A sum with zeros is exact, and unlike a gather it takes parts of unequal size.

@@ -12,8 +12,8 @@ from tilewright.models.loader import Shard, Weights
 from tilewright.models.rotary import Rotary
 from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.attention.call import AttentionCall
-from tilewright.ops.linear.api import fused_linear_for
-from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
+from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
 
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
@@ -43,12 +43,14 @@ class Rank:
         device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
         self.rotary_tables = functools.cache(lambda rotary: rotary.tables(max_length, device))
 
-    def add_projection(self, residual: torch.Tensor, x: torch.Tensor, weight: Weight) -> torch.Tensor:
+    def add_projection(
+        self, residual: torch.Tensor, x: torch.Tensor, weight: Weight, before: Prologue | None = None
+    ) -> torch.Tensor:
         """`residual + linear(x, weight)` for a weight cut by columns. The residual and bias enter the sum only once."""
         if self.shard.rank == 0:
-            total = self.linear(x, weight, then=Residual(residual))
+            total = self.linear(x, weight, before=before, then=Residual(residual))
         else:
-            total = self.linear(x, replace(weight, bias=None))
+            total = self.linear(x, replace(weight, bias=None), before=before)
         return total if self.all_reduce is None else self.all_reduce(total)
 
 
@@ -109,7 +111,7 @@ class Attention(Layer):
         k, v = cache
         scales = self._cache_scales if k.dtype == torch.float8_e4m3fn else {}
         rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, self._head_norms, **scales)
-        q = self.rank.linear(residual, self._qkv, norm=self._norm, then=rotation)
+        q = self.rank.linear(residual, self._qkv, before=self._norm, then=rotation)
         return self.rank.add_projection(residual, self._attend(q, k, v, step, **scales), self._out)
 
     def splits_over(self, ranks: int) -> bool:
@@ -148,7 +150,10 @@ class Mlp(Layer):
         self._down = weights.by_columns(f"{name}.down_proj", features=hidden, width=inner, bias=self.bias)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
-        gated = self.rank.linear(residual, self._gate_up, norm=self._norm, then=SwiGlu())
+        if runs_in_fp8(residual, self._down):  # the kernel that rounds to FP8 gates too, which saves a pass
+            gate_up = self.rank.linear(residual, self._gate_up, before=self._norm)
+            return self.rank.add_projection(residual, gate_up, self._down, before=SwiGlu())
+        gated = self.rank.linear(residual, self._gate_up, before=self._norm, then=SwiGlu())
         return self.rank.add_projection(residual, gated, self._down)
 
     def splits_over(self, ranks: int) -> bool:

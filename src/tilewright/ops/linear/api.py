@@ -4,11 +4,15 @@ import torch
 
 from tilewright.ops import checks
 from tilewright.ops.linear import reference
-from tilewright.ops.linear.epilogue import Epilogue, Norm
+from tilewright.ops.linear.epilogue import Epilogue, Prologue
 from tilewright.ops.linear.quantized import LAYOUT, QuantizedWeight
 from tilewright.ops.linear.weight import Matrix, Weight
+from tilewright.runtime.device import gpu_of
 from tilewright.runtime.prepared import checked_when_prepared
 from tilewright.runtime.registration import Operator
+
+CUDA_VERSION = tuple(map(int, (torch.version.cuda or "0").split(".")))
+SMALL_BATCH = 128  # tokens; up to here, reading the weight takes longer than multiplying by it
 
 
 def linear(x: torch.Tensor, weight: Matrix, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -102,15 +106,29 @@ QUANTIZED_LINEAR = Operator(
 
 
 class FusedLinear(Protocol):
-    """`linear` of x, (tokens, width), with a norm before and an epilogue after, for callers that are known to be right.
+    """`linear` of x, (tokens, width), with a prologue and an epilogue, for callers that are known to be right.
 
     Nothing is checked: on a CPU, the checks are a noticeable part of a small model's decode step. Tracers and autograd
     do not see these calls. The weights, tables, positions and slots must not be written by any kernel still running.
     """
 
     def __call__(
-        self, x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+        self, x: torch.Tensor, weight: Weight, *, before: Prologue | None = None, then: Epilogue | None = None
     ) -> torch.Tensor: ...
+
+
+def runs_in_fp8(x: torch.Tensor, weight: Weight) -> bool:
+    """Whether a `FusedLinear` of as many tokens as x has rounds them to FP8, for the tensor cores that take it."""
+    matrix = weight.data
+    if not (weight.fp8_activations and x.is_cuda and x.shape[0] > SMALL_BATCH and isinstance(matrix, QuantizedWeight)):
+        return False
+    gpu, (features, width) = gpu_of(x.device), matrix.shape
+    if matrix.scales.shape[1] == 1:
+        suits = gpu.capability >= (8, 9) and features % 16 == width % 16 == 0
+    else:  # cuBLAS takes scales in blocks only so
+        in_blocks = matrix.block_rows == matrix.group_size == 128 and features % 128 == width % 512 == 0
+        suits = in_blocks and gpu.is_hopper and CUDA_VERSION >= (12, 9)
+    return suits and weight.is_one_matrix and x.dtype != torch.float32
 
 
 def fused_linear_for(like: torch.Tensor) -> FusedLinear:

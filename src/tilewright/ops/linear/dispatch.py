@@ -1,114 +1,206 @@
-"""Which kernel a projection takes on a GPU: the GEMV, or cuBLAS."""
+"""Which kernel a projection takes on a GPU: the GEMV, the GEMM for small batches, or cuBLAS."""
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from tilewright.ops.linear import gemv_kernel, rotation_kernel
-from tilewright.ops.linear.api import check
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear import dequantize_kernel, fp8_kernel, rotation_kernel
+from tilewright.ops.linear.api import SMALL_BATCH, check, runs_in_fp8
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Prologue, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.gemm_kernel import FEWEST_TOKENS, Gemm
 from tilewright.ops.linear.gemv_kernel import Gemv
-from tilewright.ops.linear.reference import torch_linear
-from tilewright.ops.linear.weight import Weight
+from tilewright.ops.linear.quantized import QuantizedWeight
+from tilewright.ops.linear.reference import project, prologue, torch_linear
+from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.swiglu.api import SWIGLU
+from tilewright.runtime.device import gpu_of
 from tilewright.runtime.prepared import Launcher, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, rounded
 
-MOST_TOKENS = 2  # with more, the GEMV's multiplications outlast its reads and cuBLAS is faster
+GEMV_TOKENS = 2  # with more, its multiplications outlast its reads
 WARP_STEP = 256  # 16 bytes of halves for each lane
 LARGEST_STEP_BYTES = 4096
 MOST_STEPS = 64  # they are unrolled
+SLAB_BYTES = 2**27  # of a quantized weight that is unpacked for cuBLAS at a time
 
 
 class LinearCall(NamedTuple):
+    """After `bias` comes a quantized weight's `layout`."""
+
     x: torch.Tensor
-    weight: torch.Tensor
+    data: torch.Tensor
     bias: torch.Tensor | None
+    scales: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+    format: str | None = None
+    width: int = 0
+    group_size: int = 0
+    block_rows: int = 1
+
+    @classmethod
+    def of(cls, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> Self:
+        return cls(x, matrix, bias) if isinstance(matrix, torch.Tensor) else cls(x, matrix.data, bias, *matrix.layout)
+
+    @property
+    def matrix(self) -> Matrix:
+        layout: tuple[Any, ...] = self[3:]
+        return QuantizedWeight(self.data, *layout) if self.format else self.data
 
     @property
     def tokens(self) -> int:
         return self.x.shape[:-1].numel()
 
     @property
+    def is_small(self) -> bool:
+        return 0 < self.tokens <= SMALL_BATCH and self.data.numel() > 0 and self.data.stride(1) == 1
+
+    @property
     def suits_gemv(self) -> bool:
-        return 0 < self.tokens <= MOST_TOKENS and self.weight.numel() > 0 and self.weight.stride(1) == 1
+        return self.is_small and self.tokens <= GEMV_TOKENS and not self.format
 
 
 @dataclass(frozen=True)
 class Cublas:
-    pass
+    """A quantized weight is unpacked for it, a slab at a time."""
+
+
+Config = Gemv | Gemm | Cublas
 
 
 class Linear(PreparedTunable):
     def bucket(self, call: LinearCall) -> Bucket:
-        features, width = call.weight.shape
-        sizes = {"tokens": rounded(call.tokens), "features": rounded(features), "width": rounded(width)}
-        return {"dtype": str(call.x.dtype), "gemv": call.suits_gemv, **sizes}
+        sizes = {"tokens": call.tokens, "features": call.data.shape[0], "width": call.x.shape[-1]}
+        bucket = {"dtype": str(call.x.dtype), "gemv": call.suits_gemv} | {name: rounded(n) for name, n in sizes.items()}
+        if call.format:
+            bucket |= {"format": call.format, "group": rounded(call.group_size), "zeros": call.zeros is not None}
+        return bucket
 
-    def default(self, call: LinearCall) -> Gemv | Cublas:
-        if not call.suits_gemv:
-            return Cublas()
-        width, largest_step = call.weight.shape[1], LARGEST_STEP_BYTES // call.weight.element_size()
-        step = min(max(rounded(width), WARP_STEP), largest_step // call.tokens)
-        if width > MOST_STEPS * step:
-            return Cublas()
-        # Short rows go more to a program, to spread the cost of its start and of its last sums.
-        features = 2 if width > largest_step else 4 if width > WARP_STEP else 16
-        return Gemv(features, step, warps=min(step // WARP_STEP, 4))
+    def default(self, call: LinearCall) -> Config:
+        if call.suits_gemv:
+            return _default_gemv(call)
+        # Tensor cores do not take float32, and cuBLAS is as fast as Triton on a plain weight.
+        return _default_gemm(call) if call.format and call.is_small and call.x.itemsize == 2 else Cublas()
 
-    def candidates(self, call: LinearCall) -> list[Gemv | Cublas]:
-        shapes = itertools.product((2, 4, 8), (1, 2), (1, 2, 4, 8)) if call.suits_gemv else ()
-        return [Cublas(), *(Gemv(features, loads * warps * WARP_STEP, warps) for features, loads, warps in shapes)]
+    def candidates(self, call: LinearCall) -> list[Config]:
+        configs: list[Config] = [Cublas()]
+        if call.suits_gemv:
+            shapes = itertools.product((2, 4, 8), (1, 2), (1, 2, 4, 8))
+            configs += [Gemv(features, loads * warps * WARP_STEP, warps) for features, loads, warps in shapes]
+        elif 0 < call.tokens <= SMALL_BATCH and call.data.numel() > 0 and call.x.itemsize == 2:
+            configs += itertools.starmap(Gemm, itertools.product((16, 32, 64), (128, 256), (2, 4), (3, 4)))
+        return configs
 
-    def pruned(self, call: LinearCall, config: Gemv | Cublas) -> str | None:
-        if isinstance(config, Gemv) and config.step > max(rounded(call.weight.shape[1]), WARP_STEP):
+    def pruned(self, call: LinearCall, config: Config) -> str | None:
+        if not isinstance(config, Cublas) and config.step > max(rounded(call.x.shape[-1]), WARP_STEP):
             return "idle-lanes: the step is wider than the weight"
-        if isinstance(config, Gemv) and call.weight.shape[1] > MOST_STEPS * config.step:
+        if isinstance(config, Gemv) and call.x.shape[-1] > MOST_STEPS * config.step:
             return f"steps: it would unroll more than {MOST_STEPS}"
+        if isinstance(config, Gemm) and not _fits(call, config):
+            return "shared-memory: its stages do not fit"
         return None
 
-    def prepare(self, call: LinearCall, config: Gemv | Cublas) -> Launcher:
-        if isinstance(config, Gemv):
-            return gemv_kernel.prepare(config, call.x, Weight(call.weight, call.bias))
-        return _cublas
+    def prepare(self, call: LinearCall, config: Config) -> Launcher:
+        return _cublas if isinstance(config, Cublas) else config.prepare(call.x, Weight(call.matrix, call.bias))
 
 
-def _cublas(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    with torch._C._DisableAutocast():  # as the GEMV ignores it
-        return torch_linear(x, weight, bias)
+def _default_gemv(call: LinearCall) -> Gemv | Cublas:
+    width, largest_step = call.data.shape[1], LARGEST_STEP_BYTES // call.data.element_size()
+    step = min(max(rounded(width), WARP_STEP), largest_step // call.tokens)
+    if width > MOST_STEPS * step:
+        return Cublas()
+    # Short rows go more to a program, to spread the cost of its start and of its last sums.
+    features = 2 if width > largest_step else 4 if width > WARP_STEP else 16
+    return Gemv(features, step, warps=min(step // WARP_STEP, 4))
 
 
-def _describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearCall:
-    check(x, weight, bias)
-    return LinearCall(x, weight, bias)
+def _default_gemm(call: LinearCall) -> Gemm:
+    """The tallest tiles that still give every SM one, since each reads all of x."""
+    features = 64 if call.data.shape[0] >= 64 * gpu_of(call.x.device).sm_count else 32
+    shapes = (Gemm(features, step, 4, 3) for step in (256, 128, 64))
+    return next(config for config in shapes if _fits(call, config))
+
+
+def _fits(call: LinearCall, config: Gemm) -> bool:
+    """At worst every stage holds the weights as halves."""
+    stage_bytes = 2 * config.step * (max(rounded(call.tokens), FEWEST_TOKENS) + config.features)
+    return config.stages * stage_bytes <= gpu_of(call.x.device).sm.shared_bytes_per_block
+
+
+def _cublas(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, *layout: Any) -> torch.Tensor:
+    with torch._C._DisableAutocast():  # as our kernels ignore it
+        return _product(x, LinearCall(x, data, bias, *layout).matrix, bias)
+
+
+def _product(
+    x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, added_to: torch.Tensor | None = None
+) -> torch.Tensor:
+    """By cuBLAS. `added_to` takes the place of a bias, and is overwritten."""
+    if isinstance(matrix, torch.Tensor):
+        return torch_linear(x, matrix, bias) if added_to is None else added_to.addmm_(x, matrix.T)
+    out = x.new_empty((*x.shape[:-1], matrix.shape[0])) if added_to is None else added_to
+    inputs, outs = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    for rows, slab in matrix.slabs(SLAB_BYTES // x.itemsize):
+        part, values = outs[:, rows], dequantize_kernel.launch(slab.data, *slab.layout, x.dtype)
+        torch.addmm(
+            part if bias is None else bias[rows],
+            inputs,
+            values.T,
+            beta=int(bias is not None or added_to is not None),
+            out=part,
+        )
+        del values  # before the next is allocated
+    return out
+
+
+def _describe(*arguments: Any) -> LinearCall:
+    call = LinearCall(*arguments)
+    check(call.x, call.matrix, call.bias)
+    return call
 
 
 launch = Linear("linear", _describe)
 
 
 def fused_linear(
-    x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+    x: torch.Tensor, weight: Weight, *, before: Prologue | None = None, then: Epilogue | None = None
 ) -> torch.Tensor:
-    call = LinearCall(x, weight.data, weight.bias)
-    if call.suits_gemv and isinstance(config := launch.choose(call), Gemv):
-        if isinstance(then, Rotation) and then.head_norms:  # a program of the GEMV has too little of a head
-            return rotation_kernel.launch(gemv_kernel.launch(config, x, weight, norm=norm, settled=True), then)
-        return gemv_kernel.launch(config, x, weight, norm=norm, then=then, settled=True)
+    if runs_in_fp8(x, weight):
+        assert isinstance(weight.data, QuantizedWeight)
+        return _epilogue(fp8_kernel.linear(x, weight.data, weight.bias, before), then)
+    if not weight.is_one_matrix:
+        out = project(_prologue(x, before), weight, lambda x, matrix, bias: fused_linear(x, Weight(matrix, bias)))
+        return _epilogue(out, then)
 
-    if norm is not None:
-        (x,) = RMS_NORM.implementation(x)(x, norm.weight, norm.eps, None)
-    if isinstance(then, Residual) and weight.bias is None:
-        return then.residual.addmm_(x, weight.data.T)
-    out = torch_linear(x, weight.data, weight.bias)
+    call = LinearCall.of(x, weight.data, weight.bias)
+    config = launch.choose(call) if call.is_small else Cublas()
+    if isinstance(config, Cublas):
+        x = _prologue(x, before)
+        if isinstance(then, Residual) and weight.bias is None:
+            return _product(x, weight.data, None, added_to=then.residual)
+        return _epilogue(_product(x, weight.data, weight.bias), then)
+
+    # Every program of the GEMM repeats the norm, and rounds x before it is scaled down, which float16 has no room for.
+    fuses_norm = isinstance(config, Gemv) or (call.tokens <= FEWEST_TOKENS and x.dtype != torch.float16)
+    norm = before if isinstance(before, Norm) and fuses_norm else None
+    x = x if norm else _prologue(x, before)
+    if isinstance(then, Rotation) and then.head_norms:  # a program has too little of a head
+        return _epilogue(config.launch(x, weight, norm=norm), then)
+    return config.launch(x, weight, norm=norm, then=then)
+
+
+def _prologue(x: torch.Tensor, before: Prologue | None) -> torch.Tensor:
+    return prologue(x, before, RMS_NORM.implementation(x), SWIGLU.implementation(x))
+
+
+def _epilogue(out: torch.Tensor, then: Epilogue | None) -> torch.Tensor:
     match then:
         case Residual(residual):
             return residual.add_(out)
         case SwiGlu():
-            gate, up = out.chunk(2, -1)
-            return SWIGLU.implementation(x)(gate, up)
+            return SWIGLU.implementation(out)(*out.chunk(2, -1))
         case Rotation():
             return rotation_kernel.launch(out, then)
     return out

@@ -1,6 +1,6 @@
-"""What a transformer does just after a projection, and the norm that it takes just before.
+"""What a transformer does just before a projection, and just after.
 
-For a row or two, the GEMV does these itself. For more, they are kernels of their own around cuBLAS.
+For a small batch, the projection's kernel does these itself. For more, they are kernels of their own around cuBLAS.
 """
 
 from typing import NamedTuple
@@ -37,4 +37,5 @@ class Rotation(NamedTuple):
     v_scale: float = 1.0
 
 
+Prologue = Norm | SwiGlu
 Epilogue = Residual | SwiGlu | Rotation

@@ -63,6 +63,8 @@ class QuantizedWeight:
         if self.order is not None:  # a column that it names again is padding, and holds zeros
             values = self.as_stored().dequantize(dtype)
             return values.new_zeros(self.shape).index_add_(-1, self.order, values)
+        if dtype == torch.float64:
+            return values_of(self, dtype)
         return DEQUANTIZE(self.data, *self.layout, dtype)
 
     @property
@@ -156,5 +158,5 @@ DEQUANTIZE = Operator(
     f"dequantize(Tensor data, {LAYOUT}, ScalarType dtype) -> Tensor",
     outputs=_unfilled,
     reference=_reference,
-    kernel="tilewright.ops.linear.quantized:_reference",
+    kernel="tilewright.ops.linear.dequantize_kernel:launch",
 )

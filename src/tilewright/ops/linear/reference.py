@@ -4,12 +4,13 @@ from typing import Any
 import torch
 
 from tilewright.ops.cache.reference import store
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.quantized import SLAB, QuantizedWeight, values_of
 from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.rope.api import ROPE
 from tilewright.ops.swiglu.api import SWIGLU
+from tilewright.runtime.registration import Function
 
 # Without half-precision instructions, PyTorch multiplies several rows of halves three times slower than floats.
 _HAS_INSTRUCTIONS = {
@@ -39,6 +40,12 @@ def _product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torc
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 
+def prologue(x: torch.Tensor, before: Prologue | None, rms_norm: Function, swiglu: Function) -> torch.Tensor:
+    if isinstance(before, Norm):
+        return rms_norm(x, before.weight, before.eps, None)[0]
+    return x if before is None else swiglu(*x.chunk(2, -1))
+
+
 def project(
     x: torch.Tensor, weight: Weight, product: Callable[[torch.Tensor, Matrix, torch.Tensor | None], torch.Tensor]
 ) -> torch.Tensor:
@@ -60,10 +67,9 @@ class UnfusedLinear:
         self._rms_norm, self._rope, self._swiglu = (op.implementation(like) for op in (RMS_NORM, ROPE, SWIGLU))
 
     def __call__(
-        self, x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
+        self, x: torch.Tensor, weight: Weight, *, before: Prologue | None = None, then: Epilogue | None = None
     ) -> torch.Tensor:
-        if norm is not None:
-            (x,) = self._rms_norm(x, norm.weight, norm.eps, None)
+        x = prologue(x, before, self._rms_norm, self._swiglu)
         out = project(x, weight, _product)
         match then:
             case Residual(residual):

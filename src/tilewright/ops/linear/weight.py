@@ -24,6 +24,11 @@ class Weight:
     def matrices(self) -> tuple[Matrix, ...]:
         return self.data, *self.below
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """With its columns in x's order, so that one kernel can take it."""
+        return not self.below and (isinstance(self.data, torch.Tensor) or self.data.order is None)
+
 
 class Cut(NamedTuple):
     """Some rows and columns of a (features, width) matrix."""
