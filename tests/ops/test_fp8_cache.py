@@ -62,8 +62,6 @@ def test_a_chunk_of_a_prompt_with_every_option(attention_device, dim, v_dim):
 
 
 def test_paged_prefill(attention_device, dtype):
-    if dtype == torch.bfloat16 and attention_device == "cpu":
-        dtype = torch.float16  # the interpreter truncates
     chunks, lengths = [70, 0, 3, 30], [200, 5, 3, 30]
     q, k, v = tensors(attention_device, dtype, 4, sum(chunks), 256, heads=4)
     k_cache, v_cache, table, k, v = caches(k, v, lengths, 16)
@@ -82,13 +80,12 @@ def test_random_lengths(device, lengths, queries, page_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sequences", [1, 17])  # with the keys split, and whole
-def test_a_context_of_128k(sequences):
+@pytest.mark.parametrize("count", [1, 512])  # with the keys split, and whole
+def test_a_context_of_128k(count):
     """One key has nearly half of the weight, and the others share the rest."""
     q, k, v = tensors("cuda", torch.bfloat16, 1, 1, 2**17, heads=4, kv_heads=1, dim=128)
     k[0, 0, 0] = q[0, 0, 0] * 12 * 128**0.5 / q[0, 0, 0].square().sum()
     k_cache, v_cache, table, k, v = caches(k, v + 1, [2**17], 16)
-    count = 32 * sequences if sequences > 1 else 1
     lengths, table = integers([2**17] * count, "cuda"), table.expand(count, -1)
     out = tw.attention_cached(q.expand(count, -1, -1, -1), k_cache, v_cache, lengths, block_table=table, **SCALES)
     assert_accurate(out[-1:], q, k, v)

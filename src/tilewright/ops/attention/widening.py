@@ -59,11 +59,10 @@ def prepare(call: AttentionCall, prepare_wide: Callable[[AttentionCall], Launche
     def launch(*fields: Any) -> list[Tensor]:
         given = AttentionCall(*fields)
         k, v = (given.q.new_empty(size=shape) for shape in shapes)
-        pairs = map(layout.as_pairs, (given.k, given.v))
-        key_bounds, lengths, table = (x if x is None else x.contiguous() for x in _indices(given))
-        kernel(k, v, *pairs, key_bounds, lengths, fault, table)
         # Packed sequences lie in a cache only by a table, which here gives each a whole row.
         rows = torch.arange(len(k), dtype=torch.int32, device=k.device)[:, None] if given.packed else None
+        key_bounds, lengths, table = (x if x is None else x.contiguous() for x in _indices(given))
+        kernel(k, v, layout.as_pairs(given.k), layout.as_pairs(given.v), key_bounds, lengths, fault, table)
         wide = given._replace(k=k, v=v, block_table=rows, scale=given.softmax_scale, k_scale=1.0, v_scale=1.0)
         outputs: list[Tensor] = attend(*wide.normalized())
         return outputs
