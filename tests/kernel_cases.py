@@ -9,6 +9,7 @@ from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.kv_cache import KVCache
 from tilewright.models.layers import Attention, Mlp, Step
 from tilewright.models.rotary import Rotary
+from tilewright.ops.attention import widening
 from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import backward
 from tilewright.ops.attention.hopper import forward as hopper
@@ -44,6 +45,7 @@ def each_kernel(gpu, record):
     ADJUST(*adjust_call("cpu", HALF, 9000))
     for head_norms in (False, True):
         _decode(head_norms)
+    _fp8_cache()
     _cuda_attention(gpu, record, 64, HALF)
     if gpu.is_hopper:
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
@@ -102,6 +104,15 @@ def _general(dim, dtype, mask=False, backward=False):
 def _paged(dim):
     cache = torch.zeros(1, 16, 1, dim, dtype=HALF)
     return torch.zeros(1, 1, 4, dim, dtype=HALF), cache, cache, torch.ones(1, dtype=torch.int32)
+
+
+def _fp8_cache():
+    q, cache, _, one = _paged(128)
+    cache, table = cache.to(torch.float8_e4m3fn), torch.zeros(1, 64, dtype=torch.int32)
+    tw.append_to_cache(cache, cache, q[:, :, :1], q[:, :, :1], one, block_table=table)
+    tw.attention_cached(q, cache, cache, one, block_table=table)
+    call = AttentionCall(q, cache, cache, lengths=one, block_table=table)
+    widening.prepare(call, lambda wide: lambda *fields: [])(*call)
 
 
 def _decode(head_norms):

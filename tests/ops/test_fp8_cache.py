@@ -55,7 +55,7 @@ def test_decode(device, dtype, page_size):
     check(*tensors(device, dtype, 3, 1, 768, heads=8, dim=128), [768, 0, 130], page_size)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(16, 16), (80, 48), (256, 256)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(16, 16), (80, 48), (128, 64), (48, 128), (192, 128), (256, 256)])
 def test_a_chunk_of_a_prompt_with_every_option(attention_device, dim, v_dim):
     q, k, v = tensors(attention_device, torch.float16, 2, 40, 160, heads=4, dim=dim, v_dim=v_dim)
     check(q, k, v, [160, 75], 16, causal=True, window=(90, None), **score_options(q))
@@ -119,7 +119,8 @@ def test_the_widening_for_older_cards_is_exact_on_any():
     torch.testing.assert_close(out.cpu(), pairs.view(FP8).half(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_temporary_of_prefill_holds_the_keys_in_use(kernel_device):
+def test_the_temporary_of_prefill_holds_the_keys_in_use(kernel_device, monkeypatch):
+    monkeypatch.setattr(widening, "MOST_PROGRAMS", 8)  # so that a program takes several steps
     q, k, v = tensors(kernel_device, torch.float16, 2, 30, 96, dim=48, v_dim=32)
     k_cache, v_cache, table, k, v = caches(k, v, [70, 33], 16)
     bounds = {"query_bounds": integers([0, 9, 30], q.device), "key_bounds": integers([4, 74, 107], q.device)}
@@ -137,7 +138,7 @@ def test_the_temporary_of_prefill_holds_the_keys_in_use(kernel_device):
 def test_prefill_takes_a_cuda_kernel_unless_the_temporary_would_be_too_large():
     q, k, v = tensors("cuda", torch.bfloat16, 1, 64, 16, heads=8, kv_heads=8, dim=128)
     arguments = tw.attention_cached, q, k.to(FP8), v.to(FP8), integers([16], "cuda")
-    narrow, wide = (tw.explain(*arguments, block_table=integers([[0] * pages], "cuda")) for pages in (64, 2**15))
+    narrow, wide = (tw.explain(*arguments, block_table=integers([[0] * pages], "cuda")) for pages in (64, 2**18))
     assert narrow.kernel != "general"
     assert wide.kernel == "general"
 

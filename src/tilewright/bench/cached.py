@@ -41,12 +41,12 @@ def _time(batch: int, length: int) -> dict[str, Any]:
         q = torch.randn(batch, 1, HEADS, DIM, device="cuda", dtype=torch.bfloat16)
         fp8 = torch.randn(2, batch, length, KV_HEADS, DIM, device="cuda", dtype=torch.bfloat16).to(FP8)
         k, v = fp8.bfloat16()  # the same numbers, so that all have one right answer
-        *pages, table = paged(k, v)
+        k_pages, v_pages, table = paged(k, v)
         calls: dict[str, Work] = {
             OURS: partial(tw.attention_cached, q, k, v, lengths),
-            "paged": partial(tw.attention_cached, q, *pages, lengths, block_table=table),
-            "FP8": partial(tw.attention_cached, q, *fp8, lengths),
-            "FP8, paged": partial(tw.attention_cached, q, *(x.to(FP8) for x in pages), lengths, block_table=table),
+            "paged": partial(tw.attention_cached, q, k_pages, v_pages, lengths, block_table=table),
+            "FP8": partial(tw.attention_cached, q, fp8[0], fp8[1], lengths),
+            "FP8, paged": partial(tw.attention_cached, q, k_pages.to(FP8), v_pages.to(FP8), lengths, block_table=table),
             **dict(peers(q, k, v, causal=False)),
         }
         for name, work in calls.items():

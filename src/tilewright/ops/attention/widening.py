@@ -18,27 +18,29 @@ from tilewright.ops.cache import layout, paging
 from tilewright.ops.cache.fp8 import widened
 from tilewright.ops.cache.paging import locate, page_of
 from tilewright.runtime.prepared import Launcher, Prepared
-from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
+from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 
-MOST_BYTES = 2**30
-SLOTS_PER_PROGRAM = 32
+MEMORY_SHARE = 1 / 32  # of the card's, that the temporary may take
+SLOTS_PER_STEP = 32
+MOST_PROGRAMS = 16384  # many waves, since one sequence may have most of the keys, but quick to start if none has many
 _indices = attrgetter("key_bounds", "lengths", "block_table")
 
 
 def drawback(call: AttentionCall) -> str | None:
     size = call.sequences * call.capacity * call.kv_heads * (call.k.shape[3] + call.v.shape[3]) * call.q.element_size()
-    return f"would need {size:,} bytes for the FP8 cache, widened" if size > MOST_BYTES else None
+    fits = size <= MEMORY_SHARE * torch.cuda.get_device_properties(call.q.device).total_memory
+    return None if fits else f"would need {size:,} bytes for the FP8 cache, widened"
 
 
 def prepare(call: AttentionCall, prepare_wide: Callable[[AttentionCall], Launcher]) -> Launcher:
     shapes = [(call.sequences, call.capacity, *cache.shape[2:]) for cache in (call.k, call.v)]
     wide_k, wide_v = (call.q.new_empty(shape) for shape in shapes)
     attend = Prepared(lambda *fields: prepare_wide(AttentionCall(*fields)))
-    fault = BAD_INDEX.flag(call.q.device)
+    fault, heads = BAD_INDEX.flag(call.q.device), call.sequences * call.kv_heads
     kernel = widen_cache.prepare(
         call.q.device,
-        (call.sequences * triton.cdiv(call.capacity, SLOTS_PER_PROGRAM) * call.kv_heads,),
+        (heads, min(triton.cdiv(call.capacity, SLOTS_PER_STEP), triton.cdiv(MOST_PROGRAMS, heads))),
         wide_k=view(wide_k),
         wide_v=view(wide_v),
         k=view(layout.as_pairs(call.k)),
@@ -53,7 +55,7 @@ def prepare(call: AttentionCall, prepare_wide: Callable[[AttentionCall], Launche
         DIM=call.k.shape[3],
         V_DIM=call.v.shape[3],
         BLOCK_DIM=triton.next_power_of_2(call.dim),
-        SLOTS=SLOTS_PER_PROGRAM,
+        SLOTS=SLOTS_PER_STEP,
     )
 
     def launch(*fields: Any) -> list[Tensor]:
@@ -95,21 +97,20 @@ def widen_cache(
 ) -> None:
     """K stays exact, since its scale joins the softmax's. V takes its scale here, in place of the output."""
     follow_previous_kernel(OVERLAP)
-    head, place = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
-    sequence, first = place % sequences, place // sequences * SLOTS
+    sequence, head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     keys = capacity if key_bounds is None else packed_rows(key_bounds, sequence, sequences, capacity, True)[1]
     keys = used_keys(lengths, sequence, sequences, keys)
-    if first >= keys:
-        return
-    slots = first + tl.arange(0, SLOTS)[:, None]
-    wanted = slots < keys
-    outer = page_of(sequence, slots, wanted, block_table, table_stride, PAGE_SIZE)
-    inner, exists = locate(outer, slots, wanted, pages, PAGE_SIZE)
-    tl.store(fault + tl.zeros_like(slots), 1, wanted & ~exists)
-
     pair, channel = tl.arange(0, BLOCK_DIM // 2)[None, :], tl.arange(0, BLOCK_DIM)[None, :]
-    k_pairs = tl.load(at(k, (outer, inner, head, pair)), exists & (pair < DIM // 2), other=0)
-    v_pairs = tl.load(at(v, (outer, inner, head, pair)), exists & (pair < V_DIM // 2), other=0)
-    k_tile, v_tile = tl.interleave(*widened(k_pairs)), tl.interleave(*widened(v_pairs))
-    tl.store(at(wide_k, (sequence, slots, head, channel)), k_tile.to(tl.float32), wanted & (channel < DIM))
-    tl.store(at(wide_v, (sequence, slots, head, channel)), v_tile.to(tl.float32) * v_scale, wanted & (channel < V_DIM))
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    for turn in steps(0, tl.cdiv(tl.cdiv(keys, SLOTS) - part, parts), 1):
+        slots = (turn * parts + part) * SLOTS + tl.arange(0, SLOTS)[:, None]
+        wanted = slots < keys
+        outer = page_of(sequence, slots, wanted, block_table, table_stride, PAGE_SIZE)
+        inner, exists = locate(outer, slots, wanted, pages, PAGE_SIZE)
+        tl.store(fault + tl.zeros_like(slots), 1, wanted & ~exists)
+        k_pairs = tl.load(at(k, (outer, inner, head, pair)), exists & (pair < DIM // 2), other=0)
+        v_pairs = tl.load(at(v, (outer, inner, head, pair)), exists & (pair < V_DIM // 2), other=0)
+        k_tile, v_tile = tl.interleave(*widened(k_pairs)), tl.interleave(*widened(v_pairs))
+        index = sequence, slots, head, channel
+        tl.store(at(wide_k, index), k_tile.to(tl.float32), wanted & (channel < DIM))
+        tl.store(at(wide_v, index), v_tile.to(tl.float32) * v_scale, wanted & (channel < V_DIM))

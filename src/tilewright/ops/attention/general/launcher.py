@@ -74,8 +74,11 @@ def default_config(call: AttentionCall) -> GeneralConfig:
     decodes = _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT
     if decodes and call.fp8:
         # Each byte takes more instructions, so several programs share an SM, and hide each other's waits.
-        block_n, stages = (64, 3) if not has_room else (64, 4) if call.block_table is None else (128, 3)
-        return GeneralConfig(block_n // (2 if call.dim > 128 else 1), stages, programs_per_sm=3)
+        # Longer steps leave room for three of them, which is better only if that makes a single wave.
+        keys = min(64, 16 * KB // row_bytes)
+        if has_room and call.sequences * call.kv_heads <= 3 * gpu.sm_count:
+            return GeneralConfig(2 * keys, stages=3, programs_per_sm=3)
+        return GeneralConfig(keys, stages=4 if has_room else 3, programs_per_sm=4)
     if decodes and has_room:
         # Decoding, where one program keeps an SM's share of the bandwidth busy. Longer steps spread the cost of
         # finding the pages and keep more bytes in flight; shorter ones suit the short shares of a split. Near the
@@ -281,5 +284,10 @@ def _block_m(call: AttentionCall) -> int:
 
 
 def _block_dims(call: AttentionCall) -> tuple[int, int]:
-    least = SMALLEST_DOT * (2 if call.fp8 else 1)  # its even and odd channels are multiplied apart
+    """Unequal blocks are at least 128 bytes wide, so that their tiles in shared memory are swizzled alike.
+
+    Where two that are not share an address, CUDA 12.8's ptxas gives `wgmma` a descriptor from an unrelated register.
+    """
+    halves = 2 if call.fp8 else 1  # its even and odd channels are multiplied apart
+    least = max(min(rounded(call.dim), 64 * halves), SMALLEST_DOT * halves)
     return max(rounded(call.q.shape[3]), least), max(rounded(call.v.shape[3]), least)
