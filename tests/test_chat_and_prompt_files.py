@@ -208,7 +208,10 @@ def test_flags_and_keys_for_grammars_biases_and_scores(llm, folder):
     records = {record["line"]: record for record in map(json.loads, result.out.splitlines())}
     assert [records[1]["text"], records[2]["text"]] == ["7", "xxx"]
     assert "json_schema cannot be used" in records[3]["error"]
-    assert [place is None for place in records[4]["prompt_logprobs"] + records[4]["prompt_top_logprobs"]] == [True, False] * 2
+    assert [place is None for place in records[4]["prompt_logprobs"] + records[4]["prompt_top_logprobs"]] == [
+        True,
+        False,
+    ] * 2
 
     asked = "generate", "a", "--model", folder, "--max-tokens", 4
     assert run(*asked, "--logit-bias", '{"64": 100}').out == "aaaa\n"

@@ -151,9 +151,18 @@ def test_ctrl_c_while_a_mask_is_made_loses_nothing(llm, monkeypatch):
     assert text + "".join(stream) == llm.generate("a", params)[0].text
 
 
+def test_jobs_share_a_few_builds_of_a_grammar_and_none_for_ever(llm, monkeypatch):
+    monkeypatch.setattr(grammar, "SECONDS_FOR_BUILDS", 1e6)
+    monkeypatch.setattr(grammar, "SECONDS_A_USE", 1e6)
+    count = grammar.MOST_BUILDS * grammar.FEWEST_USES
+    builds = [job.guide.build for job in llm._engine.jobs("a", replace(SAMPLED, regex="shared", n=count + 1))]
+    assert len(set(builds[: grammar.MOST_BUILDS])) == len(set(builds[:count])) == grammar.MOST_BUILDS
+    assert builds[count] not in builds[:count]
+
+
 def test_compiled_grammars_are_kept_but_only_so_many_and_within_a_scope(llm):
     def start(number, scope=b""):
-        return llm._engine.grammars.guide(tw.SamplingParams(regex=str(number)), scope=scope).start
+        return llm._engine.grammars.guide(tw.SamplingParams(regex=str(number)), scope=scope).grammar
 
     first = start(0)
     assert start(0) is first is not start(0, b"another client's")

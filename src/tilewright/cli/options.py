@@ -56,7 +56,7 @@ TemplateKwargs = Annotated[
 
 
 def _with_flags(
-    argument: str, group: type[Any], build: Callable[..., Any], defaults: dict[str, Any], without: tuple[str, ...] = ()
+    argument: str, group: Any, build: Callable[..., Any], defaults: dict[str, Any], without: tuple[str, ...] = ()
 ) -> Callable[[Command], Command]:
     flags = [
         inspect.Parameter(

@@ -85,7 +85,7 @@ class Engine:
                 caller=caller,
                 reply=reply,
                 index=index,
-                guide=guide and guide.fresh(),
+                guide=guide.fresh() if guide and index else guide,
             )
             for index in range(params.n)
         ]

@@ -1,8 +1,10 @@
 """Structured output: llguidance compiles a request's grammar, and says before each draw which tokens may come next."""
 
 import functools
+import itertools
 import json
 import threading
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 LARGEST_GRAMMAR = 2**18  # characters
 CACHED_GRAMMARS = 64
+MOST_BUILDS, SECONDS_FOR_BUILDS = 32, 0.25  # of one grammar
+FEWEST_USES, SECONDS_A_USE = 64, 0.001  # a build that was slow to make serves more jobs before it is made again
 # Given free whitespace, a model that is unsure how to go on may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -29,11 +33,43 @@ class GrammarError(ValueError):
     """A schema or a grammar is invalid, unsupported or too large."""
 
 
+class Build:
+    """A compiled grammar. The copies of its matcher share one lexer, which has a lock and grows as it is used."""
+
+    def __init__(self, trie: llguidance.LLTokenizer, text: str) -> None:
+        began = time.perf_counter()
+        self.start = llguidance.LLMatcher(trie, text, log_level=0, limits=_LIMITS)
+        self.start.compute_bitmask()  # shows a grammar that nothing matches
+        if self.start.is_error():
+            raise ValueError(self.start.get_error())
+        self.seconds = time.perf_counter() - began
+        self.uses_left = max(FEWEST_USES, int(self.seconds / SECONDS_A_USE))
+
+
+class Grammar:
+    """Jobs take its builds in turn, so that their masks can be made in parallel."""
+
+    def __init__(self, trie: llguidance.LLTokenizer, text: str, scope: bytes) -> None:
+        """The scope only keys the cache of grammars, since a hit shows in the time."""
+        require_harmless(text, trie.vocab_size)
+        self._build = functools.partial(Build, trie, text)
+        self._builds = {0: self._build()}
+        self._turns = itertools.cycle(range(min(int(SECONDS_FOR_BUILDS / self._builds[0].seconds) + 1, MOST_BUILDS)))
+
+    def take(self) -> Build:
+        turn = next(self._turns)
+        build = self._builds.get(turn)
+        if build is None or build.uses_left <= 0:
+            build = self._builds[turn] = self._build()
+        build.uses_left -= 1
+        return build
+
+
 class Guide:
     """A job's place in its grammar. It follows the job's tokens alone, so preemption means nothing to it."""
 
-    def __init__(self, start: llguidance.LLMatcher, grammars: "Grammars") -> None:
-        self.start, self.grammars = start, grammars  # the first is shared, and never advanced
+    def __init__(self, grammar: Grammar, grammars: "Grammars") -> None:
+        self.grammar, self.grammars, self.build = grammar, grammars, grammar.take()
         self.matcher: llguidance.LLMatcher | None = None
         self.position = 0  # in the job's tokens, of the next one for the matcher
 
@@ -43,7 +79,7 @@ class Guide:
         return self.matcher is not None and self.matcher.is_accepting()
 
     def fresh(self) -> "Guide":
-        return Guide(self.start, self.grammars)
+        return Guide(self.grammar, self.grammars)
 
 
 class Grammars:
@@ -52,7 +88,7 @@ class Grammars:
     def __init__(self, tokenizer: "Tokenizer", vocabulary: int) -> None:
         self.ends = frozenset(token for token in tokenizer.stop_tokens if 0 <= token < vocabulary)
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._compile = functools.lru_cache(CACHED_GRAMMARS)(_compile)
+        self._compile = functools.lru_cache(CACHED_GRAMMARS)(Grammar)
         self._loading = threading.Lock()
 
     def guide(self, params: SamplingParams, *, outer: str | None = None, scope: bytes = b"") -> Guide | None:
@@ -79,11 +115,14 @@ class Grammars:
     def fill(self, masks: Masks, jobs: Sequence[tuple[Job, Guide]]) -> None:
         """Writes the first rows. Each call into llguidance gives up the GIL, so one serves all the jobs."""
         matchers, news = [], []
+        # Neighbours go to one thread, so jobs that would wait for one lock are put together.
+        rows = sorted(range(len(jobs)), key=lambda row: id(jobs[row][1].build))
+        jobs = [jobs[row] for row in rows]
         for job, guide in jobs:
             # A guide has no matcher while that is advanced, so after Ctrl-C it starts again.
             matcher, guide.matcher = guide.matcher, None
             if matcher is None:
-                matcher, guide.position = guide.start.deep_copy(), job.prompt_length
+                matcher, guide.position = guide.build.start.deep_copy(), job.prompt_length
             if guide.position + 1 == len(job.tokens):
                 news.append((matcher, job.tokens[-1]))
             elif guide.position < len(job.tokens):
@@ -92,13 +131,14 @@ class Grammars:
         if news:
             self._executor.consume_token_par(news)
         whole = masks if self._words == masks.shape[1] else numpy.empty((len(jobs), self._words), numpy.int32)
-        fill_next_token_bitmask_par(self._executor, [(matcher, row) for row, matcher in enumerate(matchers)], whole)
+        fill_next_token_bitmask_par(self._executor, list(zip(matchers, rows, strict=True)), whole)
         if whole is not masks:
             masks[: len(jobs)] = whole[:, : masks.shape[1]]
         for (job, guide), matcher in zip(jobs, matchers, strict=True):
             guide.position = len(job.tokens)
             guide.matcher = matcher
             if matcher.is_error():
+                guide.build.uses_left = 0  # its lexer may be full
                 job.error = GrammarError(f"the grammar cannot go on from this text: {_reason(matcher.get_error())}")
 
     @functools.cached_property
@@ -122,16 +162,6 @@ def _grammar_of(params: SamplingParams) -> dict[str, Any]:
         literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in params.choices)
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"}
     return {"lark_grammar": params.grammar}
-
-
-def _compile(trie: llguidance.LLTokenizer, text: str, scope: bytes) -> llguidance.LLMatcher:
-    """The scope only keys the cache, since a hit shows in the time."""
-    require_harmless(text, trie.vocab_size)
-    matcher = llguidance.LLMatcher(trie, text, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # shows a grammar that nothing matches
-    if matcher.is_error():
-        raise ValueError(matcher.get_error())
-    return matcher
 
 
 def _reason(error: str) -> str:

@@ -41,14 +41,14 @@ class Option(NamedTuple):
 
 
 @functools.cache
-def options_of(group: type[Any]) -> dict[str, tuple[Option, Any]]:
+def options_of(group: Any) -> dict[str, tuple[Option, Any]]:
     """Each annotated field's option and default."""
     notes = ((field, note) for field in fields(group) for note in getattr(field.type, "__metadata__", ()))
     return {field.name: (note, field.default) for field, note in notes}
 
 
 def check_options(group: Any) -> None:
-    for name, (option, default) in options_of(type(group)).items():
+    for name, (option, default) in options_of(group.__class__).items():
         if (value := getattr(group, name)) is not default:
             object.__setattr__(group, name, option.checked(name, value))
 
