@@ -45,9 +45,11 @@ def test_warming_up_meets_every_shape_of_graph(tmp_path):
 
 
 @pytest.mark.gpu
-def test_nothing_is_compiled_or_captured_after_warming_up(tmp_path, monkeypatch):
-    tiny_models.save(tmp_path, head_dim=64, num_hidden_layers=1, max_position_embeddings=9000)
-    llm, built, build = tw.LLM(tmp_path, dtype="bfloat16"), [], cache.build
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "cache_dtype": "fp8"}], ids=["plain", "quantized"])
+def test_nothing_is_compiled_or_captured_after_warming_up(tmp_path, monkeypatch, options):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+    tiny_models.save(tmp_path, max_position_embeddings=9000, **shape)
+    llm, built, build = tw.LLM(tmp_path, dtype="bfloat16", **options), [], cache.build
     llm._engine.warm_up()
     runner = llm._loop.model
     graphs = len(runner.graphs), len(runner.sampler.graphs)
@@ -72,6 +74,15 @@ def test_the_cache_takes_its_share_of_a_gpu_and_fp8_doubles_it(tmp_path, monkeyp
     assert tokens("cuda", gpu_memory_share=0.9, max_batch=2) == 200_000
     assert tokens("cuda", gpu_memory_share=0.9, cache_tokens=4096) == 4096
     assert tokens("cpu", gpu_memory_share=0.9) == tokens("cpu")
+
+
+def test_the_cache_dtype_and_the_revision_reach_the_model(tmp_path):
+    tiny_models.save(tmp_path)
+    llm = tw.LLM(tmp_path, device="cpu", cache_dtype="fp8")
+    assert llm._loop.model.cache.dtype == torch.float8_e4m3fn
+    assert len(llm.generate("a", GREEDY)[0].token_ids) == GREEDY.max_tokens
+    with pytest.raises(ValueError, match="revision is 'v2'"):
+        tw.LLM(tmp_path, revision="v2")
 
 
 def test_a_step_that_hangs_shows_until_it_ends(tmp_path, monkeypatch):
