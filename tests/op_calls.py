@@ -28,6 +28,10 @@ def attend_paged(q, k_cache, v_cache, lengths, block_table):
     return tw.attention_cached(q, k_cache, v_cache, lengths, block_table=block_table, causal=True)
 
 
+def quantized_linear(x, data, scales, zeros, bias):
+    return tw.linear(x, tw.QuantizedWeight(data, scales, zeros, "int4", 512, 128), bias)
+
+
 def calls(device, dtype=torch.float16, length=20, dim=64):
     """Name -> (function, its tensors). The floats are new each time."""
 
@@ -59,6 +63,10 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
             [heads(2, length + 3), heads(2, length + 3), heads(2, length), heads(2, length), integers([0, 3])],
         ),
         "linear": (lambda x, weight, bias: tw.linear(x, weight, bias), [floats(1, 512), floats(16, 512), floats(16)]),
+        "quantized_linear": (
+            quantized_linear,
+            [floats(3, 512), *tw.quantize(floats(16, 512), "int4").tensors().values(), floats(16)],
+        ),
         "rms_norm": (
             lambda x, weight, residual: tw.rms_norm(x, weight, residual=residual)[0],
             [floats(length, 64), floats(64), floats(length, 64)],
@@ -82,4 +90,13 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
 
 
 NAMES = list(calls("meta"))
-WITH_GRADIENTS = ("attention", "attention_varlen", "deformable_attention", "linear", "rms_norm", "rope", "swiglu")
+WITH_GRADIENTS = (
+    "attention",
+    "attention_varlen",
+    "deformable_attention",
+    "linear",
+    "quantized_linear",
+    "rms_norm",
+    "rope",
+    "swiglu",
+)

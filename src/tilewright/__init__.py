@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from tilewright import tma as tma
     from tilewright.engine.llm import LLM as LLM
     from tilewright.engine.request import Completion as Completion
-    from tilewright.engine.request import ToolCall as ToolCall
     from tilewright.engine.request import SamplingParams as SamplingParams
+    from tilewright.engine.request import ToolCall as ToolCall
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
     from tilewright.ops.attention.api import attention_varlen as attention_varlen

@@ -81,7 +81,9 @@ def test_the_residual_and_swiglu_epilogues(device, tokens, has_bias):
         return oracle.swiglu(*oracle.linear(oracle.rms_norm(x, scale), data, bias).chunk(2, -1))
 
     oracle.assert_accurate(linear(x, weight, then=Residual(residual.clone())), added, x, data, weight.bias, residual)
-    oracle.assert_accurate(linear(x, weight, before=Norm(scale, 1e-6), then=SwiGlu()), gated, x, data, weight.bias, scale)
+    oracle.assert_accurate(
+        linear(x, weight, before=Norm(scale, 1e-6), then=SwiGlu()), gated, x, data, weight.bias, scale
+    )
 
 
 def rotate(device, positions, slots):

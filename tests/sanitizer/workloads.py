@@ -12,8 +12,10 @@ import torch
 import tilewright as tw
 from adjust_calls import adjust_call
 from attention_kernels import forced
+from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.gemm_kernel import Gemm
 from tilewright.ops.linear.weight import Weight
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort_launcher
@@ -96,6 +98,15 @@ def layers():
     tw.append_to_cache(*caches, *new, integers([3]), block_table=integers([[0, 2]]))
 
 
+def quantized_projections():
+    """The GEMM, the unpacking for cuBLAS and the rounding to FP8, on sizes that fill no tile."""
+    for format in ("fp8-block", "int4"):
+        weight = tw.quantize(floats(150, 330), format)
+        Gemm(32, 128, 4, 3).launch(floats(5, 330), Weight(weight, floats(150)), then=Residual(floats(5, 150)))
+        weight.dequantize(torch.float16)
+    fp8_kernel.rounded_tokens(floats(5, 660), SwiGlu(), groups=3)
+
+
 def projections(tokens):
     """Every prologue and epilogue of the GEMV, and the rotation as a kernel of its own."""
     x, norm, features = floats(tokens, 2200), Norm(floats(2200), 1e-6), 3 * 48
@@ -165,6 +176,7 @@ WORKLOADS = {
     "deformable_sparse": partial(deformable, 11),
     "deformable_crowded": partial(deformable, 130),
     "one_token": partial(projections, 1),
+    "quantized": quantized_projections,
     "two_tokens": partial(projections, 2),
     **{work.__name__: work for work in (layers, reductions, sort, topk, sample, tma)},
 }

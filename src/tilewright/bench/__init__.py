@@ -19,6 +19,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "ablation": "The mma attention kernel from its plainest config to its best, one field at a time, at dim 128.",
     "deformable": "Deformable attention in float16, against deformops if it is installed.",
     "tma": "The TMA operations on 512 MB, against torch's copies.",
+    "linear": "The projections of an 8B model for 1 to 64 rows: bfloat16 against cuBLAS, and FP8 and int4.",
     "ops": "The GEMV, the row ops, sampling, reductions and sorting against torch.",
     "decode": "Tokens per second through LLM.generate.",
     "sampling": "Tokens per second with every request under a schema, or with penalties, beside plain requests.",

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,8 +21,8 @@ from tilewright.engine.llm import LLM
 from tilewright.engine.placement import choose_device
 from tilewright.engine.request import SamplingParams
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.decoder import Decoder
 from tilewright.models.families import read_architecture
+from tilewright.models.quantization import PLAIN
 from tilewright.runtime import timing
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.terminal import progress
@@ -30,6 +31,8 @@ SUITE: Suite = {
     "decoding 135m and 1b": {"model": ["135m", "1b"], "peer": True},
     "decoding 8b": {"model": ["8b"], "peer": True, "prefill": 4096},
     "decoding 8b at batch 64": {"model": ["8b"], "batch": 64},
+    "decoding 8b in fp8": {"model": ["8b"], "quantize": "fp8", "prefill": 4096},
+    "decoding 8b in int4": {"model": ["8b"], "quantize": "int4", "prefill": 4096},
 }
 PROMPT_TOKENS, ROUNDS = 32, 3
 PEER_TOKENS = 64  # at most; its rate hardly depends on them, and it is slow
@@ -63,11 +66,17 @@ def measure(
     peer: Annotated[bool, typer.Option("--peer", help="Also run transformers' generate, for up to 64 tokens.")] = False,
     device: Device = None,
     dtype: Dtype = "auto",
+    quantize: Annotated[str | None, typer.Option(help="fp8, int8 or int4, for a plain model's layers.")] = None,
+    cache_dtype: Annotated[str, typer.Option(help="auto (the model's) or fp8.")] = "auto",
 ) -> Run:
     place, results = choose_device(device), []
+    settings = {"device": place, "dtype": dtype, "max_batch": batch, "quantize": quantize, "cache_dtype": cache_dtype}
+    options = [f"{quantize} weights"] * bool(quantize) + [f"{cache_dtype} cache"] * (cache_dtype != "auto")
     for name in progress(model or (["135m", "1b"] if place.type == "cuda" else ["135m"]), "Timing"):
-        with folder_of(name) as source, load(name, source, device=place, dtype=dtype, max_batch=batch) as llm:
-            results.append(_time(llm, name, Checkpoint(source), tokens=tokens, batch=batch, prefill=prefill, peer=peer))
+        with folder_of(name) as source, load(name, source, **settings) as llm:
+            checkpoint = Checkpoint(source)
+            result = _time(llm, name, checkpoint, quantize, tokens=tokens, batch=batch, prefill=prefill, peer=peer)
+            results.append(result | {"model": ", ".join([name, *options])})
     return new_run("decode", place) | {"models": results}
 
 
@@ -75,9 +84,8 @@ def tables(run: Run) -> Iterator[Table]:
     for result in run["models"]:
         rates, batch, flops = dict(result["tokens_per_second"]), result["batch"], result["flops_per_token"]
         if prefill := rates.pop("prefill", None):
-            row = Row(
-                f"{result['model']}, {result['prefill']:,} tokens", {OURS: prefill}, roofline(run, 1, flops=flops)
-            )
+            limit = roofline(run, 1, flops=flops / (2 if "fp8 weights" in result["model"] else 1))  # its cores' rate
+            row = Row(f"{result['model']}, {result['prefill']:,} tokens", {OURS: prefill}, limit)
             yield Table("prefill", "Prefill", "tokens/s", [row])
         limit = roofline(run, batch, flops=batch * flops, bytes_moved=result["bytes_per_step"])
         row = Row(f"{result['model']}, {result['dtype']}, batch {batch}", scaled(rates), limit)
@@ -85,7 +93,15 @@ def tables(run: Run) -> Iterator[Table]:
 
 
 def _time(
-    llm: LLM, model: str, checkpoint: Checkpoint, *, tokens: int, batch: int, prefill: int, peer: bool
+    llm: LLM,
+    model: str,
+    checkpoint: Checkpoint,
+    quantize: str | None,
+    *,
+    tokens: int,
+    batch: int,
+    prefill: int,
+    peer: bool,
 ) -> dict[str, Any]:
     if max(PROMPT_TOKENS + tokens, prefill + 1) > llm.max_length:
         raise ValueError(f"this model has room for {llm.max_length:,} tokens; lower --tokens or --prefill")
@@ -98,11 +114,10 @@ def _time(
     if prefill:
         contenders["prefill"] = lambda: prefill * generate(llm, batch=1, tokens=1, temperature=0, prompt=prefill)
     rates = tokens_per_second(contenders)
-    share, (bytes_per_step, flops_per_token) = None, _work(checkpoint, llm.dtype)
+    share, (bytes_per_step, flops_per_token) = None, _work(checkpoint, llm.dtype, quantize)
     if llm.device.type == "cuda":
         share = rates["greedy"] / batch * bytes_per_step / gpu_of(llm.device).bytes_per_second
     return {
-        "model": model,
         "device": machine.device_name(llm.device),
         "dtype": str(llm.dtype).removeprefix("torch."),
         "batch": batch,
@@ -153,11 +168,12 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, batch: int, tokens: int, is_
     return run
 
 
-def _work(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[int, int]:
+def _work(checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None) -> tuple[int, int]:
     """The bytes of weights that a step reads, and the FLOPs of a token's projections short of the head."""
-    model = Decoder(read_architecture(checkpoint), dtype=dtype, device=torch.device("meta"), max_length=1)
-    read = model.weights.nbytes - (0 if model.architecture.tied else model.embedding.nbytes)
-    return read, 2 * (read - model.head.data.nbytes) // dtype.itemsize
+    model = read_architecture(checkpoint, quantize)
+    table, lookups = model.vocab_size * model.hidden_size, int(not model.tied)
+    parameters = replace(model, quantization=PLAIN).weight_bytes(dtype) // dtype.itemsize
+    return model.weight_bytes(dtype) - lookups * table * dtype.itemsize, 2 * (parameters - (1 + lookups) * table)
 
 
 def load(model: str, source: str, **settings: Any) -> LLM:

@@ -37,10 +37,10 @@ def require_close(what: str, found: torch.Tensor, expected: torch.Tensor, bound:
         raise AssertionError(f"{what} is wrong by {error:.3g}, so its time would mean nothing")
 
 
-def replayed_seconds(contenders: Mapping[str, Sequence[Work]]) -> dict[str, float]:
+def replayed_seconds(contenders: Mapping[str, Sequence[Work]], pace: timing.Pace = timing.BURST) -> dict[str, float]:
     """Of one of each contender's calls. A graph leaves out the launches, which take longer than a small kernel."""
     recorder = Recorder(torch.device("cuda", torch.cuda.current_device()))
-    seconds = timing.gpu_seconds({name: replayer(recorder, calls) for name, calls in contenders.items()})
+    seconds = timing.gpu_seconds({name: replayer(recorder, calls) for name, calls in contenders.items()}, pace)
     return {name: seconds[name] / len(calls) for name, calls in contenders.items()}
 
 

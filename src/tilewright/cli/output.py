@@ -13,7 +13,10 @@ from tilewright.runtime import terminal
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 PIPE_WIDTH = 180
-EXTRAS = {"plots": ["matplotlib"], "serve": ["starlette", "pydantic", "uvicorn", "prometheus_client"]}  # and their modules
+EXTRAS = {
+    "plots": ["matplotlib"],
+    "serve": ["starlette", "pydantic", "uvicorn", "prometheus_client"],
+}  # and their modules
 
 
 def note(text: str) -> None:

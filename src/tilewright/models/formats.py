@@ -14,7 +14,7 @@ from tilewright.ops.linear.weight import Cut, cut_out
 FEATURES, WIDTH = 0, 1
 FLOATS, EXPONENTS = ("F16", "BF16", "F32"), ("U8", "F8_E8M0")  # as safetensors names them
 # Activations are scaled as they come, a token at a time, so a checkpoint's fixed scales for them are not needed.
-UNUSED = ("input_scale", "input_zero_point", "activation_scale", "weight_shape")
+UNUSED = ("input_scale", "input_zero_point", "activation_scale")
 
 
 class Layout(NamedTuple):
@@ -98,6 +98,8 @@ class Scheme:
             tensors["zeros"] = matrix(layout.zeros, ("I8",), [blocks, groups], FEATURES if is_packed else None)
         if layout.groups and (self.scattered or f"{name}.{layout.groups}" in saved):
             tensors["groups"] = Expected(f"{name}.{layout.groups}", ("I32", "I64"), (cut.width,))
+        if f"{name}.weight_shape" in saved:
+            tensors["shape"] = Expected(f"{name}.weight_shape", ("I32", "I64"), (2,))
         return tensors
 
     def read(
@@ -106,7 +108,7 @@ class Scheme:
         layout, middle = self.layout, 2 ** (self.bits - 1)
         assert layout is not None
         tensors = {role: saved.read(name).to(device).reshape(shape) for role, (name, _, shape) in expected.items()}
-        groups = tensors.pop("groups", None)
+        groups, shape = tensors.pop("groups", None), tensors.pop("shape", None)
         if layout.transposed:
             tensors = {role: tensor.T for role, tensor in tensors.items()}
         data, scales, zeros = tensors["codes"], tensors["scales"], tensors.get("zeros")
@@ -116,6 +118,7 @@ class Scheme:
             if not holds:
                 raise ValueError(f"{saved.describe(expected[role].name)} is damaged: it holds {fault}")
 
+        require(shape is None or tuple(shape.tolist()) == cut[:2], "shape", f"another shape than {cut[:2]}")
         if layout.packed_along is not None:
             data = self._unpacked(data, layout.packed_along, cut[:2][layout.packed_along], layout.places)
             data = pack(data) if self.bits == 4 else (data ^ 128).view(torch.int8)

@@ -144,7 +144,10 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "settled": call.settled,
         "stages": stages(call, config),
         "prefetched": config.prefetched,
-        "warps": config.warps, "inline": config.inline, "trace": config.trace, "no_math": config.no_math,
+        "warps": config.warps,
+        "inline": config.inline,
+        "trace": config.trace,
+        "no_math": config.no_math,
         "shared_bytes": size,
         "partial_bytes": _partial_bytes(call, config),
     }
@@ -237,7 +240,8 @@ class Launcher:
             for name, place in self._pointers:
                 setattr(problem, name, fields[place].data_ptr())
             problem.out, problem.partials = out.data_ptr(), partials.data_ptr()
-            if TRACE: problem.trace = TRACE.pop(0)
+            if TRACE:
+                problem.trace = TRACE.pop(0)
             self._launch()
         return out
 
@@ -247,7 +251,10 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     data = call.data.view(torch.uint8)
     if call.then in ("SWIGLU", "ROTATION"):
         strips = config.warps if call.then == "SWIGLU" else min(call.span // 8, config.warps)
-        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (config.warps // strips, strips, 2, 8)
+        view, box = (
+            data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2),
+            (config.warps // strips, strips, 2, 8),
+        )
     else:
         view, box = data[None, None, None], (1, 1, 1, (config.warps * WARP_ROWS))
     return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES)
