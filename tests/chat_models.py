@@ -14,7 +14,8 @@ TOOLS = [WEATHER, CLOCK]
 ASK = [{"role": "user", "content": "Hi"}]
 
 HERMES = """{% if tools %}<turn>system {{ tools | tojson }} Call with <tool_call>.<end>{% endif %}
-{% for m in messages %}<turn>{{ m.role }} {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{% for m in messages %}<turn>{{ m.role }} \
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
 {{ '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else m.content }}
 {%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}
 {% if add_generation_prompt %}<turn>assistant {{ mood }}{% if opens %}<think>\n{% endif %}
@@ -105,7 +106,7 @@ class Actor:
         for job, _, stop, samples in pieces:
             if samples and stop == job.prompt_length:
                 self.prompt = self.text_of(job.tokens)
-                if job.guide and job.guide.start.validate_tokens(self.script) < len(self.script):
+                if job.guide and job.guide.build.start.validate_tokens(self.script) < len(self.script):
                     raise ValueError(f"the grammar forbids {json.dumps(self.text_of(self.script))}")
             if samples:
                 draws.append((job, self.script[stop - job.prompt_length], -1.0, None))

@@ -10,6 +10,7 @@ import chat_models
 import tilewright as tw
 import tiny_models
 from chat_models import ASK, CLOCK, FAMILIES, TOOLS, WEATHER, Actor
+from command_line import run
 from tilewright.engine.reply_parser import ReplyParser
 
 PARIS, ROME = ("weather", '{"city": "Paris"}'), ("weather", '{"city":"Rome"}')
@@ -131,6 +132,7 @@ def test_a_marker_that_the_model_only_spells_is_text(actors):
         ({"tool_choice": "required"}, [("weather", "{}")]),
         ({"tool_choice": "required", "parallel_tool_calls": False}, [PARIS, ROME]),
         ({"tool_choice": CLOCK}, [PARIS]),
+        ({"tool_choice": CLOCK}, [("clock", '{"made_up": 1}')]),
         ({"tool_choice": WEATHER}, [PARIS, ROME]),
         ({"tool_choice": allowed("auto", CLOCK)}, [PARIS]),
         ({"tool_choice": allowed("required", CLOCK)}, []),
@@ -161,6 +163,29 @@ def test_a_required_call_is_valid_with_random_weights(tmp_path, name):
         for done in llm.chat(ASK, params, TOOLS, WEATHER, {"enable_thinking": False}):
             ((called, arguments),) = calls_of(done)
             assert (called, list(json.loads(arguments)), done.text) == ("weather", ["city"], "")
+
+
+def test_only_a_strict_tool_must_be_enforced_in_full(actors):
+    function = {"name": "a", "parameters": {"properties": {"b": {"type": "array", "uniqueItems": True}}}}
+    actor, call = actors["qwen"], ("a", '{"b": [1, 1]}')
+    assert calls_of(actor.answer(actor.family.calls(call), tools=[{"function": function}], tool_choice="required")) == [
+        call
+    ]
+    with pytest.raises(ValueError, match="uniqueItems"):
+        actor.llm.chat(ASK, tools=[{"function": function | {"strict": True}}])
+
+
+def test_the_commands_keep_thoughts_and_calls_apart(tmp_path, monkeypatch):
+    actor, prompts = Actor(tmp_path, FAMILIES["qwen"]), tmp_path / "prompts.jsonl"
+    monkeypatch.setattr("tilewright.engine.llm.Engine", lambda settings: actor.engine)
+    monkeypatch.setattr(actor.engine, "close", lambda: None)
+    actor.will_write("Hm</think>\n\nYes")
+    done = run("generate", "Hi", "--template-kwargs", '{"opens": true}')
+    assert (done.out, done.err[:4]) == ("Yes\n", "Hm\n\n")
+    actor.will_write("<think>Hm</think>", actor.family.calls(PARIS))
+    prompts.write_text(json.dumps({"messages": ASK, "tools": TOOLS}))
+    record = json.loads(run("generate", "--prompts", str(prompts)).out)
+    assert (record["reasoning"], record["tool_calls"][0]["function"]["arguments"]) == ("Hm", PARIS[1])
 
 
 def test_calls_and_results_in_the_history(actor):

@@ -101,7 +101,8 @@ def test_calls_of_several_choices_with_log_probabilities(actor, client, stream):
 def test_parsing_an_answer(actor, client, stream):
     actor.will_write(THOUGHT, CALLS[1][1])
     assert chat(client, stream, messages=ASK, response_format=Place).choices[0].message.parsed == Place(city="Zürich")
-    assert respond(client, stream, input="Hi", text_format=Place).output_parsed == Place(city="Zürich")
+    response = respond(client, stream, input="Hi", text_format=Place)
+    assert (response.output_parsed, response.text.format.name) == (Place(city="Zürich"), "Place")
     actor.will_write("{}")
     with pytest.raises(openai.APIError, match="the grammar forbids"):
         chat(client, stream, messages=ASK, response_format=Place)
@@ -186,6 +187,15 @@ def test_sampling_is_as_in_the_engine(served, llm, fields, params):
     (choice,) = served.ask({"messages": ASK} | plain | fields, CHAT)[1]["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (expected.text, expected.finish_reason)
     assert expected != llm.chat(ASK, tw.SamplingParams(**plain))
+
+
+def test_what_a_request_leaves_out_is_the_checkpoints(served, monkeypatch):
+    def text(**fields):
+        return served.ask({"prompt": "a", "seed": 1} | fields)[1]["choices"][0]["text"]
+
+    greedy, sampled = text(temperature=0), text()
+    monkeypatch.setitem(served.engine.sampling_defaults, "top_k", 1)
+    assert text() == greedy != sampled == text(top_k=-1)
 
 
 def test_a_grammar_that_is_slow_to_compile_holds_up_no_one(parrot):

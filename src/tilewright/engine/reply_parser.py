@@ -25,9 +25,8 @@ class ReplyParser:
         self.calls: list[ToolCall] = []
         self._dialect, self._offer = form.dialect, form.offer
         self._spellings = {ord(mark): spellings[id_] for id_, mark in form.dialect.marks.items()}
-        self._state = {"open": self._in_thought, "possible": self._before_thought, "over": self._before_answer}[
-            form.thought
-        ]
+        states = {"open": self._in_thought, "possible": self._before_thought, "over": self._before_answer}
+        self._state = states[form.thought]
         self._held = self._content = self._space = self._gap = ""
         self._has_content = self._waits_for_last = False
         self._broken = 0
@@ -94,7 +93,8 @@ class ReplyParser:
         closing = self._dialect.tools.end.strip()
         if not is_last and (self._waits_for_last or not closing or not self._held.rstrip().endswith(closing)):
             return False
-        calls, end = self._dialect.calls_at(self._held + "\0" * (not is_last), 0, self._offer.functions)
+        text = self._held if is_last else self._held + "\0"  # only a reply's last call may lack its end
+        calls, end = self._dialect.calls_at(text, 0, self._offer.functions)
         if not (calls or is_last):
             self._waits_for_last = True  # what looked like its end may be inside a string
             return False

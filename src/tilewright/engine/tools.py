@@ -10,7 +10,7 @@ from tilewright.engine.reply_formats import ToolFormat
 
 Json = Mapping[str, Any]
 NAME = r'[^\s"\\\ud800-\udfff]{1,256}'
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_OPEN_TO_MORE = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
 class ChatError(ValueError):
@@ -66,7 +66,13 @@ def offer_of(tools: Sequence[Json] | None, choice: str | Json, is_parallel: bool
 
 
 def schema_of(function: Json) -> dict[str, Any]:
-    return {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}
+    """A function takes only the arguments that it lists, unless it says otherwise. A weak model would make more up."""
+    schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    lists_all = (
+        isinstance(listed, Mapping) and isinstance(required, list) and all(str(name) in listed for name in required)
+    )
+    return {"additionalProperties": False} | schema if lists_all and _OPEN_TO_MORE.isdisjoint(schema) else schema
 
 
 def _name_of(tool: Any, path: str, field: str) -> str:

@@ -7,7 +7,7 @@ import hashlib
 import hmac
 import math
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +20,6 @@ from tilewright.serve.requests import GenerationRequest
 Client = tuple[Hashable, ...]  # an API key's number, an address and, once the body is read, a user
 Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 LANE_BYTES = (2**11, 2**15, 2**19)  # a body up to the first takes less time to read than to hand to a thread
-GRAMMAR_LANE = len(LANE_BYTES) + 1  # however short a grammar is, it may be slow to compile
 THREADS_A_LANE = 2
 
 
@@ -84,19 +83,22 @@ class Quota:
 
 
 class Lanes:
-    """Threads that parse, tokenize and compile. A body waits only for others of about its size, and clients take turns."""
+    """Threads that parse and tokenize. A body waits only for others of about its size, and clients take turns.
+
+    Those with grammars have lanes of their own, since even a short one may be slow to compile.
+    """
 
     def __init__(self) -> None:
-        self._threads = [asyncio.Semaphore(THREADS_A_LANE) for _ in range(GRAMMAR_LANE)]
+        self._threads = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(THREADS_A_LANE))
         self._turns: weakref.WeakValueDictionary[tuple[Client, int], asyncio.Lock] = weakref.WeakValueDictionary()
 
     @contextlib.asynccontextmanager
     async def turn(self, client: Client, size: int, *, has_grammar: bool = False) -> AsyncIterator[Run]:
-        lane = GRAMMAR_LANE if has_grammar else bisect.bisect_left(LANE_BYTES, size)
+        lane = 2 * bisect.bisect_left(LANE_BYTES, size) + has_grammar
         if lane == 0:
             yield _at_once
             return
-        async with self._turns.setdefault((client, lane), asyncio.Lock()), self._threads[lane - 1]:
+        async with self._turns.setdefault((client, lane), asyncio.Lock()), self._threads[lane]:
             yield asyncio.to_thread
 
 

@@ -52,7 +52,7 @@ class _App:
         capacity = engine.max_batch + options.max_queue
         self.queue = Quota(capacity, f"the queue is full: the server holds {capacity:,} completions")
         self.bodies = Quota(WAITING_BODIES * options.max_body_bytes, "too many large requests are waiting to be read")
-        self.buffer = Quota(UNSENT_LOGPROB_BYTES, "too many log-probabilities are waiting to be sent")
+        self.buffer = Quota(UNSENT_LOGPROB_BYTES, "too many large responses are waiting to be sent")
         self.forms = {form: form(engine.tokenizer.token_bytes) for form in (CompletionFormat, ChatFormat)}
         self.card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "tilewright"}
         self.card["max_model_len"] = engine.max_length
@@ -113,13 +113,18 @@ class _App:
                     check()
                     request: requests.Request = await run(functools.partial(self._parse, kind, body))
                     if not isinstance(request, requests.GenerationRequest):
-                        return json_response(await run(functools.partial(request.answer, self.engine, check)))
+                        answer = json_response(await run(functools.partial(request.answer, self.engine, check)))
+                        await turn.aclose()
+                        await self._send_counted(answer, client, send)
+                        return None
                     caller = caller_of(request, client)
                     until_sent.enter_context(self.queue.holding(caller.client, request.choices))
                     if request.has_grammar:
                         await turn.aclose()
                         run = await turn.enter_async_context(self.lanes.turn(client, len(body), has_grammar=True))
                     jobs, echoes = await run(functools.partial(request.jobs, self.engine, caller, check))
+                if request.has_grammar or kind is ResponsesRequest:  # their tools and schemas stay in memory
+                    until_sent.push(until_read.pop_all())
             if jobs[0].params.prompt_logprobs:
                 until_sent.enter_context(self.buffer.holding(caller.client, self._bytes_of_scores(jobs)))
             generation = (ResponsesGeneration if kind is ResponsesRequest else Generation)(
@@ -138,6 +143,13 @@ class _App:
             with self.stepper.working_on(jobs, generation.read):
                 await generation.send(send)
         return None
+
+    async def _send_counted(self, answer: Response, client: Client, send: Send) -> None:
+        """The last message waits until the client has read the one before."""
+        with self.buffer.holding(client, len(answer.body)):
+            await send({"type": "http.response.start", "status": 200, "headers": answer.raw_headers})
+            await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+            await send({"type": "http.response.body"})
 
     async def _body(self, http: HttpRequest, client: Client, holds: contextlib.ExitStack) -> bytes:
         def require_at_most(size: int) -> None:

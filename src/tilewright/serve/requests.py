@@ -38,6 +38,7 @@ Ids = Annotated[list[int], FAST, must_be("a list of token ids")]
 Prompt = str | Annotated[list[int], FAST]
 Strings = Annotated[list[str], FAST, must_be("a list of strings")]
 Schema = Annotated[Json | str, must_be("a JSON Schema")]
+FormatType = Annotated[Literal["text", "json_object", "json_schema"], must_be("one of text, json_object, json_schema")]
 
 
 class TextPart(Object):
@@ -112,7 +113,7 @@ class NamedSchema(Object):
 
 
 class ResponseFormat(Object):
-    type: Annotated[Literal["text", "json_object", "json_schema"], must_be("one of text, json_object, json_schema")]
+    type: FormatType
     json_schema: NamedSchema | None = None
 
     @validator(mode="after")
@@ -121,9 +122,9 @@ class ResponseFormat(Object):
             raise FieldError("goes with the type json_schema, which needs it", "json_schema")
         return self
 
-    def constraints(self) -> Json:
-        schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
-        return {} if self.type == "text" else {"json_schema": schema}
+
+def schema_for(kind: str, schema: Json | None) -> Json | None:
+    return {"type": "object"} if kind == "json_object" else schema
 
 
 class StructuredOutputs(Object):
@@ -155,7 +156,8 @@ class Request(Object):
             raise ApiError(str(error), grammar_field) from None
         except (ValueError, FileNotFoundError) as error:  # the second, if the model has no tokenizer
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            raise ApiError(str(error), self.field_in(error) or self.SOURCE, code=code) from None
+            source = "messages" if "messages" in self.model_fields_set else self.SOURCE
+            raise ApiError(str(error), self.field_in(error) or source, code=code) from None
 
     def field_in(self, error: Exception) -> str | None:
         """The engine's complaints start with the keyword at fault."""
@@ -278,8 +280,9 @@ class GenerationRequest(Request):
             ("guided_choice", "choices", self.guided_choice),
             ("guided_grammar", "grammar", self.guided_grammar),
         ]
-        if self.response_format:
-            found += [("response_format", *item) for item in self.response_format.constraints().items()]
+        if form := self.response_format:
+            schema = schema_for(form.type, form.json_schema.schema_ if form.json_schema else None)
+            found.append(("response_format", "json_schema", schema))
         if outputs := self.structured_outputs:
             found += [("structured_outputs", name, value) for name, value in outputs if name != "json_object"]
             found += [("structured_outputs", "json_schema", {"type": "object"})] * outputs.json_object

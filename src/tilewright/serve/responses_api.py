@@ -13,7 +13,17 @@ from pydantic import model_validator as validator
 from tilewright.engine.core import Engine
 from tilewright.serve.choices import Choice
 from tilewright.serve.protocol import FieldError, Json, Object, must_be, quoted
-from tilewright.serve.requests import FAST, Check, Content, Conversation, Count, GenerationRequest, given
+from tilewright.serve.requests import (
+    FAST,
+    Check,
+    Content,
+    Conversation,
+    Count,
+    FormatType,
+    GenerationRequest,
+    given,
+    schema_for,
+)
 from tilewright.serve.response import Generation
 
 _NEEDS = {
@@ -50,9 +60,11 @@ class Item(Object):
 
 
 class Format(Object):
-    IGNORED: ClassVar = {"name", "description", "strict"}
-    type: Annotated[Literal["text", "json_object", "json_schema"], must_be("one of text, json_object, json_schema")]
+    type: FormatType
     schema_: Json | None = Field(None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
     @validator(mode="after")
     def _has_its_schema(self) -> Self:
@@ -77,6 +89,7 @@ def _as_items(value: Any) -> Any:
 
 class ResponsesRequest(GenerationRequest, Conversation):
     SOURCE = "input"
+    IGNORED: ClassVar = GenerationRequest.IGNORED - {"metadata"}  # which the response repeats
     NEUTRAL: ClassVar = {
         "background": [False],
         "include": [[], ["reasoning.encrypted_content"]],
@@ -89,6 +102,7 @@ class ResponsesRequest(GenerationRequest, Conversation):
     n: Annotated[Literal[1], must_be("1")] = 1
     text: Text | None = None
     reasoning: Reasoning | None = None
+    metadata: Json | None = None
     previous_response_id: Any = None
 
     @validator(mode="after")
@@ -104,13 +118,7 @@ class ResponsesRequest(GenerationRequest, Conversation):
 
     def constraints_given(self) -> list[tuple[str, str, Any]]:
         form = self.text.format if self.text else None
-        schema = (
-            None
-            if form is None or form.type == "text"
-            else {"type": "object"}
-            if form.schema_ is None
-            else form.schema_
-        )
+        schema = schema_for(form.type, form.schema_) if form else None
         return [("text.format", "json_schema", schema), *super().constraints_given()]
 
     def own_params(self, engine: Engine) -> Json:
@@ -129,20 +137,21 @@ class ResponsesRequest(GenerationRequest, Conversation):
         """A thought, a text and calls in a row are one message of the assistant's."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
+            last = messages[-1] if messages else {}
             if item.type == "function_call_output":
                 messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
-                continue
-            if item.type == "message" and item.role != "assistant":
+            elif item.role in ("system", "developer") and last.get("role") == "system":  # many templates take only one
+                last["content"] += f"\n\n{item.content}"
+            elif item.role in ("system", "developer", "user"):
                 messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
-                continue
-            last = messages[-1] if messages else {}
-            if last.get("role") != "assistant" or (last["content"] and item.type != "function_call"):
-                messages.append(last := {"role": "assistant", "content": ""})
-            if item.type == "function_call":
-                call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                last.setdefault("tool_calls", []).append(call)
             else:
-                last["content" if item.type == "message" else "reasoning_content"] = item.content
+                if last.get("role") != "assistant" or (last["content"] and item.type != "function_call"):
+                    messages.append(last := {"role": "assistant", "content": ""})
+                if item.type == "function_call":
+                    call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+                    last.setdefault("tool_calls", []).append(call)
+                else:
+                    last["content" if item.type == "message" else "reasoning_content"] = item.content
         return messages
 
 
@@ -154,7 +163,7 @@ def _nested(tool: Any) -> Any:
 
 
 class ResponsesGeneration(Generation):
-    """The output is a thought, a message and calls, in that order. A whole response is made as a stream's last event."""
+    """The output is a thought, a message and calls, in that order. A whole response is a stream's last event."""
 
     def _prepare(self, request: GenerationRequest, model: str) -> None:
         assert isinstance(request, ResponsesRequest)
@@ -162,6 +171,7 @@ class ResponsesGeneration(Generation):
         self._texts: list[str] = []  # of the last item, while it is open
         self._numbers = itertools.count()
         repeated = ("instructions", "max_output_tokens", "temperature", "top_p", "tool_choice", "parallel_tool_calls")
+        form = request.text and request.text.format
         self._response = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -171,6 +181,9 @@ class ResponsesGeneration(Generation):
             "output": self._output,
             "tools": request.tools or [],
             "store": False,
+            "metadata": request.metadata or {},
+            "reasoning": {"effort": request.reasoning_effort},
+            "text": {"format": given(form.model_dump(by_alias=True)) if form else {"type": "text"}},
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{name: getattr(request, name) for name in repeated},
         }
