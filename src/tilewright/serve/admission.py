@@ -3,12 +3,14 @@
 import asyncio
 import bisect
 import contextlib
+import functools
 import hashlib
 import hmac
 import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -90,6 +92,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self._threads = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(THREADS_A_LANE))
+        self._pool = ThreadPoolExecutor(2 * (len(LANE_BYTES) + 1) * THREADS_A_LANE)  # asyncio's may have too few
         self._turns: weakref.WeakValueDictionary[tuple[Client, int], asyncio.Lock] = weakref.WeakValueDictionary()
 
     @contextlib.asynccontextmanager
@@ -99,7 +102,7 @@ class Lanes:
             yield _at_once
             return
         async with self._turns.setdefault((client, lane), asyncio.Lock()), self._threads[lane]:
-            yield asyncio.to_thread
+            yield functools.partial(asyncio.get_running_loop().run_in_executor, self._pool)
 
 
 async def _at_once(work: Callable[[], Any]) -> Any:

@@ -102,7 +102,7 @@ class ResponsesRequest(GenerationRequest, Conversation):
     n: Annotated[Literal[1], must_be("1")] = 1
     text: Text | None = None
     reasoning: Reasoning | None = None
-    metadata: Json | None = None
+    metadata: Annotated[dict[str, str], must_be("an object of strings")] | None = None
     previous_response_id: Any = None
 
     @validator(mode="after")
