@@ -1,5 +1,6 @@
 """Random cases of linear, rms_norm, rope, swiglu and deformable attention, each with its gradients."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,21 @@ def linear(case):
     inputs = [case.floats((*tokens, width), dtype), case.floats((features, width), dtype)]
     inputs += [case.floats([features], dtype)] if case.chance(0.5) else []
     _check(case, tw.linear, F.linear, inputs, backward=width >= FEWEST_ELEMENTS)
+
+
+def quantized_linear(case):
+    format, dtype = case.in_turn("int4", "fp8", "mxfp4", "fp8-block", "int8"), case.dtype()
+    tokens = case.length(*case.fixed.choice([(1, 8), (9, 16), (33, 64), (129, 140)]))
+    width = case.size(*case.fixed.choice([(33, 127), (256, 256), (1025, 1100)]))
+    weight = tw.quantize(torch.randn(case.size(FEWEST_ELEMENTS, case.most(300, 70)), width).to(dtype), format)
+    weight = replace(weight, **{name: case.place(tensor, ["dense"]) for name, tensor in weight.tensors().items()})
+    inputs = [case.floats((tokens, width), dtype), case.floats(weight.shape[:1], dtype)]
+    _check(
+        case,
+        lambda x, bias: tw.linear(x, weight, bias),
+        lambda x, bias: F.linear(x, weight.dequantize(x.dtype), bias),
+        inputs,
+    )
 
 
 def rms_norm(case):

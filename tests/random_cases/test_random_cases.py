@@ -38,6 +38,7 @@ OPS = {
     "deformable": Op(layers.deformable, 8),
     "deformable_tma": Op(partial(layers.deformable, through_tma=True), 6, needs_tma=True),
     "linear": Op(layers.linear, 18),
+    "quantized_linear": Op(layers.quantized_linear, 10),
     "rms_norm": Op(layers.rms_norm, 14),
     "rope": Op(layers.rope, 12),
     "swiglu": Op(layers.swiglu, 9),

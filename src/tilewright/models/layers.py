@@ -128,10 +128,12 @@ class Attention(Layer):
         )
         calls = []
         if decoding > 0:
-            calls.append(causal(q[:decoding, None], block_table=step.block_table[:decoding], lengths=step.lengths))
+            calls.append(causal(q=q[:decoding, None], block_table=step.block_table[:decoding], lengths=step.lengths))
         if decoding < q.shape[0]:
             chunks, table = q[decoding:], step.block_table[decoding:]
-            calls.append(causal(chunks, block_table=table, query_bounds=step.query_bounds, key_bounds=step.key_bounds))
+            calls.append(
+                causal(q=chunks, block_table=table, query_bounds=step.query_bounds, key_bounds=step.key_bounds)
+            )
         outs = [self.rank.attention(*call)[0].flatten(1) for call in calls]
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 

@@ -22,13 +22,13 @@ def linear(
     groups = weight.scales.shape[1]
     codes, scales = rounded_tokens(x, before, groups)
     weight_scales = (weight.row_scales() if groups == 1 else weight.scales).float()
-    # The tensor cores' own accumulator is a tenth faster, and loses far less than rounding x does. Blocks cannot use it.
+    # The tensor cores' own accumulator is a tenth faster, and loses less than rounding x does. Blocks cannot use it.
     out = torch._scaled_mm(codes, weight.data.T, scales, weight_scales.T, out_dtype=x.dtype, use_fast_accum=groups == 1)
     return out[: len(x)] if bias is None else out[: len(x)].add_(bias)
 
 
 def rounded_tokens(x: torch.Tensor, before: Prologue | None, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, and each token's scale once for each group. The last token repeats, up to a count that cuBLAS takes."""
+    """The codes, and each token's scale once for each group. The last token repeats, to a count that cuBLAS takes."""
     padded, width = triton.cdiv(len(x), 16) * 16, x.shape[1] // (2 if isinstance(before, SwiGlu) else 1)
     codes, scales = x.new_empty((padded, width), dtype=FP8), x.new_empty((groups, padded), dtype=torch.float32)
     norm, eps = before if isinstance(before, Norm) else (None, None)

@@ -12,7 +12,7 @@ from tilewright.runtime.registration import Operator
 
 RUN = 32  # columns of 4-bit codes that are shuffled together, into the order of a tensor core's fragments
 BLOCK_ROWS = 128  # of fp8-block
-SLAB = 2**18  # elements that the CPU unpacks at a time, so that they stay in its cache
+SLAB = 2**19  # elements that the CPU unpacks at a time, so that they stay in its cache
 LAYOUT = "Tensor scales, Tensor? zeros, str format, SymInt width, SymInt group_size, SymInt block_rows"
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the sizes of MXFP4's codes; bit 3 is the sign
 
@@ -133,7 +133,7 @@ def values_of(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
         values = (unpack(data) if weight.format == "int4" else data).to(wide)
     else:  # likewise 2^-8; PyTorch's own cast is several times slower on a CPU
         bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-        values = bits.view(torch.float16).to(wide).mul_(2**8)
+        values, scales = bits.view(torch.float16).to(wide), scales.to(wide) * 2**8
     values = in_groups(values[..., : weight.width], weight.group_size)
     if weight.zeros is not None:
         values -= weight.zeros.to(wide).sub_(128 if weight.format == "int8" else 0)[..., None]

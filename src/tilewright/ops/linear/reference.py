@@ -35,7 +35,7 @@ def quantized_linear(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | N
 def _product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
     if isinstance(matrix, torch.Tensor):
         return linear(x, matrix, bias)
-    wide, slabs = x.float(), matrix.slabs(SLAB * (1 if x.shape[:-1].numel() < 128 else 8))
+    wide, slabs = x.float(), matrix.slabs(SLAB * (1 if x.shape[:-1].numel() < 128 else 4))
     out = torch.cat([torch_linear(wide, values_of(slab, torch.float32)) for _, slab in slabs], -1)
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
