@@ -50,7 +50,7 @@ def each_kernel(gpu, record):
     if gpu.is_hopper:
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
         config = gemm.default_config(call)
-        record(gemm.build(call, config), gemm.threads(call, config), gemm.shared_bytes(call, config))
+        record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
     if gpu.capability >= (9, 0):
         _tma(HALF, 2)
         _staged(HALF, COMMON_SHAPES[:1])

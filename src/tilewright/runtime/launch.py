@@ -1,6 +1,7 @@
 """Loads a compiled CUDA kernel and launches it on PyTorch's current stream, from any thread."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from cuda.bindings import driver
 
 from tilewright import planner
 from tilewright.hardware.driver import check, installed_gpu, primary_context
-from tilewright.runtime.compiler import Binary
+from tilewright.runtime.compiler import Binary, Source, compile_kernel
 
 
 class DeviceContext:
@@ -96,6 +97,17 @@ class Launch:
         if torch._C._cuda_getDevice() != self._device or driver.cuLaunchKernelEx(*self._call)[0]:
             with DeviceContext(self._device):
                 check(driver.cuLaunchKernelEx(*self._call), self._doing)
+
+
+@functools.cache
+def resident_clusters(device: int, size: int) -> int:
+    """Of blocks that each take a whole SM. A cluster lies in one group of SMs, and cards of one model differ in those."""
+    gpu = installed_gpu(device)
+    empty = compile_kernel(Source("empty", 'extern "C" __global__ void empty() {}', "empty.cu"), gpu.target, {})
+    kernel = LoadedKernel(empty, device, gpu.sm.shared_bytes_per_block)
+    launch = Launch(kernel, size, 32, [], cluster=(size, 1, 1))
+    with DeviceContext(device):
+        return check(driver.cuOccupancyMaxActiveClusters(kernel.function, launch._config), "counting clusters")
 
 
 def _attribute(name: str) -> Any:

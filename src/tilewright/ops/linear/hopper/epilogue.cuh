@@ -6,29 +6,17 @@ namespace tw::linear {
 
 using CacheElement = CONFIG_CACHE_ELEMENT;
 
-// The two features that a lane has of a tile.
-struct Features {
-  int first, second;
-
-  static TW_DEVICE Features of(int tile, int warp, int lane, const Problem& problem) {
-    const u32 strip = tile * CONSUMER_WARPS + warp;
-    const u32 span = THEN == Then::SWIGLU || THEN == Then::ROTATION ? problem.span : 1;
-    const int first = (strip / span * 2 * span + strip % span) * 8 + lane / 4;
-    return {first, first + int(span) * 8};
-  }
-
-  TW_DEVICE int operator[](int r) const { return r ? second : first; }
-};
-
-// Nothing else can run while a block's last sums wait for a load, so what they need is loaded ahead of them: all of it
-// for a few tokens, and else as long a run of a lane's tokens as there are registers for.
+// A warp that finishes one strip of each tile. The kernel's end waits for it, so it loads what it needs while the
+// teams multiply: all of it for a few tokens, and else for as long a run of a lane's tokens as there are registers for.
 struct Epilogue {
-  using Products = Sums::Products;
-  static constexpr int LONGEST_RUN = THEN == Then::ROTATION || TOKENS > 64 ? 8 : 16;
+  static constexpr int LONGEST_RUN = TEAMS * STRIPS > 8 || TOKENS > 64 || THEN == Then::ROTATION ? 8 : 16;
   static constexpr int RUN = Products::PER_ROW < LONGEST_RUN ? Products::PER_ROW : LONGEST_RUN;
 
   const Problem& problem;
-  const int lane;
+  const Schedule& schedule;
+  SharedMemory& shared;
+  const int warp, lane;
+  const int strip = warp * CLUSTER + schedule.rank;
 
   Features features;
   Group groups[ROWS_PER_LANE];
@@ -38,8 +26,64 @@ struct Epilogue {
   int slots[RUN];
   float cosines[RUN], sines[RUN];
 
-  // These do not have to wait for the kernel before.
-  TW_DEVICE void look_up_tokens(int start = 0) {
+  TW_DEVICE void run() {
+    look_up_tokens(0);  // no running kernel writes these
+    wait_for_previous_kernel();
+    TRACE(1, warp == 0 && lane == 0);
+    find_inverse_roots();
+    TRACE(2, warp == 0 && lane == 0);
+    if (strip >= STRIPS) return;
+#pragma unroll 1
+    for (int round = 0; round < schedule.rounds; ++round) {
+      open(round);
+      Products products = gathered(round);
+      TRACE(5, strip < CLUSTER && lane == 0);
+#pragma unroll
+      for (int start = 0; start < Products::PER_ROW; start += RUN) {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+          const float first = finished(products, 0, start, i), second = finished(products, 1, start, i);
+          if (token(start + i) < problem.tokens && features.first < problem.features) store(first, second, start, i);
+        }
+        if constexpr (RUN < Products::PER_ROW) look_up_tokens((start + RUN) % Products::PER_ROW);
+        if (start + RUN < Products::PER_ROW) load_run(start + RUN);
+      }
+      TRACE(6, strip < CLUSTER && lane == 0);
+    }
+  }
+
+ private:
+  static constexpr bool SCALED = FORMAT != Format::PLAIN && GROUP == 0;
+
+  TW_DEVICE int token(int i) const { return Products::column(lane, i); }
+  TW_DEVICE int readable_token(int i) const { return min(token(i), problem.tokens - 1); }
+
+  TW_DEVICE void find_inverse_roots() {
+#if CONFIG_NORM
+    constexpr int CHUNKS = WIDTH * HALF_BYTES / sizeof(Chunk);
+    for (int token = warp; token < problem.tokens; token += EPILOGUE_WARPS) {
+      const Chunk* const row = reinterpret_cast<const Chunk*>(problem.x + i64(token) * problem.x_stride);
+      float sum = 0.f;
+#pragma unroll 8
+      for (int first = 0; first < CHUNKS; first += WARP_SIZE) {
+        const Chunk chunk = first + lane < CHUNKS ? row[first + lane] : Chunk{};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float value = widened<Element>(chunk.pairs[i / 2], i % 2);
+          sum = fmaf(value, value, sum);
+        }
+      }
+#pragma unroll
+      for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+      }
+      if (lane == 0) shared.inverse_roots[token] = rsqrtf(sum / WIDTH + problem.eps);
+    }
+    sync_named(1, EPILOGUE_WARPS * WARP_SIZE);
+#endif
+  }
+
+  TW_DEVICE void look_up_tokens(int start) {
     if constexpr (THEN == Then::ROTATION) {
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
@@ -49,55 +93,61 @@ struct Epilogue {
     }
   }
 
-  TW_DEVICE void open(Features of_tile) {
-    features = of_tile;
+  TW_DEVICE void open(int round) {
+    features = Features::of(schedule.tile(round), strip, lane);
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      if constexpr (SCALED) groups[r] = Group::load(problem, readable_feature(r) / problem.block_rows, 0, 0);
-      biases[r] = problem.bias ? problem.bias[readable_feature(r)] : Element{};
+      if constexpr (SCALED) groups[r] = Group::load(problem, features.readable(r, problem), 0);
+      biases[r] = problem.bias ? problem.bias[features.readable(r, problem)] : Element{};
     }
     load_run(0);
   }
 
-  TW_DEVICE void run(Sums& sums) {
+  TW_DEVICE Products gathered(int round) {
+    const auto& all_sums = shared.sums[warp];
+    Barrier& full = shared.sums_full[warp];
+    if (CLUSTER > 1 && lane == 0) full.arrive_expecting(sizeof(all_sums));
+    full.wait(round % 2);
+    Products products = {};
 #pragma unroll
-    for (int start = 0; start < Products::PER_ROW; start += RUN) {
+    for (const PartialSums& sums : all_sums) {
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) {
-        const float first = finished(sums, 0, start, i), second = finished(sums, 1, start, i);
-        if (token(start + i) < problem.tokens && features.first < problem.features) store(first, second, start, i);
+      for (int i = 0; i < Products::SIZE / 4; ++i) {
+        const float4 four = sums.values[i][lane];
+        products.values[4 * i] += four.x;
+        products.values[4 * i + 1] += four.y;
+        products.values[4 * i + 2] += four.z;
+        products.values[4 * i + 3] += four.w;
       }
-      if constexpr (RUN < Products::PER_ROW) look_up_tokens((start + RUN) % Products::PER_ROW);
-      if (start + RUN < Products::PER_ROW) load_run(start + RUN);
     }
+    __syncwarp();
+    if (lane < CLUSTER && round + 1 < schedule.rounds) {  // after the last round, the other blocks may be gone
+      CLUSTER > 1 ? arrive_in(lane, shared.sums_free[strip]) : shared.sums_free[strip].arrive();
+    }
+    return products;
   }
-
- private:
-  static constexpr bool SCALED = FORMAT != Format::PLAIN && GROUP == 0;
-
-  TW_DEVICE int token(int i) const { return Products::column(lane, i); }
-  TW_DEVICE int readable_token(int i) const { return min(token(i), problem.tokens - 1); }
-  TW_DEVICE u32 readable_feature(int r) const { return min(features[r], problem.features - 1); }
 
   TW_DEVICE void load_run(int start) {
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
       if constexpr (THEN == Then::RESIDUAL) {
         const Element* const row = problem.residual + readable_token(start + i) * problem.features;
-        residuals[0][i] = row[readable_feature(0)];
-        residuals[1][i] = row[readable_feature(1)];
+        residuals[0][i] = row[features.readable(0, problem)];
+        residuals[1][i] = row[features.readable(1, problem)];
       } else if constexpr (THEN == Then::ROTATION) {
-        const u32 half = problem.span * 8;
-        const i64 place = i64(min(positions[i], problem.table_length - 1)) * half + features.first % half;
+        constexpr u32 HALF = SPAN * 8;
+        const i64 place = i64(min(positions[i], problem.table_length - 1)) * HALF + features.first % HALF;
         cosines[i] = problem.cos[place];
         sines[i] = problem.sin[place];
       }
     }
   }
 
-  TW_DEVICE float finished(Sums& sums, int r, int start, int i) const {
-    float value = sums.products.at(r, start + i);
-    if constexpr (NORM) value *= rsqrtf(__fdividef(sums.squares[start + i], problem.width) + problem.eps);
+  TW_DEVICE float finished(Products& products, int r, int start, int i) const {
+    float value = products.at(r, start + i);
+#if CONFIG_NORM
+    value *= shared.inverse_roots[readable_token(start + i)];
+#endif
     if constexpr (SCALED) value *= groups[r].widened() * SCALE_FACTOR;
     value += biases[r].widened();
     return THEN == Then::RESIDUAL ? value + residuals[r][i].widened() : value;
@@ -120,7 +170,7 @@ struct Epilogue {
       }
     }
     out[features.first] = Element::rounded(first);
-    if (features.second < problem.features) out[features.second] = Element::rounded(second);
+    if (features[1] < problem.features) out[features[1]] = Element::rounded(second);
   }
 
   TW_DEVICE void cache(void* pages, int first_feature, int slot, float first, float second, float scale) const {
@@ -128,7 +178,7 @@ struct Epilogue {
     CacheElement* const own = static_cast<CacheElement*>(pages) + i64(slot) * problem.kv_width - first_feature;
     constexpr bool IS_FP8 = sizeof(CacheElement) == 1;
     own[features.first] = CacheElement::rounded(IS_FP8 ? first / scale : first);
-    own[features.second] = CacheElement::rounded(IS_FP8 ? second / scale : second);
+    own[features[1]] = CacheElement::rounded(IS_FP8 ? second / scale : second);
   }
 };
 

@@ -29,10 +29,14 @@ struct Group {
 
   TW_DEVICE float widened() const { return reinterpret_cast<const Scale&>(scale).widened(); }
 
-  static TW_DEVICE Group load(const Problem& problem, u32 scale_row, u32 row, int group) {
-    group = min(group, problem.groups - 1);
-    const u32 scale = static_cast<const CONFIG_SCALE_BITS*>(problem.scales)[scale_row + group];
-    return {scale, ZEROS ? problem.zeros[row + group] : 8u};
+  static TW_DEVICE const CONFIG_SCALE_BITS* scale_at(const Problem& problem, u32 row, int group) {
+    return static_cast<const CONFIG_SCALE_BITS*>(problem.scales) + (row / BLOCK_ROWS * GROUPS + min(group, GROUPS - 1));
+  }
+  static TW_DEVICE const unsigned char* zero_at(const Problem& problem, u32 row, int group) {
+    return problem.zeros + (row * GROUPS + min(group, GROUPS - 1));
+  }
+  static TW_DEVICE Group load(const Problem& problem, u32 row, int group) {
+    return {*scale_at(problem, row, group), ZEROS ? *zero_at(problem, row, group) : 8u};
   }
 };
 

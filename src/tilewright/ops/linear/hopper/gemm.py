@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.encoded_map import EncodedMap
-from tilewright.runtime.launch import Launch, LoadedKernel
+from tilewright.runtime.launch import Launch, LoadedKernel, resident_clusters
 from tilewright.runtime.prepared import Prepared
 from tilewright.runtime.tensor_map import TensorMap, can_describe
 from tilewright.runtime.tuning.tunable import report_spills, rounded
@@ -28,7 +29,9 @@ MOST_TOKENS = 128
 TRACE: list[int] = []
 WARP_ROWS, STEP_BYTES = 16, 128
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
-MOST_NORMED = 4096  # elements of x in a step; two warps could not keep up with more
+CLUSTERS = (1, 2, 4)
+ENOUGH_SMS = {"PLAIN": 96}  # to keep the memory busy; unpacking needs them all
+MOST_NORMED = 16  # tokens; every block reads all of x for its mean squares
 _SM = GPUS["h100"].sm
 _ELEMENTS = {
     torch.float16: "Float16",
@@ -41,12 +44,13 @@ _ELEMENTS = {
 
 @dataclass(frozen=True)
 class HopperGemm:
-    warps: int  # that multiply, each with 16 rows of a tile
-    prefetched: int = 0
-    stages: int = 0
-    inline: int = 0
+    rows: int  # of a tile
+    cluster: int  # blocks that share a tile
+    teams: int  # of warpgroups, that share a block's part of it
+    prefetched: int = 96
+    stagger: int = 5
+    ring: int = 256
     trace: int = 0
-    no_math: int = 0
 
 
 class GemmCall(NamedTuple):
@@ -109,26 +113,50 @@ class GemmCall(NamedTuple):
 
 
 def default_config(call: GemmCall) -> HopperGemm:
-    return HopperGemm(warps=8)
+    """Tall tiles read x less often, and quantized weights need many warps to keep up with the memory."""
+    x_bytes = 2 * call.padded_tokens * call.step
+    rows = 64 if x_bytes <= 64 * STEP_BYTES else 128
+    most_teams = 2 if call.format == "PLAIN" else 4
+    teams = 1 if rows == 128 or call.padded_tokens > 32 else most_teams if call.padded_tokens <= 16 else 2
+    return min((HopperGemm(rows, cluster, teams) for cluster in CLUSTERS if 64 * cluster >= rows), key=lambda config: _cost(call, config))
+
+
+def _cost(call: GemmCall, config: HopperGemm) -> float:
+    """The steps of the busiest block, unless the memory is the limit. Larger clusters are slower to start."""
+    tiles, steps = -(-call.data.shape[0] // config.rows), -(-call.x.shape[-1] // call.step)
+    busiest = -(-tiles // _most_clusters(call, config)) * -(-steps // config.cluster)
+    by_memory = tiles * steps / ENOUGH_SMS.get(call.format, math.inf)
+    return max(busiest, by_memory) + config.cluster / 4
+
+
+def _most_clusters(call: GemmCall, config: HopperGemm) -> int:
+    unreserved = (gpu_of(call.x.device).sm_count - reserved_sms()) // config.cluster
+    if config.cluster > 2 and call.x.is_cuda:  # SMs come in pairs
+        unreserved = min(unreserved, resident_clusters(call.x.get_device(), config.cluster))
+    return max(unreserved, 1)
 
 
 def _stage_bytes(call: GemmCall, config: HopperGemm) -> int:
-    norm = 2 * call.step + 4 * call.padded_tokens if call.norm is not None else 0
-    return config.warps * WARP_ROWS * STEP_BYTES + 2 * call.padded_tokens * call.step + norm + 24
+    return config.rows * STEP_BYTES + 2 * (call.padded_tokens + (call.norm is not None)) * call.step + 16
+
+
+def _other_bytes(call: GemmCall, config: HopperGemm) -> int:
+    return 4 * config.teams * config.rows * call.padded_tokens + KB // 2
 
 
 def stages(call: GemmCall, config: HopperGemm) -> int:
-    return config.stages or (_SM.shared_bytes_per_block - KB) // _stage_bytes(call, config)
+    fitting = (min(_SM.shared_bytes_per_block, config.ring * KB) - _other_bytes(call, config)) // _stage_bytes(call, config)
+    return fitting // config.teams * config.teams
 
 
 def shared_bytes(call: GemmCall, config: HopperGemm) -> int:
-    return -(-stages(call, config) * _stage_bytes(call, config) // KB) * KB
+    return -(-(stages(call, config) * _stage_bytes(call, config) + _other_bytes(call, config)) // KB) * KB
 
 
 def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
     scale_dtype = call.x.dtype if call.scales is None else call.scales.dtype
-    size = shared_bytes(call, config)
     constants = {
+        **vars(config),
         "element": _ELEMENTS[call.x.dtype],
         "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
         "scale": _ELEMENTS[scale_dtype],
@@ -137,33 +165,27 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "format": call.format,
         "plain": call.format == "PLAIN",
         "group": call.group_size,
+        "block_rows": call.block_rows,
         "zeros": call.zeros is not None,
         "tokens": call.padded_tokens,
+        "width": call.x.shape[-1],
         "norm": call.norm is not None,
         "then": call.then,
+        "span": call.span // 8,
         "settled": call.settled,
         "stages": stages(call, config),
-        "prefetched": config.prefetched,
-        "warps": config.warps,
-        "inline": config.inline,
-        "trace": config.trace,
-        "no_math": config.no_math,
-        "shared_bytes": size,
-        "partial_bytes": _partial_bytes(call, config),
+        "prefetched": config.prefetched * KB // (config.rows * STEP_BYTES),
+        "shared_bytes": shared_bytes(call, config),
     }
     return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
 
 
-def threads(call: GemmCall, config: HopperGemm) -> int:
-    return 32 * (config.warps + (1 if call.norm is None else 3))
+def threads(config: HopperGemm) -> int:
+    return 2 * config.teams * config.rows + 192
 
 
 def build(call: GemmCall, config: HopperGemm) -> Binary:
     return compile_kernel(SOURCE, "sm_90a", defines(call, config))
-
-
-def _partial_bytes(call: GemmCall, config: HopperGemm) -> int:
-    return -(-(68 * call.padded_tokens + 16 + config.inline * 192 * call.padded_tokens) // 128) * 128
 
 
 @functools.cache
@@ -172,33 +194,27 @@ def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
     return LoadedKernel(compile_kernel(SOURCE, "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
 
 
-_POINTED_AT = ("scales", "zeros", "bias", "residual", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
-_COUNTS = ("tokens", "features", "width", "out_width", "steps", "all_steps", "groups", "block_rows", "span")
+_POINTED_AT = ("x", "scales", "zeros", "bias", "residual", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
+_COUNTS = ("tokens", "x_stride", "features", "out_width", "kv_width", "table_length", "capacity")
 
 
 class Problem(ctypes.Structure):
     """Mirrors `Problem` in layout.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("out", "partials", *_POINTED_AT, "fault", "trace")),
-        *((name, ctypes.c_int) for name in (*_COUNTS, "kv_width", "table_length", "capacity")),
+        *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault", "trace")),
+        *((name, ctypes.c_int) for name in _COUNTS),
         *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
     )
 
     @classmethod
-    def of(cls, call: GemmCall, config: HopperGemm) -> "Problem":
-        features, width = call.data.shape[0], call.x.shape[-1]
-        steps = -(-width // call.step)
+    def of(cls, call: GemmCall) -> "Problem":
+        features = call.data.shape[0]
         problem = cls(
             tokens=call.tokens,
+            x_stride=call.x.view(call.tokens, -1).stride(0),
             features=features,
-            width=width,
             out_width=call.span if call.then == "SWIGLU" else features,
-            steps=steps,
-            all_steps=steps * -(-features // (config.warps * WARP_ROWS)),
-            groups=1 if call.scales is None else call.scales.shape[1],
-            block_rows=call.block_rows,
-            span=call.span // 8,
             eps=call.eps,
             k_scale=call.k_scale,
             v_scale=call.v_scale,
@@ -216,10 +232,9 @@ class Launcher:
     def __init__(self, call: GemmCall, config: HopperGemm) -> None:
         kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
         report_spills(kernel.resources.spill_bytes)
-        self._problem = problem = Problem.of(call, config)
-        blocks = min(gpu_of(call.x.device).sm_count - reserved_sms(), problem.all_steps)
+        self._problem = problem = Problem.of(call)
         self._out_shape = (*call.x.shape[:-1], problem.out_width)
-        self._partials_shape = (blocks * config.warps * _partial_bytes(call, config) // call.x.element_size(),)
+        blocks = min(_most_clusters(call, config), -(-problem.features // config.rows)) * config.cluster
 
         x = TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
         maps = {"data": _weights_map(call, config), "x": x}
@@ -229,19 +244,19 @@ class Launcher:
         self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         weights, x_map, norm = (self._maps[place][0].argument for place in (0, 1, -1))
-        self._launch = Launch(kernel, blocks, threads(call, config), [weights, x_map, norm, problem], overlap=True)
+        arguments, cluster = [weights, x_map, norm, problem], (config.cluster, 1, 1) if config.cluster > 1 else None
+        self._launch = Launch(kernel, blocks, threads(config), arguments, cluster=cluster, overlap=True)
 
     def __call__(self, *fields: Any) -> Tensor:
         x, problem = fields[0], self._problem
-        out, partials = x.new_empty(size=self._out_shape), x.new_empty(size=self._partials_shape)
+        out = x.new_empty(size=self._out_shape)
         with self._lock:
             for encoded, place in self._maps:
                 encoded.point_at(fields[place].data_ptr())
             for name, place in self._pointers:
                 setattr(problem, name, fields[place].data_ptr())
-            problem.out, problem.partials = out.data_ptr(), partials.data_ptr()
-            if TRACE:
-                problem.trace = TRACE.pop(0)
+            problem.out = out.data_ptr()
+            if TRACE: problem.trace = TRACE.pop(0)
             self._launch()
         return out
 
@@ -250,13 +265,11 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     """A box is a step of a tile. Where the epilogue combines two features, 8 rows from each side take turns in it."""
     data = call.data.view(torch.uint8)
     if call.then in ("SWIGLU", "ROTATION"):
-        strips = config.warps if call.then == "SWIGLU" else min(call.span // 8, config.warps)
-        view, box = (
-            data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2),
-            (config.warps // strips, strips, 2, 8),
-        )
+        all_strips = config.rows // WARP_ROWS
+        strips = all_strips if call.then == "SWIGLU" else min(call.span // 8, all_strips)
+        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (all_strips // strips, strips, 2, 8)
     else:
-        view, box = data[None, None, None], (1, 1, 1, (config.warps * WARP_ROWS))
+        view, box = data[None, None, None], (1, 1, 1, config.rows)
     return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES)
 
 
@@ -295,9 +308,7 @@ def refusal(x: Tensor, weight: Weight) -> str | None:
 def fuses_norm(x: Tensor, weight: Weight, norm: Norm) -> bool:
     """In float16, x times the norm's weight could overflow before it is scaled down."""
     call = GemmCall.of(x, weight)
-    is_small = call.padded_tokens <= 32 and call.padded_tokens * call.step <= MOST_NORMED
-    has_registers = call.group_size == 0 or call.step // call.group_size <= 2
-    return x.dtype == norm.weight.dtype == torch.bfloat16 and is_small and has_registers
+    return x.dtype == norm.weight.dtype == torch.bfloat16 and call.tokens <= MOST_NORMED and x.shape[-1] % 8 == 0
 
 
 def fuses(weight: Weight, then: Epilogue) -> bool:

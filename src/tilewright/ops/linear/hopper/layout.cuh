@@ -1,66 +1,55 @@
 // The small-batch GEMM's compile-time shape, its argument and its shared memory. The CONFIG_ macros come from gemm.py.
 //
 // It computes the result transposed: the weight's rows are the 64-row side of `wgmma`, and the tokens its narrow side.
-// A tile is 16 rows of the weight for each warp, and a step 128 bytes of each. The steps of all the tiles, laid end to end, are
-// shared out evenly among the blocks. So a tile may be spread over several neighbouring blocks, of which the last adds
-// up the others' sums in a fixed order.
+// A tile is some rows of the weight, and a step 128 bytes of each. Clusters take the tiles in turn. A tile's steps are
+// shared out among the cluster's blocks, and in a block among teams of warpgroups. Their sums meet in shared memory, in
+// a fixed order. Through global memory any share would do, but each trip there waits microseconds behind the weights.
 #pragma once
+#include <tilewright/cluster.cuh>
 #include <tilewright/pipeline.cuh>
-#include <tilewright/tma.cuh>
 #include <tilewright/wgmma.cuh>
 
 namespace tw::linear {
 
 using Element = CONFIG_ELEMENT;  // of x and the result
 constexpr int TOKENS = CONFIG_TOKENS;
+constexpr int WIDTH = CONFIG_WIDTH;
+constexpr int TILE_ROWS = CONFIG_ROWS;
+constexpr int CLUSTER = CONFIG_CLUSTER;
+constexpr int TEAMS = CONFIG_TEAMS;
 constexpr int STAGES = CONFIG_STAGES;
-constexpr int PREFETCHED = CONFIG_PREFETCHED;  // steps that come as far as L2 while the previous kernel ends
-constexpr bool SETTLED = CONFIG_SETTLED;       // no running kernel writes the weight, so it can be loaded meanwhile
+constexpr int PREFETCHED = CONFIG_PREFETCHED;  // steps that come as far as L2 while the previous kernel ends, unless
+constexpr bool SETTLED = CONFIG_SETTLED;       // no running kernel writes the weight, and they can be loaded outright
 constexpr bool NORM = CONFIG_NORM;
+static_assert(STAGES % TEAMS == 0, "a barrier's phases can be told apart only by a team that sees them all");
 
 enum class Format { PLAIN, FP8, INT8, INT4, MXFP4 };
 constexpr Format FORMAT = Format::CONFIG_FORMAT;
 constexpr int BITS = FORMAT == Format::PLAIN ? 16 : FORMAT == Format::FP8 || FORMAT == Format::INT8 ? 8 : 4;
-constexpr int GROUP = CONFIG_GROUP;  // columns that share a scale; 0 if whole rows do
+constexpr int GROUP = CONFIG_GROUP;            // columns that share a scale; 0 if whole rows do
+constexpr int BLOCK_ROWS = CONFIG_BLOCK_ROWS;  // rows that do
+constexpr int GROUPS = GROUP ? (WIDTH - 1) / (GROUP + !GROUP) + 1 : 1;
 constexpr bool ZEROS = CONFIG_ZEROS;
 
 enum class Then { NOTHING, RESIDUAL, SWIGLU, ROTATION };
 constexpr Then THEN = Then::CONFIG_THEN;
+// A lane's two rows are 8 * SPAN apart, since SwiGLU and RoPE each combine two features.
+constexpr int SPAN = CONFIG_SPAN;
 
-constexpr int CONSUMER_WARPS = CONFIG_WARPS;
-constexpr int NORM_THREADS = NORM ? 2 * WARP_SIZE : 0;
-constexpr int THREADS = (CONSUMER_WARPS + 1) * WARP_SIZE + NORM_THREADS;
-constexpr int TILE_ROWS = CONSUMER_WARPS * FRAGMENT_ROWS;
-constexpr int STEP = PANEL_ROW_BYTES * 8 / BITS;  // columns
+constexpr int STRIPS = TILE_ROWS / FRAGMENT_ROWS;  // each has a warp in every team
+constexpr int TEAM_THREADS = STRIPS * WARP_SIZE;
+constexpr int EPILOGUE_WARPS = 4;
+static_assert(STRIPS / CLUSTER <= EPILOGUE_WARPS, "each strip needs a warp in one of the blocks");
+constexpr int THREADS = TEAMS * TEAM_THREADS + (EPILOGUE_WARPS + 2) * WARP_SIZE;
+constexpr int STEP = PANEL_ROW_BYTES * 8 / BITS;           // columns
+constexpr int STEPS = (WIDTH - 1) / (STEP * CLUSTER) + 1;  // of a tile, for each block; any past the width load zeros
 
-// A lane's share of 16 rows of the weight times all the tokens, and of its tokens' sums of squares.
-struct Sums {
-  using Products = Accumulator<TOKENS>;
-  Products products;
-  float squares[NORM ? Products::PER_ROW : 1];
-};
-
-struct alignas(16) Stamped {
-  float2 values;
-  u64 flag;
-};
-
-// What a warp leaves to the block that ends its tile. The memory starts as anything but READY, and is left so.
-struct alignas(128) PartialSums {
-  static constexpr u64 READY = 0xffc1'7fd3'ffa9'7f95;  // a NaN in every float format, with no other use
-  float4 products[Sums::Products::SIZE / 4][WARP_SIZE];
-  float squares[TOKENS];
-  u64 flag;
-#if CONFIG_INLINE
-  Stamped pairs[Sums::Products::SIZE / 2 + Sums::Products::PER_ROW / 2][WARP_SIZE];
-#endif
-};
-static_assert(sizeof(PartialSums) == CONFIG_PARTIAL_BYTES, "gemm.py and PartialSums disagree");
+using Products = Accumulator<TOKENS>;
 
 // `Problem` in gemm.py mirrors this. What a call does not have is null.
 struct Problem {
   Element* out;
-  PartialSums (*partials)[CONSUMER_WARPS];  // for each block
+  const Element* x;
   const void* scales;
   const unsigned char* zeros;
   const Element *bias, *residual;
@@ -70,48 +59,59 @@ struct Problem {
   int* fault;
   void* trace;
 
-  int tokens, features, width, out_width;
-  int steps;  // of a tile
-  int all_steps;
-  int groups, block_rows;  // `scales` has so many columns, and a row for each so many of the weight's
-  // A lane's two rows are 8 * span apart, since SwiGLU and RoPE each combine two features.
-  int span;
+  int tokens, x_stride, features, out_width;
   int kv_width, table_length, capacity;
   float eps, k_scale, v_scale;
 };
 
-// Some steps of one tile.
-struct Segment {
-  int tile, first, end;
+// A block's work, as a run of steps through all its tiles.
+struct Schedule {
+  const int rank = CLUSTER > 1 ? cluster_rank() : 0;
+  const int rounds;
+
+  TW_DEVICE Schedule(const Problem& problem)
+      : rounds(ceil_div(ceil_div(problem.features, TILE_ROWS) - blockIdx.x / CLUSTER, gridDim.x / CLUSTER)) {}
+
+  TW_DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) / CLUSTER; }
+  // Tiles start at different columns, since rows a power of two apart would crowd the same channels of the memory.
+  TW_DEVICE u32 step(u32 n) const { return rank * STEPS + (n + CONFIG_STAGGER * tile(n / STEPS)) % STEPS; }
 };
 
-// A block takes its segments from the last to the first, so what it leaves to another is soon there.
-struct Segments {
-  const Problem& problem;
-  const int first = share(blockIdx.x);
-  int end = share(blockIdx.x + 1);
+// The two features that a lane has of a tile.
+struct Features {
+  int first;
 
-  TW_DEVICE int share(int block) const { return u64(block) * problem.all_steps / gridDim.x; }
-  TW_DEVICE int block_with(int step) const { return (u64(step + 1) * gridDim.x - 1) / problem.all_steps; }
-
-  TW_DEVICE bool next(Segment& segment) {
-    if (end == first) return false;
-    const int tile = u32(end - 1) / problem.steps;
-    segment = {tile, max(first - tile * problem.steps, 0), end - tile * problem.steps};
-    end -= segment.end - segment.first;
-    return true;
+  static TW_DEVICE Features of(u32 tile, int strip, int lane) {
+    const u32 among_all = tile * STRIPS + strip;
+    return {int(among_all / SPAN * 2 * SPAN + among_all % SPAN) * 8 + lane / 4};
   }
+
+  TW_DEVICE int operator[](int r) const { return first + r * SPAN * 8; }
+  TW_DEVICE u32 readable(int r, const Problem& problem) const { return min((*this)[r], problem.features - 1); }
+};
+
+struct alignas(16) Chunk {
+  u32 pairs[4];
+};
+
+#define TRACE(i, when) if (CONFIG_TRACE && (when)) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); reinterpret_cast<u64*>(problem.trace)[blockIdx.x * 8 + i] = t; }
+
+// What one warp found of a strip, as it lies in the lanes' registers.
+struct PartialSums {
+  float4 values[Products::SIZE / 4][WARP_SIZE];
 };
 
 struct SharedMemory {
   SwizzledTile<TILE_ROWS, PANEL_COLUMNS> weights[STAGES];  // as if they were halves, whatever their format
   SwizzledTile<TOKENS, STEP> x[STAGES];
+  PartialSums sums[STRIPS / CLUSTER][CLUSTER * TEAMS];  // of the strips that this block finishes: each CLUSTER-th
 #if CONFIG_NORM
   alignas(128) Element norm[STAGES][STEP];
-  float squares[STAGES][TOKENS];  // of a whole segment, in the stage of its last step
-  Barrier normed[STAGES];  // the consumers wait for these instead of the pipeline's: x is times the norm's weight
+  float inverse_roots[TOKENS];  // of the tokens' mean squares
 #endif
-  Pipeline<STAGES> pipeline;  // of all the above
+  Pipeline<STAGES> pipeline;            // of the weights, x and the norm's weight
+  Barrier sums_full[STRIPS / CLUSTER];  // a phase for each round
+  Barrier sums_free[STRIPS];            // likewise, in each block, for the buffer wherever it lies
 };
 static_assert(sizeof(SharedMemory) <= CONFIG_SHARED_BYTES, "gemm.py and SharedMemory disagree");
 
