@@ -101,7 +101,7 @@ class Launch:
 
 @functools.cache
 def resident_clusters(device: int, size: int) -> int:
-    """Of blocks that each take a whole SM. A cluster lies in one group of SMs, and cards of one model differ in those."""
+    """Of blocks that each take a whole SM. A cluster lies in one group of SMs, in which cards of one model differ."""
     gpu = installed_gpu(device)
     empty = compile_kernel(Source("empty", 'extern "C" __global__ void empty() {}', "empty.cu"), gpu.target, {})
     kernel = LoadedKernel(empty, device, gpu.sm.shared_bytes_per_block)

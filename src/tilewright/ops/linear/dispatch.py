@@ -1,4 +1,4 @@
-"""Which kernel a projection takes on a GPU: the GEMV, the GEMM for small batches, or cuBLAS."""
+"""Which kernel a projection takes on a GPU: the GEMV, one of two GEMMs for small batches, or cuBLAS."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import torch
 
 from tilewright.ops.linear import dequantize_kernel, fp8_kernel, rotation_kernel
 from tilewright.ops.linear.api import SMALL_BATCH, check, runs_in_fp8
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Prologue, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.epilogue import Epilogue, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.gemm_kernel import FEWEST_TOKENS, Gemm
 from tilewright.ops.linear.gemv_kernel import Gemv
+from tilewright.ops.linear.hopper import gemm as hopper
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.reference import project, prologue, torch_linear
 from tilewright.ops.linear.weight import Matrix, Weight
@@ -21,6 +22,7 @@ from tilewright.runtime.prepared import Launcher, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, rounded
 
 GEMV_TOKENS = 2  # with more, its multiplications outlast its reads
+MOST_PLAIN_TOKENS = 64  # for the Hopper GEMM; with more, cuBLAS is faster
 WARP_STEP = 256  # 16 bytes of halves for each lane
 LARGEST_STEP_BYTES = 4096
 MOST_STEPS = 64  # they are unrolled
@@ -50,6 +52,10 @@ class LinearCall(NamedTuple):
         return QuantizedWeight(self.data, *layout) if self.format else self.data
 
     @property
+    def weight(self) -> Weight:
+        return Weight(self.matrix, self.bias)
+
+    @property
     def tokens(self) -> int:
         return self.x.shape[:-1].numel()
 
@@ -67,7 +73,7 @@ class Cublas:
     """A quantized weight is unpacked for it, a slab at a time."""
 
 
-Config = Gemv | Gemm | Cublas
+Config = Gemv | Gemm | hopper.HopperGemm | Cublas
 
 
 class Linear(PreparedTunable):
@@ -81,7 +87,9 @@ class Linear(PreparedTunable):
     def default(self, call: LinearCall) -> Config:
         if call.suits_gemv:
             return _default_gemv(call)
-        # Tensor cores do not take float32, and cuBLAS is as fast as Triton on a plain weight.
+        if (call.format or call.tokens <= MOST_PLAIN_TOKENS) and not hopper.refusal(call.x, call.weight):
+            return hopper.default_config(hopper.GemmCall.of(call.x, call.weight))
+        # Tensor cores do not take float32. For a plain weight, the Triton GEMM is left to the tuner.
         return _default_gemm(call) if call.format and call.is_small and call.x.itemsize == 2 else Cublas()
 
     def candidates(self, call: LinearCall) -> list[Config]:
@@ -91,9 +99,12 @@ class Linear(PreparedTunable):
             configs += [Gemv(features, loads * warps * WARP_STEP, warps) for features, loads, warps in shapes]
         elif 0 < call.tokens <= SMALL_BATCH and call.data.numel() > 0 and call.x.itemsize == 2:
             configs += itertools.starmap(Gemm, itertools.product((16, 32, 64), (128, 256), (2, 4), (3, 4)))
+            configs += hopper.candidates(hopper.GemmCall.of(call.x, call.weight))
         return configs
 
     def pruned(self, call: LinearCall, config: Config) -> str | None:
+        if isinstance(config, hopper.HopperGemm):
+            return (refusal := hopper.refusal(call.x, call.weight)) and f"refused: it {refusal}"
         if not isinstance(config, Cublas) and config.step > max(rounded(call.x.shape[-1]), WARP_STEP):
             return "idle-lanes: the step is wider than the weight"
         if isinstance(config, Gemv) and call.x.shape[-1] > MOST_STEPS * config.step:
@@ -102,8 +113,18 @@ class Linear(PreparedTunable):
             return "shared-memory: its stages do not fit"
         return None
 
+    def is_legal(self, call: LinearCall, config: Config) -> bool:
+        return config in self.candidates(call) and (
+            isinstance(config, hopper.HopperGemm) or not self.pruned(call, config)
+        )
+
+    def choose(self, call: LinearCall) -> Config:
+        """A bucket does not tell whether its tensors are aligned, so each call's winner is checked."""
+        config = super().choose(call)
+        return self.default(call) if isinstance(config, hopper.HopperGemm) and self.pruned(call, config) else config
+
     def prepare(self, call: LinearCall, config: Config) -> Launcher:
-        return _cublas if isinstance(config, Cublas) else config.prepare(call.x, Weight(call.matrix, call.bias))
+        return _cublas if isinstance(config, Cublas) else config.prepare(call.x, call.weight)
 
 
 def _default_gemv(call: LinearCall) -> Gemv | Cublas:
@@ -174,6 +195,8 @@ def fused_linear(
         out = project(_prologue(x, before), weight, lambda x, matrix, bias: fused_linear(x, Weight(matrix, bias)))
         return _epilogue(out, then)
 
+    if isinstance(before, SwiGlu):
+        x, before = _prologue(x, before), None
     call = LinearCall.of(x, weight.data, weight.bias)
     config = launch.choose(call) if call.is_small else Cublas()
     if isinstance(config, Cublas):
@@ -181,14 +204,11 @@ def fused_linear(
         if isinstance(then, Residual) and weight.bias is None:
             return _product(x, weight.data, None, added_to=then.residual)
         return _epilogue(_product(x, weight.data, weight.bias), then)
-
-    # Every program of the GEMM repeats the norm, and rounds x before it is scaled down, which float16 has no room for.
-    fuses_norm = isinstance(config, Gemv) or (call.tokens <= FEWEST_TOKENS and x.dtype != torch.float16)
-    norm = before if isinstance(before, Norm) and fuses_norm else None
-    x = x if norm else _prologue(x, before)
-    if isinstance(then, Rotation) and then.head_norms:  # a program has too little of a head
-        return _epilogue(config.launch(x, weight, norm=norm), then)
-    return config.launch(x, weight, norm=norm, then=then)
+    if before is not None and not config.fuses_norm(x, before):
+        x, before = _prologue(x, before), None
+    if then is not None and not config.fuses(weight, then):
+        return _epilogue(config.launch(x, weight, norm=before), then)
+    return config.launch(x, weight, norm=before, then=then)
 
 
 def _prologue(x: torch.Tensor, before: Prologue | None) -> torch.Tensor:

@@ -39,6 +39,12 @@ class FusedKernel(ABC):
     def bind(self, x: torch.Tensor, weight: Weight, settled: bool) -> tuple[TritonKernel, dict[str, Any]]:
         """The kernel, and the arguments that are its own."""
 
+    def fuses_norm(self, x: torch.Tensor, norm: Norm) -> bool:
+        return True
+
+    def fuses(self, weight: Weight, then: Epilogue) -> bool:
+        return not (isinstance(then, Rotation) and then.head_norms)  # a program has too little of a head
+
     def launch(
         self, x: torch.Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None
     ) -> torch.Tensor:

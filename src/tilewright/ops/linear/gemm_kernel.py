@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 
 from tilewright.ops.linear.dequantize_kernel import Stored, load_weights, stored_arguments
+from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.fusion import FusedKernel, Fusion, fetch, finish, own_features, weighted
 from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.triton_kernel import TritonKernel, follow_previous_kernel, steps, triton_kernel
@@ -25,6 +26,10 @@ class Gemm(FusedKernel):
     step: int  # columns at a time
     warps: int
     stages: int
+
+    def fuses_norm(self, x: torch.Tensor, norm: Norm) -> bool:
+        """Every program repeats the norm, and rounds x before it is scaled down, which float16 has no room for."""
+        return x.shape[0] <= FEWEST_TOKENS and x.dtype != torch.float16
 
     def bind(self, x: torch.Tensor, weight: Weight, settled: bool) -> tuple[TritonKernel, dict[str, Any]]:
         tokens = x.shape[:-1].numel()

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +54,25 @@ class HopperGemm:
     ring: int = 256
     trace: int = 0
 
+    def fuses_norm(self, x: Tensor, norm: Norm) -> bool:
+        """In float16, x times the norm's weight could overflow before it is scaled down."""
+        return x.dtype == norm.weight.dtype == torch.bfloat16 and x.shape[0] <= MOST_NORMED and x.shape[1] % 8 == 0
+
+    def fuses(self, weight: Weight, then: Epilogue) -> bool:
+        """A tile must hold whole strips of 8 pairs, and for RoPE whole heads or a whole part of one."""
+        if isinstance(then, Rotation):
+            as_read = then.positions.dtype == then.slots.dtype == torch.int32 and then.cos.dtype == torch.float32
+            return as_read and not then.head_norms and then.cos.shape[1] in (8, 16, 32, 64, 128)
+        return isinstance(then, Residual) or weight.data.shape[0] % 16 == 0
+
+    def launch(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None) -> Tensor:
+        """No running kernel may write the weight."""
+        return _prepared(*GemmCall.of(x, weight, norm=norm, then=then, settled=True), self)
+
+    def prepare(self, x: Tensor, weight: Weight) -> Callable[..., Tensor]:
+        """For `linear` itself, whose arguments are the first of a `GemmCall`."""
+        return Launcher(GemmCall.of(x, weight), self)
+
 
 class GemmCall(NamedTuple):
     """A projection with all that is fused to it, flat, so that `Prepared` can tell a repeat."""
@@ -59,9 +80,9 @@ class GemmCall(NamedTuple):
     x: Tensor
     data: Tensor
     bias: Tensor | None = None
-    format: str = "PLAIN"
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    format: str = "PLAIN"
     group_size: int = 0  # 0 if a whole row shares a scale
     block_rows: int = 1
     settled: bool = False
@@ -112,13 +133,23 @@ class GemmCall(NamedTuple):
         return self.data.shape[0] // 2 if self.then == "SWIGLU" else 8 if self.cos is None else self.cos.shape[1]
 
 
+def candidates(call: GemmCall) -> list[HopperGemm]:
+    """More teams or tokens than these would spill registers."""
+    most_rows = 256 if call.padded_tokens <= 16 else 128
+    shapes = itertools.product((64, 128), CLUSTERS, (1, 2, 4))
+    return [
+        HopperGemm(rows, cluster, teams)
+        for rows, cluster, teams in shapes
+        if rows <= 64 * cluster and rows * teams <= most_rows and (teams == 1 or call.padded_tokens <= 32)
+    ]
+
+
 def default_config(call: GemmCall) -> HopperGemm:
     """Tall tiles read x less often, and quantized weights need many warps to keep up with the memory."""
-    x_bytes = 2 * call.padded_tokens * call.step
-    rows = 64 if x_bytes <= 64 * STEP_BYTES else 128
+    rows = 64 if 2 * call.padded_tokens * call.step <= 64 * STEP_BYTES else 128
     most_teams = 2 if call.format == "PLAIN" else 4
-    teams = 1 if rows == 128 or call.padded_tokens > 32 else most_teams if call.padded_tokens <= 16 else 2
-    return min((HopperGemm(rows, cluster, teams) for cluster in CLUSTERS if 64 * cluster >= rows), key=lambda config: _cost(call, config))
+    suited = [config for config in candidates(call) if config.rows == rows and config.teams <= most_teams]
+    return min(suited, key=lambda config: (_cost(call, config), -config.teams))
 
 
 def _cost(call: GemmCall, config: HopperGemm) -> float:
@@ -145,7 +176,9 @@ def _other_bytes(call: GemmCall, config: HopperGemm) -> int:
 
 
 def stages(call: GemmCall, config: HopperGemm) -> int:
-    fitting = (min(_SM.shared_bytes_per_block, config.ring * KB) - _other_bytes(call, config)) // _stage_bytes(call, config)
+    fitting = (min(_SM.shared_bytes_per_block, config.ring * KB) - _other_bytes(call, config)) // _stage_bytes(
+        call, config
+    )
     return fitting // config.teams * config.teams
 
 
@@ -256,7 +289,8 @@ class Launcher:
             for name, place in self._pointers:
                 setattr(problem, name, fields[place].data_ptr())
             problem.out = out.data_ptr()
-            if TRACE: problem.trace = TRACE.pop(0)
+            if TRACE:
+                problem.trace = TRACE.pop(0)
             self._launch()
         return out
 
@@ -276,18 +310,6 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
 _prepared = Prepared(lambda *fields: Launcher(GemmCall(*fields[:-1]), fields[-1]))  # the config comes last
 
 
-def launch(
-    config: HopperGemm,
-    x: Tensor,
-    weight: Weight,
-    *,
-    norm: Norm | None = None,
-    then: Epilogue | None = None,
-    settled: bool = False,
-) -> Tensor:
-    return _prepared(*GemmCall.of(x, weight, norm=norm, then=then, settled=settled), config)
-
-
 def refusal(x: Tensor, weight: Weight) -> str | None:
     if not (x.is_cuda and gpu_of(x.device).is_hopper):
         return "needs compute capability 9.0"
@@ -296,23 +318,10 @@ def refusal(x: Tensor, weight: Weight) -> str | None:
         return f"takes 1 to {MOST_TOKENS} rows of float16 or bfloat16"
     if not (can_describe(call.data) and can_describe(x) and (x.dim() <= 2 or x.is_contiguous())):
         return "takes only tensors made of aligned runs of 16 bytes"
-    if call.bias is not None and not call.bias.is_contiguous():
-        return "takes only a contiguous bias"
+    if not all(tensor is None or tensor.is_contiguous() for tensor in (call.bias, call.scales, call.zeros)):
+        return "takes only contiguous biases, scales and zero points"
     if call.group_size % 32 or (call.group_size % call.step and call.step % call.group_size):
         return f"takes groups of 32 columns or more that divide {call.step} or are multiples of it"
     if call.zeros is not None and call.format != "INT4":
         return "takes zero points only for int4"
     return None
-
-
-def fuses_norm(x: Tensor, weight: Weight, norm: Norm) -> bool:
-    """In float16, x times the norm's weight could overflow before it is scaled down."""
-    call = GemmCall.of(x, weight)
-    return x.dtype == norm.weight.dtype == torch.bfloat16 and call.tokens <= MOST_NORMED and x.shape[-1] % 8 == 0
-
-
-def fuses(weight: Weight, then: Epilogue) -> bool:
-    """A tile must hold whole strips of 8 pairs, and for RoPE whole heads or a whole part of one."""
-    if isinstance(then, Rotation):
-        return not then.head_norms and then.cos.shape[1] in (8, 16, 32, 64, 128)
-    return isinstance(then, Residual) or weight.data.shape[0] % 16 == 0
