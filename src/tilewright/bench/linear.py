@@ -32,7 +32,7 @@ def measure(
 def tables(run: Run) -> Iterator[Table]:
     """The ratio and the roofline are bfloat16's."""
     rows = [timed_row(run, case["case"], case["seconds"], bytes_moved=case["bytes_moved"]) for case in run["cases"]]
-    yield Table("linear", "Linear layers: in × out, and rows", MICROSECONDS, rows, ("bfloat16", *FORMATS))
+    yield Table("linear", "Linear layers: in x out, and rows", MICROSECONDS, rows, ("bfloat16", *FORMATS))
 
 
 def _time(width: int, features: int, counts: list[int]) -> Iterator[dict[str, Any]]:
@@ -40,7 +40,7 @@ def _time(width: int, features: int, counts: list[int]) -> Iterator[dict[str, An
     weights: dict[str, Any] = {"bfloat16": plain} | {format: tw.quantize(plain, format) for format in FORMATS}
     copies = {name: [copy.deepcopy(one) for _ in range(BEYOND_L2 // one.nbytes + 1)] for name, one in weights.items()}
     for count in counts:
-        x, case = torch.randn(count, width, device="cuda", dtype=plain.dtype), f"{width:,} × {features:,}, {count}"
+        x, case = torch.randn(count, width, device="cuda", dtype=plain.dtype), f"{width:,} x {features:,}, {count}"
         for name, weight in weights.items():
             values = weight if weight is plain else weight.dequantize(x.dtype)
             require_close(f"{case} in {name}", tw.linear(x, weight), F.linear(x, values))

@@ -33,32 +33,33 @@ PLAIN = Quantization()
 def read_quantization(checkpoint: Checkpoint, quantize: str | None) -> Quantization:
     if quantize is not None and str(quantize) not in CONVERSIONS:
         raise ValueError(f"quantize is {quantize!r}; it must be {', '.join(CONVERSIONS)} or None")
-    file, settings = _find_settings(checkpoint)
+    source, settings = _find_settings(checkpoint)
     if not settings:
         return Quantization(((LAYERS, CONVERSIONS[quantize]),)) if quantize else PLAIN
     if quantize:
-        raise ValueError(f"{checkpoint.name} is quantized already, as its {file} says; leave out quantize")
+        raise ValueError(f"{checkpoint.name} is quantized already, as its {source} says; leave out quantize")
     try:
         rules = METHODS[_choice(settings, "quant_method", METHODS)](settings)
         for pattern, _ in rules:
             re.compile(pattern)
     except ValueError as error:
-        raise ValueError(f"{checkpoint.name} is quantized, and its {file} {error}") from None
+        raise ValueError(f"{checkpoint.name} is quantized, and its {source} {error}") from None
     except (AttributeError, TypeError, re.error) as error:
-        raise ValueError(f"{file} of {checkpoint.name} has a malformed quantization_config: {error}") from None
+        raise ValueError(f"{checkpoint.name} has a malformed {source}: {error}") from None
     return Quantization(tuple(rules))
 
 
 def _find_settings(checkpoint: Checkpoint) -> tuple[str, Settings]:
-    """GPTQ's and AWQ's tools also write a file of their own, and their early versions only that."""
+    """With their key or file. GPTQ's and AWQ's tools also write a file of their own, and their early versions only that."""
     config = checkpoint.read_json(CONFIG)
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    key = "quantization_config" if config.get("quantization_config") else "compression_config"
+    settings = config.get(key) or {}
     if not isinstance(settings, dict):
-        raise ValueError(f"{CONFIG} of {checkpoint.name} has quantization_config {settings!r}; it must be an object")
+        raise ValueError(f"{CONFIG} of {checkpoint.name} has {key} {settings!r}; it must be an object")
     for file, method in QUANTIZE_CONFIGS.items():
         if checkpoint.has(file) and settings.get("quant_method", method) == method:
-            return CONFIG if settings else file, {"quant_method": method} | checkpoint.read_json(file) | settings
-    return CONFIG, settings
+            return key if settings else file, {"quant_method": method} | checkpoint.read_json(file) | settings
+    return key, settings
 
 
 def _gptq(settings: Settings) -> list[Rule]:
