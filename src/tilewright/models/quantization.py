@@ -50,7 +50,7 @@ def read_quantization(checkpoint: Checkpoint, quantize: str | None) -> Quantizat
 
 
 def _find_settings(checkpoint: Checkpoint) -> tuple[str, Settings]:
-    """With their key or file. GPTQ's and AWQ's tools also write a file of their own, and their early versions only that."""
+    """With their key or file. GPTQ's and AWQ's tools write a file of their own, and early versions only that."""
     config = checkpoint.read_json(CONFIG)
     key = "quantization_config" if config.get("quantization_config") else "compression_config"
     settings = config.get(key) or {}
