@@ -37,9 +37,10 @@ def test_every_config_on_ragged_tiles_in_several_rounds(format, tokens):
     weight = Weight(stored(data, format), bias)
     for config in gemm.candidates(gemm.GemmCall.of(x, weight)):
         check(result := config.launch(x, weight), oracle.linear, x, weight.data, bias)
-        assert torch.equal(result, config.launch(x, weight))
+        assert all(torch.equal(result, config.launch(x, weight)) for _ in range(50))  # a race would be rare
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("format", [None, "fp8", "fp8-block", "int8", "int4", "mxfp4"])
 def test_each_format_with_a_residual(dtype, format):
     x, data, residual = floats((24, 2048), (520, 2048), (24, 520), dtype=dtype)

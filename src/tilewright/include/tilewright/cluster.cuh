@@ -25,6 +25,8 @@ TW_DEVICE void arrive_in(u32 rank, Barrier& barrier) {
 }
 
 // After `fence_barrier_init`, this shows the new barriers to the cluster. It orders nothing else, and so is quick.
-TW_DEVICE void publish_barriers() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+TW_DEVICE void publish_barriers() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 }  // namespace tw

@@ -197,8 +197,7 @@ struct Consumer {
   }
 
   TW_DEVICE void share_d_scores() {
-    auto& buffer =
-        shared.d_scores[shared.d_score_pipeline.stage(taken)];
+    auto& buffer = shared.d_scores[shared.d_score_pipeline.stage(taken)];
 #pragma unroll
     for (int slice = 0; slice < Scores::SLICES; ++slice) {
       d_scores[slice].store(buffer.slice_address(row_in_tile(), slice, lane));

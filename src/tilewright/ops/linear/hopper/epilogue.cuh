@@ -29,15 +29,12 @@ struct Epilogue {
   TW_DEVICE void run() {
     look_up_tokens(0);  // no running kernel writes these
     wait_for_previous_kernel();
-    TRACE(1, warp == 0 && lane == 0);
     find_inverse_roots();
-    TRACE(2, warp == 0 && lane == 0);
     if (strip >= STRIPS) return;
 #pragma unroll 1
     for (int round = 0; round < schedule.rounds; ++round) {
       open(round);
       Products products = gathered(round);
-      TRACE(5, strip < CLUSTER && lane == 0);
 #pragma unroll
       for (int start = 0; start < Products::PER_ROW; start += RUN) {
 #pragma unroll
@@ -48,7 +45,10 @@ struct Epilogue {
         if constexpr (RUN < Products::PER_ROW) look_up_tokens((start + RUN) % Products::PER_ROW);
         if (start + RUN < Products::PER_ROW) load_run(start + RUN);
       }
-      TRACE(6, strip < CLUSTER && lane == 0);
+      // Not before the sums have been used, since the next ones can overtake a load that is still on its way. After
+      // the last round, the other blocks may be gone.
+      __syncwarp();
+      if (lane < CLUSTER && round + 1 < schedule.rounds) arrive_in(lane, shared.sums_free[strip]);
     }
   }
 
@@ -106,7 +106,7 @@ struct Epilogue {
   TW_DEVICE Products gathered(int round) {
     const auto& all_sums = shared.sums[warp];
     Barrier& full = shared.sums_full[warp];
-    if (CLUSTER > 1 && lane == 0) full.arrive_expecting(sizeof(all_sums));
+    if (lane == 0) full.arrive_expecting(sizeof(all_sums));
     full.wait(round % 2);
     Products products = {};
 #pragma unroll
@@ -119,10 +119,6 @@ struct Epilogue {
         products.values[4 * i + 2] += four.z;
         products.values[4 * i + 3] += four.w;
       }
-    }
-    __syncwarp();
-    if (lane < CLUSTER && round + 1 < schedule.rounds) {  // after the last round, the other blocks may be gone
-      CLUSTER > 1 ? arrive_in(lane, shared.sums_free[strip]) : shared.sums_free[strip].arrive();
     }
     return products;
   }

@@ -76,13 +76,11 @@ struct Multiplier {
         const Groups groups = next;
         next = load_groups(n + TEAMS);  // ahead of the wait, whose loop keeps the assembler from putting it off
         const u32 stage = uniform(shared.pipeline.wait(n));
-        TRACE(3, n == 0 && threadIdx.x == 0);
         apply_norm_weight(stage);
         start_products(stage, groups);
         wgmma::wait<0>(products);
         shared.pipeline.release(n, lane == 0);
       }
-      TRACE(4, threadIdx.x == 0);
       hand_over(round);
     }
   }
@@ -159,10 +157,8 @@ struct Multiplier {
     Barrier& full = shared.sums_full[strip / CLUSTER];
 #pragma unroll
     for (int i = 0; i < Products::SIZE / 4; ++i) {
-      if constexpr (CLUSTER > 1) send(strip % CLUSTER, sums.values[i][lane], products.four(i), full);
-      if constexpr (CLUSTER == 1) sums.values[i][lane] = products.four(i);
+      send(strip % CLUSTER, sums.values[i][lane], products.four(i), full);
     }
-    if constexpr (CLUSTER == 1) full.arrive();
   }
 };
 
@@ -173,7 +169,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                 const __grid_constant__ TensorMap norm, const __grid_constant__ Problem problem) {
   SharedMemory& shared = shared_memory[0];
   let_next_kernel_start();
-  TRACE(0, threadIdx.x == 0);
   if (threadIdx.x == 0) {
     prefetch_descriptor(weights);
     prefetch_descriptor(x);
@@ -184,10 +179,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     shared.pipeline.empty_barriers[threadIdx.x].init(STRIPS);
   }
   if (threadIdx.x < STRIPS) shared.sums_free[threadIdx.x].init(1);
-  if (threadIdx.x < STRIPS / CLUSTER) shared.sums_full[threadIdx.x].init(CLUSTER > 1 ? 1 : TEAMS * WARP_SIZE);
+  if (threadIdx.x < STRIPS / CLUSTER) shared.sums_full[threadIdx.x].init(1);
   fence_barrier_init();
   __syncthreads();
-  if constexpr (CLUSTER > 1) publish_barriers();
+  publish_barriers();
 
   const Schedule schedule(problem);
   const int warp = uniform(threadIdx.x / WARP_SIZE);

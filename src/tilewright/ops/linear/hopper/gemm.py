@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,11 +27,8 @@ from tilewright.runtime.tuning.tunable import report_spills, rounded
 
 SOURCE = Source.from_file("hopper_gemm", Path(__file__).with_name("gemm.cu"))
 MOST_TOKENS = 128
-TRACE: list[int] = []
 WARP_ROWS, STEP_BYTES = 16, 128
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
-CLUSTERS = (1, 2, 4)
-ENOUGH_SMS = {"PLAIN": 96}  # to keep the memory busy; unpacking needs them all
 MOST_NORMED = 16  # tokens; every block reads all of x for its mean squares
 _SM = GPUS["h100"].sm
 _ELEMENTS = {
@@ -49,10 +45,6 @@ class HopperGemm:
     rows: int  # of a tile
     cluster: int  # blocks that share a tile
     teams: int  # of warpgroups, that share a block's part of it
-    prefetched: int = 96
-    stagger: int = 5
-    ring: int = 256
-    trace: int = 0
 
     def fuses_norm(self, x: Tensor, norm: Norm) -> bool:
         """In float16, x times the norm's weight could overflow before it is scaled down."""
@@ -134,13 +126,13 @@ class GemmCall(NamedTuple):
 
 
 def candidates(call: GemmCall) -> list[HopperGemm]:
-    """More teams or tokens than these would spill registers."""
+    """More warps than these would spill registers."""
     most_rows = 256 if call.padded_tokens <= 16 else 128
-    shapes = itertools.product((64, 128), CLUSTERS, (1, 2, 4))
+    shapes = itertools.product((64, 128), (2, 4), (1, 2, 4))
     return [
         HopperGemm(rows, cluster, teams)
         for rows, cluster, teams in shapes
-        if rows <= 64 * cluster and rows * teams <= most_rows and (teams == 1 or call.padded_tokens <= 32)
+        if rows * teams <= most_rows and (teams == 1 or call.padded_tokens <= 32)
     ]
 
 
@@ -153,11 +145,9 @@ def default_config(call: GemmCall) -> HopperGemm:
 
 
 def _cost(call: GemmCall, config: HopperGemm) -> float:
-    """The steps of the busiest block, unless the memory is the limit. Larger clusters are slower to start."""
+    """The steps of the busiest block, and more for a large cluster, which is slower to start and to sum."""
     tiles, steps = -(-call.data.shape[0] // config.rows), -(-call.x.shape[-1] // call.step)
-    busiest = -(-tiles // _most_clusters(call, config)) * -(-steps // config.cluster)
-    by_memory = tiles * steps / ENOUGH_SMS.get(call.format, math.inf)
-    return max(busiest, by_memory) + config.cluster / 4
+    return -(-tiles // _most_clusters(call, config)) * (-(-steps // config.cluster) + config.cluster / 2)
 
 
 def _most_clusters(call: GemmCall, config: HopperGemm) -> int:
@@ -176,9 +166,7 @@ def _other_bytes(call: GemmCall, config: HopperGemm) -> int:
 
 
 def stages(call: GemmCall, config: HopperGemm) -> int:
-    fitting = (min(_SM.shared_bytes_per_block, config.ring * KB) - _other_bytes(call, config)) // _stage_bytes(
-        call, config
-    )
+    fitting = (_SM.shared_bytes_per_block - _other_bytes(call, config)) // _stage_bytes(call, config)
     return fitting // config.teams * config.teams
 
 
@@ -207,7 +195,6 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "span": call.span // 8,
         "settled": call.settled,
         "stages": stages(call, config),
-        "prefetched": config.prefetched * KB // (config.rows * STEP_BYTES),
         "shared_bytes": shared_bytes(call, config),
     }
     return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
@@ -235,7 +222,7 @@ class Problem(ctypes.Structure):
     """Mirrors `Problem` in layout.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault", "trace")),
+        *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault")),
         *((name, ctypes.c_int) for name in _COUNTS),
         *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
     )
@@ -277,7 +264,7 @@ class Launcher:
         self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         weights, x_map, norm = (self._maps[place][0].argument for place in (0, 1, -1))
-        arguments, cluster = [weights, x_map, norm, problem], (config.cluster, 1, 1) if config.cluster > 1 else None
+        arguments, cluster = [weights, x_map, norm, problem], (config.cluster, 1, 1)
         self._launch = Launch(kernel, blocks, threads(config), arguments, cluster=cluster, overlap=True)
 
     def __call__(self, *fields: Any) -> Tensor:
@@ -289,8 +276,6 @@ class Launcher:
             for name, place in self._pointers:
                 setattr(problem, name, fields[place].data_ptr())
             problem.out = out.data_ptr()
-            if TRACE:
-                problem.trace = TRACE.pop(0)
             self._launch()
         return out
 

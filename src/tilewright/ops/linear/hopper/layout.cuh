@@ -18,8 +18,10 @@ constexpr int TILE_ROWS = CONFIG_ROWS;
 constexpr int CLUSTER = CONFIG_CLUSTER;
 constexpr int TEAMS = CONFIG_TEAMS;
 constexpr int STAGES = CONFIG_STAGES;
-constexpr int PREFETCHED = CONFIG_PREFETCHED;  // steps that come as far as L2 while the previous kernel ends, unless
-constexpr bool SETTLED = CONFIG_SETTLED;       // no running kernel writes the weight, and they can be loaded outright
+// If no running kernel writes the weight, its first steps are loaded while the previous kernel ends. Otherwise they
+// come only as far as L2.
+constexpr bool SETTLED = CONFIG_SETTLED;
+constexpr int PREFETCHED = 96 * 1024 / (TILE_ROWS * PANEL_ROW_BYTES);
 constexpr bool NORM = CONFIG_NORM;
 static_assert(STAGES % TEAMS == 0, "a barrier's phases can be told apart only by a team that sees them all");
 
@@ -57,7 +59,6 @@ struct Problem {
   const int *positions, *slots;
   void *k_cache, *v_cache;
   int* fault;
-  void* trace;
 
   int tokens, x_stride, features, out_width;
   int kv_width, table_length, capacity;
@@ -66,15 +67,14 @@ struct Problem {
 
 // A block's work, as a run of steps through all its tiles.
 struct Schedule {
-  const int rank = CLUSTER > 1 ? cluster_rank() : 0;
+  const int rank = cluster_rank();
   const int rounds;
 
   TW_DEVICE Schedule(const Problem& problem)
       : rounds(ceil_div(ceil_div(problem.features, TILE_ROWS) - blockIdx.x / CLUSTER, gridDim.x / CLUSTER)) {}
 
   TW_DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) / CLUSTER; }
-  // Tiles start at different columns, since rows a power of two apart would crowd the same channels of the memory.
-  TW_DEVICE u32 step(u32 n) const { return rank * STEPS + (n + CONFIG_STAGGER * tile(n / STEPS)) % STEPS; }
+  TW_DEVICE u32 step(u32 n) const { return rank * STEPS + n % STEPS; }
 };
 
 // The two features that a lane has of a tile.
@@ -93,8 +93,6 @@ struct Features {
 struct alignas(16) Chunk {
   u32 pairs[4];
 };
-
-#define TRACE(i, when) if (CONFIG_TRACE && (when)) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); reinterpret_cast<u64*>(problem.trace)[blockIdx.x * 8 + i] = t; }
 
 // What one warp found of a strip, as it lies in the lanes' registers.
 struct PartialSums {
