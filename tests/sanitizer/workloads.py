@@ -107,6 +107,15 @@ def quantized_projections():
     fp8_kernel.rounded_tokens(floats(5, 660), SwiGlu(), groups=3)
 
 
+def hopper_projections():
+    """Several rounds of ragged tiles, and a norm."""
+    for format, tokens in ((None, 40), ("int4", 5)):
+        x, data = floats(tokens, 352), floats(9008, 352)
+        weight = Weight(tw.quantize(data, format) if format else data, floats(9008))
+        fused_linear_for(x)(x, weight, before=Norm(floats(352), 1e-6), then=SwiGlu())
+        tw.linear(x, weight.data)
+
+
 def projections(tokens):
     """Every prologue and epilogue of the GEMV, and the rotation as a kernel of its own."""
     x, norm, features = floats(tokens, 2200), Norm(floats(2200), 1e-6), 3 * 48
@@ -177,6 +186,7 @@ WORKLOADS = {
     "deformable_crowded": partial(deformable, 130),
     "one_token": partial(projections, 1),
     "quantized": quantized_projections,
+    "hopper_gemm": hopper_projections,
     "two_tokens": partial(projections, 2),
     **{work.__name__: work for work in (layers, reductions, sort, topk, sample, tma)},
 }
