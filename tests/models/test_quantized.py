@@ -12,7 +12,9 @@ from quantized_checkpoints import FORMATS, save
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
 from tilewright.models.families import read_architecture
+from tilewright.models.formats import Scheme
 from tilewright.models.loader import WHOLE, Shard
+from tilewright.ops.linear.weight import Cut, cut_out
 from tiny_models import edit_json, logits_along, their_logits
 
 TOKENS = list(range(40, 58))
@@ -58,6 +60,16 @@ def test_each_rank_holds_its_share_exactly_and_packed(tmp_path, format, ranks):
         assert torch.equal(mlp._down.data.dequantize(), theirs.mlp.down_proj.weight[:, shard.of(160)])
         assert all(tensor.is_contiguous() for tensor in mlp._down.data.tensors().values())
         assert attention._qkv.data.nbytes < 1.15 * torch.cat(qkv).numel()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_the_memory_planned_for_scattered_groups_counts_their_padding(ranks, group_size):
+    weight = tw.quantize(torch.randn(512, 4096), "int4", group_size)
+    cut = Cut(512, 4096, slice(0, 512), Shard(0, ranks).of(4096))
+    held = cut_out(weight, cut, torch.randperm(4096) // group_size).nbytes
+    scheme = Scheme("int4", group_size=group_size, has_zeros=True, scattered=True)
+    assert scheme.bytes_of(cut) == pytest.approx(held, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +172,7 @@ def test_random_weights_follow_the_config(tmp_path, fast_device, format):
         ("packed", {"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
         ("packed", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("packed", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("packed", {"config_groups": {"a": {"targets": ["Embedding"], "weights": {"num_bits": 8}}}}, "'Embedding'"),
         ("fp8", {"fmt": "e5m2"}, "fmt 'e5m2'"),
         ("fp8", {"weight_block_size": [128]}, r"weight_block_size \[128\]"),
     ],
@@ -183,6 +196,7 @@ def spoiled(value):
         ("gptq", "scales", spoiled(torch.nan), "NaN"),
         ("gptq", "g_idx", spoiled(5), "a group that is not from 0 to 4"),
         ("gptq", "g_idx", spoiled(-1), "a group that is not from 0 to 4"),
+        ("gptq", "g_idx", torch.zeros_like, "a group of more than 32 columns"),
         ("gptq", "bias", spoiled(1), "does not have"),
         ("gptq-desc_act", "g_idx", None, "$"),
         ("awq", "qzeros", None, "$"),

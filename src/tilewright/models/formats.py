@@ -1,5 +1,6 @@
 """How each tool saves a quantized projection, and the way from its tensors to our layout."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.models.checkpoint import SavedTensors
-from tilewright.ops.linear.quantized import BLOCK_ROWS, QuantizedWeight, pack
+from tilewright.ops.linear.quantized import BLOCK_ROWS, RUN, QuantizedWeight, pack
 from tilewright.ops.linear.rounding import round_to_nearest
 from tilewright.ops.linear.weight import Cut, cut_out
 
@@ -61,9 +62,18 @@ class Scheme:
     def bits(self) -> int:
         return 4 if self.format == "int4" else 8
 
-    def nbytes(self, features: int, width: int) -> int:
-        """Near enough: only the files tell the scales' dtype."""
-        scales = -(-features // (self.block_rows or 1)) * -(-width // (self.group_size or width))
+    def nbytes(self, features: int, width: int) -> int:  # TRANSITIONAL
+        return self.bytes_of(Cut(features, width, slice(0, features), slice(0, width)))
+
+    def bytes_of(self, cut: Cut) -> int:
+        """Near enough: only the files tell the scales' dtype, and how scattered groups fall among the ranks."""
+        features, width = cut.shape
+        groups = -(-width // (self.group_size or width))
+        if self.scattered and self.group_size:  # a rank has some of every group, and pads each to the fullest
+            groups = -(-cut.width // self.group_size)
+            fullest = min(width / groups + 3 * math.sqrt(width / groups), self.group_size)
+            width = groups * math.ceil(fullest / RUN) * RUN
+        scales = -(-features // (self.block_rows or 1)) * groups
         return features * width * self.bits // 8 + scales * ((2 if self.bits == 4 else 4) + self.has_zeros)
 
     def round(self, whole: torch.Tensor, cut: Cut) -> QuantizedWeight:
@@ -136,6 +146,7 @@ class Scheme:
         if groups is not None:
             last = scales.shape[1] - 1
             require(groups.min() >= 0 and groups.max() <= last, "groups", f"a group that is not from 0 to {last}")
+            require(groups.bincount().max() <= group_size, "groups", f"a group of more than {group_size} columns")
             groups = None if torch.equal(groups, torch.arange(cut.width).to(groups) // group_size) else groups
         zeros = None if zeros is None or (zeros == middle).all() else zeros
         return cut_out(

@@ -126,6 +126,8 @@ def _compressed_tensors(settings: Settings) -> list[Rule]:
         for group in (settings.get("config_groups") or {}).values()
         for target in group.get("targets")
     }
+    if targets.get("Embedding"):
+        raise ValueError("has the target 'Embedding'; tilewright reads only plain embeddings")
     by_priority = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     ignored: list[Rule] = [(pattern(target), None) for target in settings.get("ignore") or []]
     return ignored + [(pattern(target), targets[target]) for target in by_priority]
