@@ -80,6 +80,19 @@ def test_a_setting_that_is_not_implemented_is_named_before_weights_are_needed(tm
         tw.LLM(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "harmless"),
+    [("suppress_tokens", [5], []), ("bad_words_ids", [[5, 6]], None), ("no_repeat_ngram_size", 3, 0)],
+)
+def test_a_ban_in_the_generation_config_is_named(tmp_path, key, value, harmless):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({key: harmless, "max_length": 20}))
+    read_architecture(Checkpoint(tmp_path))
+    edit_json(tmp_path / "generation_config.json", **{key: value})
+    with pytest.raises(ValueError, match=f"generation_config.json of .* has {key}"):
+        tw.LLM(tmp_path, device="cpu")
+
+
 @pytest.mark.parametrize("with_base_weights", [True, False])
 def test_an_adapter_is_named(tmp_path, with_base_weights):
     if with_base_weights:

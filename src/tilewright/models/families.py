@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from tilewright.models.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
+from tilewright.models.checkpoint import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Checkpoint
 from tilewright.models.decoder import Architecture
 from tilewright.models.layers import Attention, Layer, Mlp
 from tilewright.models.quantization import read_quantization
@@ -66,6 +66,12 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "scale_emb", "scale_depth"), (None,)),
     **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention"), (None, False)),
 }
+# Those of generation_config.json that change even a greedy answer in transformers.
+UNIMPLEMENTED_IN_GENERATION: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "stop_strings"), (None, [])),
+    "sequence_bias": (None, [], {}),
+    "no_repeat_ngram_size": (None, 0),
+}
 
 
 def read_architecture(checkpoint: Checkpoint, quantize: str | None = None) -> Architecture:
@@ -101,11 +107,19 @@ def _supported_family(checkpoint: Checkpoint) -> Family:
         raise ValueError(f"{name} has the architecture {found}(model_type {model_type!r}); tilewright runs {supported}")
     if saved.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"{name} has the activation {saved['hidden_act']!r} (hidden_act); tilewright implements silu")
-    for key, harmless in UNIMPLEMENTED.items():
-        if key in saved and saved[key] not in harmless:
-            raise ValueError(f"config.json of {name} has {key} {saved[key]!r}, which tilewright does not implement")
+    _refuse_unimplemented(checkpoint, CONFIG, UNIMPLEMENTED)
+    if checkpoint.has(GENERATION_CONFIG):
+        _refuse_unimplemented(checkpoint, GENERATION_CONFIG, UNIMPLEMENTED_IN_GENERATION)
     _rope_type(saved.get("rope_scaling") or saved.get("rope_parameters") or {})
     return family
+
+
+def _refuse_unimplemented(checkpoint: Checkpoint, file: str, harmless: Mapping[str, tuple[Any, ...]]) -> None:
+    for key, value in checkpoint.read_json(file).items():
+        if key in harmless and value not in harmless[key]:
+            raise ValueError(
+                f"{file} of {checkpoint.name} has {key} {value!r:.80}, which tilewright does not implement"
+            )
 
 
 def _attention(config: Config, i: int, **options: bool) -> Attention:
