@@ -200,6 +200,11 @@ def test_markers_come_only_from_the_template(tmp_path, template, messages, marke
     assert model.markers(messages) == (markers, text)
 
 
+def test_a_token_that_only_the_config_calls_special_is_text_in_a_message(tmp_path):
+    model = Scripted(tmp_path, byte_level(), JOINED, added=["<tool>"], extra_special_tokens=["<tool>"])
+    assert model.markers([user("<tool>")]) == ([], "<tool>")
+
+
 def test_no_normalizer_or_vocabulary_makes_a_marker_of_content(tmp_path):
     pieces = [("<unk>", 0.0), (START, 0.0), (END, 0.0), *((letter, -9.0) for letter in set(START + END))]
     backend = tokenizers.Tokenizer(models.Unigram(pieces, 0))

@@ -27,14 +27,16 @@ _SOUGHT = re.compile(
 class ChatTemplate:
     """`renderer` is transformers' tokenizer, which has the variables that a template reads.
 
-    An added token is also a marker if `others` spells it: the checkpoint's other templates, and the replies' formats.
+    An added token is also a marker if tokenizer_config.json calls it special, or if `others` spells it: the
+    checkpoint's other templates, and the replies' formats.
     """
 
     def __init__(self, name: str, source: str, renderer: Any, backend: tokenizers.Tokenizer, others: str) -> None:
         self._name, self._renderer, self._backend = name, renderer, backend
         self.source = source.removeprefix("\ufeff")  # transformers would put a byte-order mark into every prompt
 
-        added, written = backend.get_added_tokens_decoder(), self.source + self._sample() + others
+        added = backend.get_added_tokens_decoder()
+        written = self.source + self._sample() + others + "".join(renderer.all_special_tokens)
         markers = {id_: token for id_, token in added.items() if _is_marker(token, written)}
         self.markers = {id_: token.content for id_, token in markers.items()}
         spellings = [token.content for token in markers.values()]
