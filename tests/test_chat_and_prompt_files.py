@@ -187,6 +187,11 @@ def test_chat_remembers_until_it_is_cleared(llm, folder, monkeypatch):
     assert "too long" in result.err
 
 
+def test_chat_reads_a_file_from_windows(llm, folder, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffa\r\n"))
+    assert run("chat", "--model", folder, "--max-tokens", 6).out == answer(llm, "a") + "\n"
+
+
 def test_ctrl_c_stops_an_answer_and_not_the_chat(llm, folder, monkeypatch):
     expected, pieces = answer(llm, "a", "", "b"), tw.LLM._pieces
 

@@ -65,6 +65,7 @@ def test_a_model_with_no_chat_template_continues_the_prompt(tmp_path):
         (["x" * 400], "the prompt is too long"),
         (["Hi", "--temperature", "-1"], "temperature is -1.0"),
         ([""], "the prompt is empty"),
+        (["Hi", "--logit-bias", '{"yes": 5}'], "logit_bias's key is 'yes'"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, arguments, message):

@@ -103,3 +103,10 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache_dir, caplog):
     cache_dir.write_text("a file where the folder should be")
     assert build().resources.shared_bytes == 256
     assert "set TILEWRIGHT_CACHE_DIR" in caplog.text
+
+
+def test_a_byte_order_mark_is_dropped_from_the_source_and_named_in_a_header(tmp_path):
+    assert tw.Kernel(f"\ufeff{TEXT}", "reverse", defines={"SIZE": 8}).resources("a100").shared_bytes == 32
+    (tmp_path / "size.h").write_text("#define SIZE 8\n", encoding="utf-8-sig")
+    with pytest.raises(CompileError, match="byte-order mark"):
+        tw.Kernel(f'#include "{tmp_path}/size.h"\n{TEXT}', "reverse").resources("a100")

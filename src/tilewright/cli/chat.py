@@ -72,7 +72,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401 (importing it gives `input` its line editing)
     while True:
         try:
-            line = input("> " if at_a_terminal else "")
+            line = input("> " if at_a_terminal else "").removeprefix("\ufeff").removesuffix("\r")  # a file may be piped
         except EOFError:
             return
         except KeyboardInterrupt:

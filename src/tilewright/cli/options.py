@@ -34,7 +34,10 @@ def note_if_greedy(params: SamplingParams) -> None:
 
 
 def _sampling_params(**options: Any) -> SamplingParams:
-    return SamplingParams(**{name: value for name, value in options.items() if value not in (None, [])})
+    try:
+        return SamplingParams(**{name: value for name, value in options.items() if value not in (None, [])})
+    except TypeError as error:  # a flag's JSON can have any shape
+        raise ValueError(str(error)) from None
 
 
 def _flag(option: Option) -> Any:

@@ -121,7 +121,8 @@ def _require_target(target: str) -> None:
 
 
 def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
-    program = _check(nvrtc.nvrtcCreateProgram(source.text.encode(), os.fsencode(source.file_name), 0, [], []))
+    text = source.text.removeprefix("\ufeff").encode()
+    program = _check(nvrtc.nvrtcCreateProgram(text, os.fsencode(source.file_name), 0, [], []))
 
     def output(kind: str) -> bytes:
         content = bytearray(_check(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
@@ -134,6 +135,7 @@ def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
         log = output("ProgramLog").rstrip(b"\0")
         if failure:
             said = visible(log.decode(errors="replace").replace("\r\n", "\n"))  # it quotes the source's lines
+            said = said.replace("\ufeff", "<a byte-order mark: save the file without it>")
             raise CompileError(f"{source.kernel} did not compile ({failure.name}):\n{said}")
         return {"cubin": output("CUBIN"), "ptx": output("PTX").rstrip(b"\0"), "log": log}
     finally:
