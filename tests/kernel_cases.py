@@ -21,6 +21,7 @@ from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
 from tilewright.ops.deformable.reference import DeformableCall
+from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
@@ -32,7 +33,7 @@ def every_op(dtype=HALF, length=20):
     for name, (function, tensors) in calls("cpu", dtype, length).items():
         function(*tensors)
         if name in WITH_GRADIENTS and name != "attention":  # the packed call has the same backward kernels
-            for tensor in tensors[: 1 if name == "rope" else 3]:
+            for tensor in tensors[: 1 if name in ("rope", "quantized_linear") else 3]:
                 tensor.requires_grad_()
             function(*tensors).sum().backward()
 
@@ -46,6 +47,7 @@ def each_kernel(gpu, record):
     for head_norms in (False, True):
         _decode(head_norms)
     _fp8_cache()
+    fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
     if gpu.is_hopper:
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))

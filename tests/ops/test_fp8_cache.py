@@ -165,7 +165,7 @@ def test_a_write_rounds_to_nearest_and_saturates(device, scale):
 def test_the_decoders_write(device, tokens):
     """Small integers and quarter turns are exact in any dtype, so only the write rounds."""
     x, data = (torch.randint(-3, 4, (rows, 64), device=device).half() for rows in (tokens, 4 * 32))
-    sin = torch.randint(2, (tokens, 16), device=device).float()
+    sin = torch.randint(2, (8, 16), device=device).float()
     places = torch.arange(tokens, device=device)
     cache = torch.zeros(2, 2, 4, 1, 32, device=device).to(FP8)
     fused_linear_for(x)(x, Weight(data), then=Rotation(1 - sin, sin, places, places, *cache, **SCALES))

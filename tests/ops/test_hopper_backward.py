@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from attention_cases import VIEWS, check_gradients, integers, kernels_launched, tensors
+from attention_cases import VIEWS, assert_reported, check_gradients, integers, kernels_launched, tensors
 from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper.backward import Layout
@@ -96,3 +96,11 @@ class TestOnTheCard:
         bounds = integers([0, 30, 80, 200], "cuda")
         out = tw.attention_varlen(q, k, v, bounds, bounds)
         assert all(d[30:80].isfinite().all() for d in torch.autograd.grad(out, (q, k, v), out.detach()))
+
+    def test_bounds_that_fall_are_reported_and_stall_nothing(self):
+        q = tensors("cuda", torch.bfloat16, 1, 500, 500)[0][0].requires_grad_()
+        bounds = integers([0, 100, 400, 500], "cuda")
+        out = tw.attention_varlen(q, q, q, bounds, bounds, deterministic=True)
+        bounds.data.copy_(bounds[[0, 2, 1, 3]])  # only now, or the forward pass would report them first
+        torch.autograd.grad(out, q, out.detach())[0].cpu()
+        assert_reported(q.detach())

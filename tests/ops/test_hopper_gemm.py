@@ -75,6 +75,18 @@ def test_rotating_and_caching(dim, tokens):
     assert not by_slot.index_fill(1, slots.long(), 0).any()
 
 
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_an_fp8_cache_takes_the_rounded_keys_and_values(format):
+    x, data, angles = floats((6, 512), (4 * 128, 512), (90, 64))
+    weight, places = tw.quantize(data, format), torch.arange(6, device="cuda").int()
+    plain = x.new_zeros(2, 1, 16, 1, 128)
+    for caches in (plain, rounded := plain.to(torch.float8_e4m3fn)):
+        rotation = Rotation(angles.float().cos(), angles.float().sin(), places, places, *caches, None, 0.5, 0.001)
+        default_for(x, weight).launch(x, Weight(weight), then=rotation)
+    for written, exact, scale in zip(rounded.float(), plain.float(), (0.5, 0.001), strict=True):
+        torch.testing.assert_close(written, (exact / scale).clamp(-448, 448), rtol=2**-4 + 2**-7, atol=2**-9)
+
+
 def test_a_weight_that_the_previous_kernel_writes_is_waited_for():
     x, first, second = floats((8, 4096), (64, 4096), (4096, 4096))
     for _ in range(20):

@@ -1,5 +1,6 @@
 """Which kernel a projection takes on a GPU: the GEMV, one of two GEMMs for small batches, or cuBLAS."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -18,7 +19,7 @@ from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.swiglu.api import SWIGLU
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.prepared import Launcher, PreparedTunable
+from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, rounded
 
 GEMV_TOKENS = 2  # with more, its multiplications outlast its reads
@@ -120,8 +121,17 @@ class Linear(PreparedTunable):
 
     def choose(self, call: LinearCall) -> Config:
         """A bucket does not tell whether its tensors are aligned, so each call's winner is checked."""
-        config = super().choose(call)
+        config = super().choose(call) if call.tokens else Cublas()
         return self.default(call) if isinstance(config, hopper.HopperGemm) and self.pruned(call, config) else config
+
+    @functools.cached_property
+    def chosen(self) -> Prepared:
+        """`choose` of a call's fields, worked out once for each layout."""
+        return Prepared(lambda *fields: lambda *_, config=self.choose(LinearCall(*fields)): config)
+
+    def forget(self) -> None:
+        super().forget()
+        self.chosen.forget()
 
     def prepare(self, call: LinearCall, config: Config) -> Launcher:
         return _cublas if isinstance(config, Cublas) else config.prepare(call.x, call.weight)
@@ -198,7 +208,7 @@ def fused_linear(
     if isinstance(before, SwiGlu):
         x, before = _prologue(x, before), None
     call = LinearCall.of(x, weight.data, weight.bias)
-    config = launch.choose(call) if call.is_small else Cublas()
+    config = launch.chosen(*call) if call.is_small else Cublas()
     if isinstance(config, Cublas):
         x = _prologue(x, before)
         if isinstance(then, Residual) and weight.bias is None:

@@ -32,7 +32,7 @@ class RotationView(NamedTuple):
     scales: tuple[float, float]
     q_width: int
     kv_width: int
-    table_length: int
+    table_length: int  # at least 2, as `max_length` is; Triton loses a 1 in a nested tuple
     capacity: int  # in slots
     fault: Any
 

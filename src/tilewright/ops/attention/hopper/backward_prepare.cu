@@ -78,11 +78,24 @@ struct Queries {
   }
 };
 
+// Bounds that fall would leave a tile waiting for ever for its turn, so none is dealt. `find` reports them.
+TW_DEVICE void reset_tickets(const Problem& problem) {
+  bool falls = false;
+  if (RAGGED && problem.query_bounds) {
+    for (int s = threadIdx.x; s < problem.sequences; s += ROW_THREADS) {
+      falls |= load_settled(problem.query_bounds + s) > load_settled(problem.query_bounds + s + 1);
+      falls |= load_settled(problem.key_bounds + s) > load_settled(problem.key_bounds + s + 1);
+    }
+    falls = __syncthreads_or(falls);
+  }
+  if (threadIdx.x == 0) *problem.tickets = falls ? 1u << 31 : 0;
+}
+
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     hopper_backward_prepare(const __grid_constant__ Problem problem, const __grid_constant__ Gradients gradients) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *problem.tickets = 0;
+  if (blockIdx.x == 0) reset_tickets(problem);
   Tile tile;  // backwards, so that what the main kernel needs first is still in L2
   if (!Scheduler<QUERIES, SLICE_COLUMNS, QUERIES>{problem}.find(gridDim.x - 1 - blockIdx.x, tile)) return;
   const int lane = threadIdx.x % WARP_SIZE;

@@ -309,4 +309,6 @@ def refusal(x: Tensor, weight: Weight) -> str | None:
         return f"takes groups of 32 columns or more that divide {call.step} or are multiples of it"
     if call.zeros is not None and call.format != "INT4":
         return "takes zero points only for int4"
+    if call.format == "INT8" and call.group_size and call.scales is not None:
+        return "would round these scales in float16" if x.dtype == torch.float16 != call.scales.dtype else None
     return None
