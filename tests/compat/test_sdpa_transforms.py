@@ -22,6 +22,7 @@ TRANSFORMS = {
     "vmap": lambda f, q, k, v, mask: vmap(lambda k: f(q[0], k, v, is_causal=True))(k),
     "vmap over three axes": lambda f, q, k, v, mask: vmap(f, in_dims=1)(q, k, k),
     "vmap of grad": lambda f, q, k, v, mask: per_sample_gradients(f)(q, k, v, mask),
+    "grad of vmap": lambda f, q, k, v, mask: grad(lambda q: vmap(f)(q, k, k, mask).sin().sum())(q),
 }
 
 
@@ -33,6 +34,20 @@ def test_transforms(fast_device, name):
     expected = TRANSFORMS[name](F.scaled_dot_product_attention, q.double(), k.double(), v.double(), mask)
     found = TRANSFORMS[name](scaled_dot_product_attention, q, k, v, mask)
     torch.testing.assert_close(found, expected, check_dtype=False)
+
+
+def test_a_result_of_a_transform_keeps_its_own_gradient(fast_device):
+    q = torch.randn(3, 1, 2, 8, 16, device=fast_device, requires_grad=True)
+    out, _ = torch.func.vjp(vmap(lambda q: scaled_dot_product_attention(q, q, q)), q)
+    expected = F.scaled_dot_product_attention(*[q.double()] * 3)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), q) for x in (out, expected)), atol=1e-4, rtol=0)
+
+
+def test_per_sample_gradients_compile_to_one_graph():
+    q, k, v = torch.randn(3, 3, 2, 2, 8, 16)
+    arguments, gradients = (q, k, v[0], torch.rand(3, 8, 8) > 0.1), per_sample_gradients(scaled_dot_product_attention)
+    compiled = torch.compile(gradients, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), gradients(*arguments))
 
 
 def test_the_flop_counter_counts_what_it_does_for_pytorchs_fused_kernels(fast_device):

@@ -298,8 +298,12 @@ class _WithGradients(torch.autograd.Function):
     def apply(cls, *fields: Any) -> Any:
         place = _PLACE["return_lse"]
         fields += _DEFAULTS[len(fields) : place + 1]
-        # torch's own `apply` binds the arguments by `inspect`, which takes longer than all the rest of a call.
-        apply = super().apply if torch._C._are_functorch_transforms_active() else cls._apply_directly
+        if not torch._C._are_functorch_transforms_active():
+            apply = cls._apply_directly  # torch's own binds by `inspect`, which takes longer than the rest of a call
+        elif torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode):
+            apply = _WithinTransform.apply_to_level
+        else:
+            apply = super().apply
         results = apply(*fields[:place], True, *fields[place + 1 :])
         return results if fields[place] else results[:1]
 
@@ -338,6 +342,23 @@ class _WithGradients(torch.autograd.Function):
                 what = _operator_for(call).name if call.cached else f"attention's {name}"
                 gradients[_PLACE[name]] = missing_gradient(d_out, what, fields[_PLACE[name]])
         return tuple(gradients)
+
+
+class _WithinTransform(torch.autograd.function._SingleLevelFunction):
+    """For a call that `torch.func.grad` has already dispatched, as one from an inner `vmap` or a compiled graph."""
+
+    setup_context = staticmethod(_WithGradients.setup_context)
+    backward = staticmethod(_WithGradients.backward)
+
+    @classmethod
+    def apply_to_level(cls, *fields: Any) -> Any:
+        with torch._functorch.utils.enable_single_level_autograd_function():
+            return cls.apply(*fields)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def forward(*fields: Any) -> tuple[Tensor, ...]:
+        with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():  # the levels further out may record it too
+            return tuple(_operator_for(AttentionCall(*fields)).registered(*fields))
 
 
 def _operator_for(call: AttentionCall) -> Operator:
