@@ -24,6 +24,7 @@ CASES = [  # the op, the inputs' shapes and placements, and the result's placeme
     (SDPA, [(Q, Shard(1)), ((3, 1, 6, 8), WHOLE), ((3, 1, 6, 8), WHOLE), ((6, 6), WHOLE)], Shard(1)),
     (SDPA, [((1, 6, 6, 8), Shard(1)), ((1, 3, 6, 8), WHOLE), ((1, 3, 6, 8), WHOLE)], WHOLE),
     (CAUSAL, [(Q, Shard(2)), (KV, Shard(2)), (KV, Shard(2))], WHOLE),
+    (SDPA, [((1, 4, 6, 8), Shard(1)), (KV, Shard(1)), (KV, Shard(1))], Shard(1)),
     (tw.rms_norm, [((2, 5, 8), Shard(0)), ((8,), WHOLE)], Shard(0)),
     (
         lambda x, w, r: sum(tw.rms_norm(x, w, residual=r)),
@@ -42,7 +43,7 @@ def compare(rank):
         whole = [torch.randn(shape, requires_grad=True) for shape, _ in inputs]
         sharded = [distribute_tensor(x, mesh, [each]) for x, (_, each) in zip(whole, inputs, strict=True)]
         out, expected = op(*sharded), op(*whole)
-        assert (out.placements, out.stride()) == ((placement,), expected.stride())
+        assert (out.placements, out.shape, out.stride()) == ((placement,), expected.shape, expected.stride())
         gradients = torch.autograd.grad(out.full_tensor().sin().sum(), sharded)
         torch.testing.assert_close(
             [x.full_tensor() for x in (out, *gradients)], [expected, *torch.autograd.grad(expected.sin().sum(), whole)]

@@ -43,6 +43,8 @@ def scaled_dot_product_attention(
     if _is_causal_bias(attn_mask) and is_causal:
         raise ValueError("a causal attn_mask cannot go with is_causal=True")
     if shards.is_distributed(query):
+        if (leading := _leading_shape(query, key, value, enable_gqa)) != query.shape[:-2]:
+            query = query.expand(*leading, -1, -1)  # the result takes its shape from the query
         if _is_causal_bias(attn_mask):  # it is the same for every shard
             return shards.on_shards(_with_options(attn_mask=attn_mask, **options), query, key, value, whole_axes=2)
         return shards.on_shards(_with_options(**options), query, key, value, attn_mask, whole_axes=2)
