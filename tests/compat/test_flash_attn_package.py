@@ -90,6 +90,9 @@ def test_install_gives_our_modules_under_their_names(installed):
     for name in ("flash_attn", "flash_attn.layers.rotary", "flash_attn.flash_attn_interface", "flash_attn_interface"):
         assert importlib.import_module(name) is importlib.import_module(f"tilewright.compat.{name}")
     assert importlib.metadata.version("flash-attn") == tilewright.compat.flash_attn.__version__
+    assert (
+        importlib.metadata.distribution("flash-attn").locate_file("flash_attn").is_dir()
+    )  # tools that list packages ask
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 # Each top-level module, with the name and version of the distribution that programs look for behind it.
@@ -44,7 +45,7 @@ class _Distribution(importlib.metadata.Distribution):
         return self._files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
-        raise FileNotFoundError(path)
+        return Path(__file__).parent / path
 
 
 class _Finder(importlib.metadata.DistributionFinder):
