@@ -62,9 +62,6 @@ class Scheme:
     def bits(self) -> int:
         return 4 if self.format == "int4" else 8
 
-    def nbytes(self, features: int, width: int) -> int:  # TRANSITIONAL
-        return self.bytes_of(Cut(features, width, slice(0, features), slice(0, width)))
-
     def bytes_of(self, cut: Cut) -> int:
         """Near enough: only the files tell the scales' dtype, and how scattered groups fall among the ranks."""
         features, width = cut.shape

@@ -184,7 +184,7 @@ class Weights:
         projections = [Projection(name, cut, self._quantization.scheme_of(name)) for name, cut in cuts.items()]
         if any(each.scheme for each in projections):
             size = sum(
-                scheme.nbytes(*cut.shape) if scheme else math.prod(cut.shape) * self.dtype.itemsize
+                scheme.bytes_of(cut) if scheme else math.prod(cut.shape) * self.dtype.itemsize
                 for _, cut, scheme in projections
             )
             in_fp8 = all(each.scheme and each.scheme.fp8_activations for each in projections)
