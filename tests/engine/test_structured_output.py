@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import pytest
 import torch
 from pydantic import BaseModel, Field
+from tokenizers import normalizers
 
 import tilewright as tw
 import tiny_models
@@ -89,6 +90,19 @@ def test_stop_tokens_come_only_where_the_text_may_end(llm):
     )
     assert text(logit_bias={31: 100}, stop_token_ids=[31]) == ("aaa", "stop")
     assert text(max_tokens=2) == ("aa", "length")
+
+
+def test_text_that_the_tokenizer_would_change_is_written_as_it_is(tmp_path):
+    tiny_models.save(tmp_path, vocab_size=320)
+    tokenizer = tiny_models.byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    tokenizer.save_pretrained(tmp_path)
+    llm = tw.LLM(tmp_path, device="cpu")
+    for text in ("<think>a</think>", f"a {tokenizer.eos_token} b", "cafe\u0301 noir"):
+        constraints = {"choices": [text]}, {"regex": re.escape(text)}, {"json_schema": {"const": text}}
+        chosen, matched, quoted = llm.generate(["a"] * 3, [replace(SAMPLED, **each) for each in constraints])
+        assert chosen.text == matched.text == json.loads(quoted.text) == text
 
 
 def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):

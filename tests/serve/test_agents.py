@@ -198,6 +198,21 @@ def test_what_a_request_leaves_out_is_the_checkpoints(served, monkeypatch):
     assert text() == greedy != sampled == text(top_k=-1)
 
 
+def test_each_prompt_of_a_request_draws_afresh(served):
+    choices = served.ask({"prompt": ["a"] * 3, "n": 2, "ignore_eos": True, "logprobs": 0})[1]["choices"]
+    assert len({tuple(choice["logprobs"]["tokens"]) for choice in choices}) == 6
+
+
+def test_a_grammar_that_leads_nowhere_is_the_clients_fault(served):
+    status, body = served.ask({"prompt": "a", "guided_grammar": 'start: /[ab]/ endless\nendless: endless "c"'})
+    assert (status, "the grammar cannot go on" in body["error"]["message"]) == (400, True)
+
+
+def test_the_defaults_of_vllms_extra_fields_are_accepted(served):
+    fields = {"add_special_tokens": False, "bad_words": [], "length_penalty": 1.0, "return_token_ids": False}
+    assert served.ask({"messages": ASK, "max_tokens": 1, "include_reasoning": True} | fields, CHAT)[0] == 200
+
+
 def test_a_grammar_that_is_slow_to_compile_holds_up_no_one(parrot):
     guide, has_begun, may_end = parrot.grammars.guide, threading.Event(), threading.Event()
 

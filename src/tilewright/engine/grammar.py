@@ -3,8 +3,10 @@
 import functools
 import itertools
 import json
+import re
 import threading
 import time
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ import llguidance
 import numpy
 from llguidance.numpy import fill_next_token_bitmask_par
 
+from tilewright.engine.chat_template import any_of
 from tilewright.engine.grammar_trial import require_harmless
 from tilewright.engine.params import CONSTRAINTS, SamplingParams
 from tilewright.engine.request import Job
@@ -25,6 +28,7 @@ MOST_BUILDS, SECONDS_FOR_BUILDS = 32, 0.25  # of one grammar
 FEWEST_USES, SECONDS_A_USE = 64, 0.001  # a build that was slow to make serves more jobs before it is made again
 # Given free whitespace, a model that is unsure how to go on may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_UNFORCED = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 Masks = numpy.ndarray[Any, Any]  # int32, a row for each job, in which token t is bit t % 32 of word t // 32
 
@@ -93,17 +97,22 @@ class Grammars:
 
     def guide(self, params: SamplingParams, *, outer: str | None = None, scope: bytes = b"") -> Guide | None:
         """`outer` is a Lark grammar for the whole text, in which `@answer` stands for what the params ask for."""
-        grammars: list[dict[str, Any]] = [] if outer is None else [{"lark_grammar": outer}]
-        if params.is_constrained:
-            grammars.append({"name": "answer", **_grammar_of(params)})
-        if not grammars:
+        if outer is None and not params.is_constrained:
             return None
+        answer = [{"name": "answer", **_grammar_of(params)}] if params.is_constrained else []
+        grammars = answer if outer is None else [{"lark_grammar": outer}, *answer]
         name = next((name for name in CONSTRAINTS if getattr(params, name) is not None), "the grammar")
         text = json.dumps({"grammars": grammars}, ensure_ascii=False)
         if len(text) > LARGEST_GRAMMAR:
             raise GrammarError(f"{name} takes {len(text):,} characters; the limit is {LARGEST_GRAMMAR:,}")
         try:
-            return Guide(self._compile(self.load(), text, scope), self)
+            trie = self.load()
+            # Where only one text can follow, llguidance allows only the tokenizer's way to write it. That would be
+            # another text if it spells a special token, or if the tokenizer normalizes it.
+            if self._added.search(text.replace("\\", "")) or not unicodedata.is_normalized("NFC", text):
+                grammars = [{"lark_grammar": _UNFORCED + (outer or "start: @answer")}, *answer]
+                text = json.dumps({"grammars": grammars}, ensure_ascii=False)
+            return Guide(self._compile(trie, text, scope), self)
         except ValueError as error:
             raise GrammarError(f"{name} cannot be used: {_reason(str(error))}") from None
 
@@ -149,6 +158,8 @@ class Grammars:
             raise ValueError("the model names no token that ends a text")
         size = max(self._vocabulary, max(backend.get_vocab().values()) + 1)
         self._words = -(-size // 32)
+        added = backend.get_added_tokens_decoder().values()
+        self._added = re.compile(any_of(token.content for token in added if token.special or "<" in token.content))
         self._executor = llguidance.LLExecutor()  # a thread for most of the cores
         return llguidance.LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self.ends))
 

@@ -202,13 +202,18 @@ class GenerationRequest(Request):
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     }
     NEUTRAL: ClassVar = {  # many clients send these unbidden
+        "add_special_tokens": [False],
+        "bad_words": [[]],
         "best_of": [1],
         "echo": [False],
         "function_call": ["none", "auto"],
         "functions": [[]],
+        "include_reasoning": [True],
         "include_stop_str_in_output": [False],
+        "length_penalty": [1],
         "modalities": [["text"]],
         "parallel_tool_calls": [True, False],
+        "return_token_ids": [False],
         "suffix": [""],
         "tool_choice": ["none", "auto"],
         "tools": [[]],
@@ -296,6 +301,8 @@ class GenerationRequest(Request):
             params, prompts = self._params(engine), self.encode(engine, check)
             for prompt in prompts:
                 check()
+                if self.seed is None:  # quicker than the engine's draw from torch, which also gives up the GIL
+                    vars(params)["seed"] = random.getrandbits(62)
                 jobs += engine.jobs(prompt, params, caller)
             return jobs, self.echoes(engine, prompts, check)
 
@@ -316,8 +323,6 @@ class GenerationRequest(Request):
         }
         options |= given({"max_tokens": self.max_completion_tokens or self.max_tokens})
         options["max_tokens"] = min(options["max_tokens"], engine.max_length)
-        if self.seed is None:  # quicker than the engine's draw from torch, which also gives up the GIL
-            options["seed"] = random.getrandbits(62)
         if self.top_k is not None:
             options["top_k"] = min(max(self.top_k, 0), engine.vocabulary)
         field, keyword, value = self.constraints[0] if self.constraints else (None, "regex", None)

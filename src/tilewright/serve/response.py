@@ -13,6 +13,7 @@ from typing import Any
 
 from starlette.types import Send
 
+from tilewright.engine.grammar import GrammarError
 from tilewright.engine.request import Job
 from tilewright.engine.text import Tokenizer
 from tilewright.serve.admission import Quota
@@ -83,7 +84,8 @@ class Generation:
             size += choice.catch_up()
             tokens += choice.reader.position
             if error := choice.reader.error:
-                failure = ApiError(f"generation failed: {error}", status=500)
+                status = 400 if isinstance(error, GrammarError) else 500  # which clients would send again
+                failure = ApiError(f"generation failed: {error}", status=status)
                 self._failure = error if isinstance(error, ApiError) else failure
         self._metrics.completion_tokens.inc(tokens)
         if tokens and not self._tokens:
