@@ -105,6 +105,18 @@ def test_text_that_the_tokenizer_would_change_is_written_as_it_is(tmp_path):
         assert chosen.text == matched.text == json.loads(quoted.text) == text
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "((a{1000}){1000}){1000}"},
+        {"grammar": 'start: "a"{1000000000}'},
+        {"json_schema": {"type": "string", "pattern": "^a{1000000000}$"}},
+    ],
+)
+def test_a_long_fixed_text_is_not_worked_out_ahead(llm, constraint):
+    assert llm.generate("a", replace(SAMPLED, max_tokens=4, **constraint))[0].text.endswith("aaa")
+
+
 def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
     tiny_models.save(tmp_path)
     tokenizer = tiny_models.byte_tokenizer()

@@ -325,6 +325,12 @@ def test_what_is_wrong_is_named(actors, options, words):
         actors["qwen"].llm.chat(**{"messages": ASK} | options)
 
 
+@pytest.mark.parametrize("switch", ["continue_final_message", "parallel_tool_calls"])
+def test_a_switch_is_a_bool(actors, switch):
+    with pytest.raises(TypeError, match=f"{switch} is 'no'"):
+        actors["qwen"].llm.chat(ASK, **{switch: "no"})
+
+
 @pytest.mark.parametrize("opens", [False, True])
 def test_any_cut_of_the_stream_gives_the_same_reply(actor, opens):
     form, family = actor.llm.encode_chat(ASK, tools=TOOLS, template_kwargs={"opens": opens}).reply, actor.family

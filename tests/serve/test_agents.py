@@ -208,6 +208,12 @@ def test_a_grammar_that_leads_nowhere_is_the_clients_fault(served):
     assert (status, "the grammar cannot go on" in body["error"]["message"]) == (400, True)
 
 
+def test_biases_are_counted_for_each_choice(served):
+    request = {"prompt": ["a"] * 9, "max_tokens": 1, "logit_bias": dict.fromkeys(range(256), 1)}
+    status, body = served.ask(request | {"n": 128})
+    assert (served.ask(request)[0], status, body["error"]["param"]) == (200, 400, "logit_bias")
+
+
 def test_the_defaults_of_vllms_extra_fields_are_accepted(served):
     fields = {"add_special_tokens": False, "bad_words": [], "length_penalty": 1.0, "return_token_ids": False}
     assert served.ask({"messages": ASK, "max_tokens": 1, "include_reasoning": True} | fields, CHAT)[0] == 200

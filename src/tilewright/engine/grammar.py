@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tilewright.engine.text import Tokenizer
 
 LARGEST_GRAMMAR = 2**18  # characters
+LARGEST_FORCED = 4096
 CACHED_GRAMMARS = 64
 MOST_BUILDS, SECONDS_FOR_BUILDS = 32, 0.25  # of one grammar
 FEWEST_USES, SECONDS_A_USE = 64, 0.001  # a build that was slow to make serves more jobs before it is made again
@@ -107,9 +108,7 @@ class Grammars:
             raise GrammarError(f"{name} takes {len(text):,} characters; the limit is {LARGEST_GRAMMAR:,}")
         try:
             trie = self.load()
-            # Where only one text can follow, llguidance allows only the tokenizer's way to write it. That would be
-            # another text if it spells a special token, or if the tokenizer normalizes it.
-            if self._added.search(text.replace("\\", "")) or not unicodedata.is_normalized("NFC", text):
+            if not self._may_force(params, text):
                 grammars = [{"lark_grammar": _UNFORCED + (outer or "start: @answer")}, *answer]
                 text = json.dumps({"grammars": grammars}, ensure_ascii=False)
             return Guide(self._compile(trie, text, scope), self)
@@ -149,6 +148,17 @@ class Grammars:
             if matcher.is_error():
                 guide.build.uses_left = 0  # its lexer may be full
                 job.error = GrammarError(f"the grammar cannot go on from this text: {_reason(matcher.get_error())}")
+
+    def _may_force(self, params: SamplingParams, text: str) -> bool:
+        """Where only one text can follow, llguidance allows only the tokenizer's way to write it, which saves tokens.
+
+        That is another text if it spells a special token, or is normalized. And all of it is tokenized in each step,
+        which would slow the whole batch if it were long. A regular expression can hide either.
+        """
+        text = text.replace("\\", "")
+        if params.regex is not None or params.grammar is not None or '"pattern' in text or len(text) > LARGEST_FORCED:
+            return False
+        return unicodedata.is_normalized("NFC", text) and not self._added.search(text)
 
     @functools.cached_property
     def _trie(self) -> llguidance.LLTokenizer:

@@ -9,7 +9,7 @@ from tilewright.engine.chat_template import Messages
 from tilewright.engine.core import Engine, NamedTensors, Prompt
 from tilewright.engine.params import SamplingParams
 from tilewright.engine.request import Caller, Completion, Job
-from tilewright.engine.settings import Settings
+from tilewright.engine.settings import Option, Settings
 from tilewright.engine.text import Reader, Stream
 from tilewright.engine.tools import Json
 
@@ -117,7 +117,8 @@ class LLM:
 
         Text far over `limit` tokens is refused early.
         """
-        if continue_final_message:
+        parallel_tool_calls = Option(bool).checked("parallel_tool_calls", parallel_tool_calls)
+        if Option(bool).checked("continue_final_message", continue_final_message):
             template_kwargs = {**(template_kwargs or {}), "continue_final_message": True}
         return self._tokenizer.encode_chat(
             messages, tools, tool_choice, template_kwargs, parallel_tool_calls=parallel_tool_calls, limit=limit

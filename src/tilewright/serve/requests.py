@@ -24,6 +24,7 @@ from tilewright.serve.protocol import ApiError, FieldError, Json, Object, must_b
 MOST_CHOICES = 128  # of each prompt
 MOST_STOPS, LONGEST_STOP = 16, 256
 MOST_LOOKED_UP = 2**17  # tokens for /tokenize and /detokenize, or the context if that is longer
+MOST_BIASES = 2**18  # over all choices, since the thread that steps the model sets up each one's
 DEFAULT_COMPLETION_TOKENS = 16
 
 Check = Callable[[], None]  # raises once the work is no longer wanted
@@ -263,6 +264,12 @@ class GenerationRequest(Request):
             raise FieldError("differs from max_completion_tokens; give one of them", "max_tokens")
         if len(constraints := self.constraints) > 1:
             raise FieldError(f"is a second constraint, beside {constraints[0][0]}; give one", constraints[1][0])
+        return self
+
+    @validator(mode="after")
+    def _has_few_biases(self) -> Self:
+        if (count := len(self.logit_bias or ()) * self.choices) > MOST_BIASES:
+            raise FieldError(f"has {count:,} entries over all choices; the limit is {MOST_BIASES:,}", "logit_bias")
         return self
 
     @property
