@@ -1,5 +1,7 @@
 """Calls that between them reach every kernel, in groups. compile_kernels.py runs them with launches turned off."""
 
+from dataclasses import fields
+
 import torch
 
 import tilewright as tw
@@ -127,7 +129,7 @@ def _decode(head_norms):
     )
     model = Architecture(vocab_size=64, layers=layers, tied=True, context_length=32, dtype=None, **sizes)
     one = torch.zeros(1, dtype=torch.int32)
-    step = Step(one, one, one, one[None], one, one, one, None)
+    step = Step(**{field.name: one for field in fields(Step)} | {"block_table": one[None], "wanted": None})
     Decoder(model, max_length=32, **place)(step, KVCache(layers, pages=1, page_size=16, **place))
 
 

@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from tilewright import planner as planner
     from tilewright import tma as tma
     from tilewright.engine.llm import LLM as LLM
+    from tilewright.engine.params import SamplingParams as SamplingParams
     from tilewright.engine.request import Completion as Completion
-    from tilewright.engine.request import SamplingParams as SamplingParams
     from tilewright.engine.request import ToolCall as ToolCall
     from tilewright.ops.attention.api import attention as attention
     from tilewright.ops.attention.api import attention_cached as attention_cached
@@ -45,7 +45,7 @@ _HOMES = {
     "LLM": "engine.llm",
     "Completion": "engine.request",
     "ToolCall": "engine.request",
-    "SamplingParams": "engine.request",
+    "SamplingParams": "engine.params",
     "argmax": "ops.reduce.api",
     "attention": "ops.attention.api",
     "attention_cached": "ops.attention.api",

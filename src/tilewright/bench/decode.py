@@ -18,8 +18,8 @@ from tilewright.bench import machine
 from tilewright.bench.method import new_run
 from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline, scaled
 from tilewright.engine.llm import LLM
+from tilewright.engine.params import SamplingParams
 from tilewright.engine.placement import choose_device
-from tilewright.engine.request import SamplingParams
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import read_architecture
 from tilewright.models.quantization import PLAIN
@@ -142,10 +142,10 @@ def tokens_per_second(contenders: dict[str, Generate]) -> dict[str, float]:
 
 def generate(llm: LLM, *, batch: int, tokens: int, temperature: float, prompt: int = PROMPT_TOKENS) -> int:
     params = SamplingParams(max_tokens=tokens, temperature=temperature, ignore_eos=True)
-    return sum(len(completion.token_ids) for completion in llm.generate(_prompts(llm, batch, prompt), params))
+    return sum(len(completion.token_ids) for completion in llm.generate(prompts(llm, batch, prompt), params))
 
 
-def _prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+def prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
     """New each time, or they would be found in the prefix cache."""
     return [random.choices(range(llm._engine.vocabulary), k=length) for _ in range(count)]
 
@@ -162,7 +162,7 @@ def _transformers(checkpoint: Checkpoint, llm: LLM, batch: int, tokens: int, is_
     options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
     def run() -> int:
-        ids = torch.tensor(_prompts(llm, batch, PROMPT_TOKENS), device=llm.device)
+        ids = torch.tensor(prompts(llm, batch, PROMPT_TOKENS), device=llm.device)
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, PROMPT_TOKENS:].cpu().numel()
 
     return run

@@ -66,7 +66,7 @@ def tables(run: Run) -> Iterator[Table]:
 
 
 def generate(llm: LLM, batch: int, params: SamplingParams) -> int:
-    prompts = [random.choices(range(llm._engine.vocabulary), k=decode.PROMPT_TOKENS) for _ in range(batch)]
+    prompts = decode.prompts(llm, batch, decode.PROMPT_TOKENS)
     return sum(len(completion.token_ids) for completion in llm.generate(prompts, params))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tilewright.engine.params import SamplingParams as SamplingParams
+from tilewright.engine.params import SamplingParams
 
 if TYPE_CHECKING:
     from tilewright.engine.grammar import Guide
