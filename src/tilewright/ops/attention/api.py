@@ -68,7 +68,7 @@ def attention_heads_first(
 ) -> Tensor:
     """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
     scale, left, right = _scale_and_window(False, scale, window)
-    arguments = q, k, v, scale, left, right, False, True, heads_first_out
+    arguments = q, k, v, scale, left, right, False, None, True, heads_first_out
     if options or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
     return ATTENTION(*arguments)[0]

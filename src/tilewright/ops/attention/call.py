@@ -90,6 +90,7 @@ class AttentionCall(NamedTuple):
     left: int | None = None
     right: int | None = None  # causal is a window whose right side is 0
     return_lse: bool = False
+    softcap: Annotated[float | None, _softcap] = None  # a saved `torch.export` program passes it in this place
     heads_first: bool = False  # q, k and v are (batch, heads, sequence, dim)
     heads_first_out: bool = False  # and so is the result
 
@@ -102,7 +103,6 @@ class AttentionCall(NamedTuple):
     max_keys: int | None = None
     config: list[int] | None = None  # a pinned one, since a schema has no room for a dataclass
 
-    softcap: Annotated[float | None, _softcap] = None
     alibi_slopes: Annotated[Tensor | None, _alibi_slopes] = None  # (sequences or 1, heads)
     sinks: Annotated[Tensor | None, _sinks] = None
     mask: Annotated[Tensor | None, _mask] = None  # four axes, each whole or of size 1

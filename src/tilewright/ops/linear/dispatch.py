@@ -127,7 +127,12 @@ class Linear(PreparedTunable):
     @functools.cached_property
     def chosen(self) -> Prepared:
         """`choose` of a call's fields, worked out once for each layout."""
-        return Prepared(lambda *fields: lambda *_, config=self.choose(LinearCall(*fields)): config)
+
+        def prepare(*fields: Any) -> Launcher:
+            config = self.choose(LinearCall(*fields))
+            return lambda *_: config
+
+        return Prepared(prepare)
 
     def forget(self) -> None:
         super().forget()
