@@ -87,6 +87,12 @@ def test_a_saved_name_cannot_command_the_terminal(tmp_path, flags):
     assert r"a\x1b[2J" in run("bench", "report", tmp_path / "results.json", *flags).out
 
 
+def test_the_table_with_the_most_contenders_is_drawn(tmp_path):
+    (tmp_path / "results.json").write_text(json.dumps(saved("cached")))
+    assert run("bench", "report", tmp_path / "results.json", "--plots", tmp_path).code == 0
+    assert (tmp_path / "cached.png").stat().st_size
+
+
 def test_runs_from_two_devices_are_not_mixed():
     with pytest.raises(ValueError, match="several devices"):
         tables([saved("tma"), saved("tma") | {"device": "another"}])

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 
 import tilewright as tw
+import tiny_models
 from tilewright.engine import text as text_module
 from tilewright.engine.request import Job
 from tilewright.engine.text import Reader
@@ -295,3 +296,10 @@ def test_reading_several_tokens_at_once_changes_nothing(scripted, data, vocabula
             job.tokens += run
         assert at_once.read_all() == "".join(singly.read() for _ in run)
     assert at_once.result == singly.result
+
+
+def test_a_template_that_git_lfs_did_not_fetch_is_refused(tmp_path):
+    tiny_models.save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        tw.LLM(tmp_path, device="cpu")

@@ -62,7 +62,7 @@ def measure(
 def tables(run: Run) -> Iterator[Table]:
     rates, name = run["tokens_per_second"], f"{run['model']}, batch {run['batch']}"
     rows = [Row(f"{name}, {kind}", {"with": rates[kind], "plain": rates["plain"]}) for kind in ("schema", "penalties")]
-    yield Table("sampling", f"Schemas and penalties, {run['dtype']}", "tokens/s", rows, ("with",))
+    yield Table("schemas", f"Schemas and penalties, {run['dtype']}", "tokens/s", rows, ("with",))
 
 
 def generate(llm: LLM, batch: int, params: SamplingParams) -> int:

@@ -109,6 +109,8 @@ def load_chats(
     if chosen is not None:
         sources = {"default": sources[chosen] if chosen in sources else _source_of(chosen)}
     templates = {use: sources[use] for use in ("default", "tool_use") if use in sources}
+    if any(source.startswith("version https://git-lfs") for source in templates.values()):
+        raise ValueError(f"the chat template of {name} is a Git LFS pointer; run `git lfs pull`")
     made = {use: ChatTemplate(name, source, renderer, backend, others) for use, source in templates.items()}
     if chosen is not None and not made["default"].encode(_TURNS[:1], {}, lambda *_: [])[1]:  # or it raises
         raise ValueError("chat_template writes nothing")
