@@ -203,7 +203,12 @@ def test_the_kernels_that_are_clear_are_explained_beside_those_that_are_not(tmp_
     ids=["no figures", "cut", "wrapped behind a prefix", "another's end"],
 )
 def test_a_kernel_whose_lines_are_not_whole_is_named(tmp_path, change):
-    assert read_log(tmp_path, change(lines_of(20, "a"))) == {"errors": [], "kernels": [], "unclear": ["a"]}
+    assert read_log(tmp_path, change(lines_of(20, "a"))) == {
+        "errors": [],
+        "kernels": [],
+        "losses": [],
+        "unclear": ["a"],
+    }
 
 
 def test_spills_that_the_log_does_not_show_are_unknown(tmp_path):

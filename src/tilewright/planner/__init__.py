@@ -4,7 +4,9 @@ Wherever a function takes `gpu`, that is a name from `GPUS`, "current", or a `Gp
 """
 
 from tilewright.hardware.gpus import GPUS, Gpu
+from tilewright.planner.banks import BankConflicts, Swizzle, bank_conflicts
 from tilewright.planner.budget import (
+    LaunchBounds,
     Occupancy,
     SharedMemoryFit,
     best_block_size,
@@ -17,11 +19,15 @@ from tilewright.planner.grids import Roofline, Waves, persistent_grid, roofline,
 
 __all__ = [
     "GPUS",
+    "BankConflicts",
     "Gpu",
+    "LaunchBounds",
     "Occupancy",
     "Roofline",
     "SharedMemoryFit",
+    "Swizzle",
     "Waves",
+    "bank_conflicts",
     "best_block_size",
     "find_gpu",
     "occupancy",

@@ -1,23 +1,52 @@
 """What the numbers mean for someone about to launch a kernel, in sentences."""
 
+import re
+
 from tilewright.hardware import gpus
 from tilewright.hardware.gpus import WARP_SIZE, Gpu
+from tilewright.planner.banks import BankConflicts, Swizzle
 from tilewright.planner.budget import (
     GO_DYNAMIC,
     OPT_IN,
+    UNBOUNDED,
     Footprint,
+    LaunchBounds,
     best_block_size,
     occupancy,
     register_limit,
     shared_memory,
 )
 from tilewright.planner.grids import Waves, waves
-from tilewright.planner.ptxas import Overflow, Resources
+from tilewright.planner.ptxas import Loss, Overflow, Resources, demangle
 
 WASTEFUL_WAVES = 0.9
+# By words of ptxas's note; the first that matches counts. Some notes have causes that their words do not suggest.
+FIXES = {
+    "Extern calls|'extern' call": "Remove printf, assert and other calls to functions that are compiled elsewhere.",
+    "function boundary": "Remove printf and assert from the whole kernel, and make what it calls __forceinline__.",
+    "for the wgmma pipeline": "Do not write to the accumulators between a wgmma and its wait; or use smaller ones.",
+    "insufficient register": "Use smaller accumulators or fewer wgmmas in flight, or loosen __launch_bounds__.",
+    "defining input": "Fill the registers of A before wgmma.fence, and leave them alone until the wait.",
+    "reading accumulator": "Read the accumulators only after the wgmma.wait_group that covers them.",
+    "defining accumulator": "Set the accumulators before wgmma.fence, and leave them alone until the wait.",
+    "ill formed pipeline": "Keep the order wgmma.fence, mma_async, commit_group, wait_group on every path.",
+    "WG.AR": "Keep wgmma.fence, the wgmma and its wait in one branch, with no call such as printf between them.",
+    "WG.DP": "Commit and wait for the wgmma yourself, in the same branch, before its registers are used.",
+    "allow debugging": "Compile without -G; -lineinfo keeps the line numbers.",
+    "compilation units": "Compile without -rdc=true or -dc.",
+    "register count at entry": "Give the kernel __launch_bounds__(THREADS, 1), which fixes its registers at entry.",
+    "minimum register": "Raise the count of setmaxnreg.dec, or do less in the warps that give up their registers.",
+    "out of range": "Ask in __launch_bounds__ for no more threads and blocks than an SM of this target holds.",
+}
+NO_KNOWN_FIX = "No fix is known for this one; NVIDIA's PTX manual has the rules of the instruction that it names."
 
 
-def on_block(gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False) -> list[str]:
+def on_block(
+    gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False, bounds: LaunchBounds | None = None
+) -> list[str]:
+    """`bounds` is None if they are not known."""
+    if bounds and bounds != UNBOUNDED and not bounds.allows(block.threads):
+        return [f"Its launch bounds ask for {'exactly' if bounds.is_exact else 'at most'} {bounds.threads} threads."]
     found = occupancy(gpu, **block._asdict(), barriers=barriers)
     if found.blocks_per_sm == 0:
         return _why_it_cannot_launch(gpu, block)
@@ -40,11 +69,14 @@ def on_block(gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = F
                 f"At most {cap} registers would fit {more} blocks: __launch_bounds__({block.threads}, {more}) "
                 "asks for that, and may spill."
             )
-    best = best_block_size(gpu, registers=block.registers, shared_bytes=block.shared_bytes)
+    best = best_block_size(gpu, registers=block.registers, shared_bytes=block.shared_bytes, bounds=bounds or UNBOUNDED)
     if best:
         better = occupancy(gpu, **block._replace(threads=best)._asdict(), barriers=barriers)
         if better.fraction > found.fraction:
-            advice.append(f"Blocks of {best} threads with the same shared memory would reach {better.fraction:.0%}.")
+            doubt = ", if its __launch_bounds__ allow them" if bounds is None and best > block.threads else ""
+            advice.append(
+                f"Blocks of {best} threads with the same shared memory would reach {better.fraction:.0%}{doubt}."
+            )
     return advice
 
 
@@ -99,9 +131,37 @@ def on_report(kernel: Resources) -> list[str]:
             f"It has a stack frame of {kernel.stack_bytes:,} bytes and no spill: usually an array indexed at run time, "
             "or a call that was not inlined."
         )
-    if kernel.serialized_wgmma:
-        advice.append("Its wgmma instructions run one by one; leave their registers alone until the wait.")
     return advice
+
+
+def fix_for(loss: Loss) -> str:
+    return next((fix for words, fix in FIXES.items() if re.search(words, loss.what)), NO_KNOWN_FIX)
+
+
+def on_loss(loss: Loss) -> str:
+    where = f"in {demangle(loss.function)}" if loss.function else "in a function that ptxas does not name"
+    return f"Potential Performance Loss {where}: {loss.what}. {fix_for(loss)}"
+
+
+def on_banks(found: BankConflicts) -> list[str]:
+    if found.ways == 1:
+        return []
+    if found.swizzle == 0:
+        return ["The tile has none without its swizzle and padding."]
+    advice = []
+    if isinstance(found.swizzle, Swizzle):
+        bits, base, shift = found.swizzle
+        advice.append(
+            f"Swizzle<{bits}, {base}, {shift}> removes them: keep element i of the unpadded tile at "
+            f"i ^ ((i >> {shift}) & {found.swizzle.mask:#x}). None of TMA's swizzles does."
+        )
+    elif found.swizzle:
+        advice.append(
+            f"TMA's {found.swizzle}-byte swizzle removes them, in unpadded panels {found.swizzle} bytes wide."
+        )
+    if found.padding:
+        advice.append(f"A padding of {found.padding} after each row removes them, with no swizzle.")
+    return advice or ["Neither a swizzle nor padding removes them; change which lane takes which element."]
 
 
 def on_overflow(gpu: Gpu, overflow: Overflow) -> list[str]:

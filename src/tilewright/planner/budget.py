@@ -18,6 +18,19 @@ GO_DYNAMIC = (
 )
 
 
+class LaunchBounds(NamedTuple):
+    """The blocks that a kernel was compiled for: up to `threads`, as `__launch_bounds__` says, or exactly that."""
+
+    threads: int
+    is_exact: bool = False
+
+    def allows(self, threads: int) -> bool:
+        return threads == self.threads if self.is_exact else threads <= self.threads
+
+
+UNBOUNDED = LaunchBounds(gpus.MAX_THREADS_PER_BLOCK)
+
+
 @dataclass(frozen=True)
 class Occupancy:
     blocks_per_sm: int  # 0: the kernel cannot launch
@@ -29,7 +42,15 @@ class Occupancy:
     shared_bytes_per_block: int  # as allocated, the driver's own included
 
 
-def occupancy(gpu: str | Gpu, *, threads: int, registers: int, shared_bytes: int, barriers: int = 1) -> Occupancy:
+def occupancy(
+    gpu: str | Gpu,
+    *,
+    threads: int,
+    registers: int,
+    shared_bytes: int,
+    barriers: int = 1,
+    bounds: LaunchBounds = UNBOUNDED,
+) -> Occupancy:
     """`registers` is per thread; `shared_bytes` is static plus dynamic, and assumes the opt-in above 48 KB."""
     sm = find_gpu(gpu).sm
     require_at_least(1, threads=threads)
@@ -38,7 +59,8 @@ def occupancy(gpu: str | Gpu, *, threads: int, registers: int, shared_bytes: int
     registers_per_warp = _round_up(registers, gpus.REGISTER_GRANULARITY) * WARP_SIZE
     allocated_shared = _round_up(shared_bytes + sm.reserved_shared_bytes, sm.shared_granularity)
 
-    limits = {"threads": sm.max_threads // WARP_SIZE // warps if threads <= gpus.MAX_THREADS_PER_BLOCK else 0}
+    is_legal = threads <= gpus.MAX_THREADS_PER_BLOCK and bounds.allows(threads)
+    limits = {"threads": sm.max_threads // WARP_SIZE // warps if is_legal else 0}
     if registers:
         warps_per_scheduler = gpus.REGISTERS_PER_SM // gpus.SCHEDULERS_PER_SM // registers_per_warp
         allowed = registers <= gpus.MAX_REGISTERS_PER_THREAD
@@ -62,11 +84,15 @@ def occupancy(gpu: str | Gpu, *, threads: int, registers: int, shared_bytes: int
     )
 
 
-def best_block_size(gpu: str | Gpu, *, registers: int, shared_bytes: int = 0) -> int | None:
+def best_block_size(
+    gpu: str | Gpu, *, registers: int, shared_bytes: int = 0, bounds: LaunchBounds = UNBOUNDED
+) -> int | None:
     """The largest block that keeps the most warps resident; None if no block can launch."""
     warps = {
-        threads: occupancy(gpu, threads=threads, registers=registers, shared_bytes=shared_bytes).warps_per_sm
-        for threads in range(gpus.MAX_THREADS_PER_BLOCK, 0, -WARP_SIZE)
+        threads: occupancy(
+            gpu, threads=threads, registers=registers, shared_bytes=shared_bytes, bounds=bounds
+        ).warps_per_sm
+        for threads in (*range(gpus.MAX_THREADS_PER_BLOCK, 0, -WARP_SIZE), bounds.threads)
     }
     best = max(warps, key=warps.__getitem__)
     return best if warps[best] else None

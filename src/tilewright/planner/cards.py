@@ -1,6 +1,7 @@
 """The planner's arguments: a GPU by name, and counts."""
 
 import numbers
+from dataclasses import replace
 
 from tilewright.hardware.gpus import GPUS, Gpu
 
@@ -33,10 +34,22 @@ def require_at_least(lowest: int, **counts: int) -> None:
             raise ValueError(f"{name} is {count}; it must be at least {lowest}")
 
 
-def gpu_for_target(target: str) -> Gpu:
-    """A card for a compiler's target, such as "sm_86": the table's first of that kind, or the nearest before it."""
-    capability = divmod(int("".join(filter(str.isdigit, target)) or 0), 10)
+def capability_of(target: str) -> tuple[int, int]:
+    """(8, 6) for a compiler's target "sm_86"."""
+    return divmod(int("".join(filter(str.isdecimal, target)) or 0), 10)
+
+
+def runs_on(target: str, gpu: Gpu) -> bool:
+    """Machine code runs on later cards of its major version too, unless it is for one alone, as "sm_90a" is."""
+    built = capability_of(target)
+    return gpu.capability == built if target.endswith("a") else built <= gpu.capability < (built[0] + 1, 0)
+
+
+def gpu_for_target(target: str) -> Gpu | None:
+    """The table's first card of that kind, or else one with that kind's SM. None if it is older than the table."""
+    capability = capability_of(target)
     known = [gpu for gpu in GPUS.values() if gpu.capability <= capability]
-    if not known:
-        raise ValueError(f"{target} is older than any card in the table; name one of {', '.join(GPUS)}")
-    return max(known, key=lambda gpu: gpu.capability)
+    nearest = max(known, key=lambda gpu: gpu.capability, default=None)
+    if nearest is None or nearest.capability == capability:
+        return nearest
+    return replace(nearest, name="a card of compute capability {}.{}".format(*capability), capability=capability)

@@ -1,8 +1,15 @@
-"""Reads what ptxas prints: the resource report of `-v`, and its error for too much shared memory."""
+"""Reads what ptxas prints: the resource report of `-v`, its notes on lost speed, and its error for too much shared
+memory. Launch bounds are not among them, so they come from the PTX."""
 
+import ctypes.util
+import functools
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from tilewright.planner.budget import UNBOUNDED, LaunchBounds
+from tilewright.planner.cards import capability_of
 
 # Each is matched wherever it stands, so what a build tool puts before a line does not matter.
 _LINES = re.compile(
@@ -12,6 +19,12 @@ _LINES = re.compile(
     r"|Used (?P<registers>\d+) registers(?:, used (?P<barriers>\d+) barriers)?"
     r"(?P<memory>(?:, [\d+]+ (?:bytes )?(?!byte)(?:cumulative stack size|[a-z]{4,}(?:\[\d+\])?))*)(?P<cut>,)?"
 )
+# Line ends are gone by then, so a note ends at its function's name, its full stop or ptxas's next line.
+_LOSS = re.compile(
+    r"Potential Performance Loss: ((?:(?! (?:in|for) the function '|\.(?: |$)| ptxas).){1,300})"
+    r"(?: \w+ the function '([^']+)')?"
+)
+_IGNORED_BOUND = re.compile(r"Value of [\w ]{1,30} for entry (\S+) is out of range\. \.?(\w+) will be ignored")
 _COLOURS = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\]8;[^\x07\x1b]*(?:\x07|\x1b\\))")
 
 
@@ -36,6 +49,13 @@ class Overflow:
     limit: int
 
 
+class Loss(NamedTuple):
+    """Something that the source asked for, and ptxas did not do."""
+
+    what: str
+    function: str | None  # None where ptxas does not say, as for setmaxnreg
+
+
 class Report(NamedTuple):
     kernels: list[Resources]
     unclear: list[str]  # kernels whose lines are cut short, or cannot be told from another's
@@ -56,7 +76,7 @@ class _Entry:
 def parse_report(log: str) -> Report:
     """One entry for each kernel and target."""
     log = _plain(log)
-    serialized = re.findall(r"wgmma\.mma_async instructions are serialized[^']*'([^']+)'", log)
+    serialized = {loss.function for loss in parse_losses(log) if "are serialized" in loss.what}
     report = Report([], [])
     for entry in _entries(log):
         used, frame = entry.usage, entry.frame
@@ -72,7 +92,7 @@ def parse_report(log: str) -> Report:
             barriers=int(used["barriers"] or 1),
             stack_bytes=int(frame["stack"]) if frame else None,
             spill_bytes=int(frame["spill"]) if frame else None,
-            serialized_wgmma=entry.name in serialized,
+            serialized_wgmma=entry.name in serialized and entry.target == "sm_90a",  # no other has wgmma
         )
         report.kernels.append(resources)
     return report
@@ -120,6 +140,48 @@ def parse_overflows(log: str) -> list[Overflow]:
         for name, used, limit in re.findall(pattern, _plain(log))
     )
     return list(dict.fromkeys(found))
+
+
+def parse_losses(log: str) -> list[Loss]:
+    """Each "Potential Performance Loss", and each launch bound that was ignored, once."""
+    log = _plain(log)
+    losses = [Loss(what, function or None) for what, function in _LOSS.findall(log)]
+    losses += [Loss(f"{bound} is out of range, and ignored", name) for name, bound in _IGNORED_BOUND.findall(log)]
+    return list(dict.fromkeys(losses))
+
+
+def parse_bounds(ptx: str, target: str) -> dict[str, LaunchBounds]:
+    """By kernel. Of several modules, as `cuobjdump -ptx` prints them, the newest that `target` can take counts."""
+    parts = re.split(r"\.target\s+(\w+)", ptx)
+    modules = sorted(zip(map(capability_of, parts[1::2]), parts[2::2], strict=True))
+    usable = "".join(module for capability, module in modules if capability <= capability_of(target))
+    bounds = {}
+    for name, header in re.findall(r"\.entry\s+([\w$]+)([^{;]*)", usable):
+        bounds[name] = UNBOUNDED
+        if found := re.search(r"\.(max|req)ntid\s([\d,\s]+)", header):
+            threads = math.prod(map(int, re.findall(r"\d+", found[2])))
+            bounds[name] = LaunchBounds(min(threads, UNBOUNDED.threads), is_exact=found[1] == "req")
+    return bounds
+
+
+@functools.cache
+def demangle(name: str) -> str:
+    """The C++ signature, or the name as it is if the C++ runtime cannot read it. Windows has no such runtime."""
+    if not name.startswith("_Z") or not (runtime := _cpp_runtime()):  # it would read a kernel `f` as the type float
+        return name
+    signature = runtime.__cxa_demangle(name.encode(), None, None, None)
+    text = ctypes.string_at(signature).decode(errors="replace") if signature else name
+    runtime.free(signature)
+    return text
+
+
+@functools.cache
+def _cpp_runtime() -> ctypes.CDLL | None:
+    if not (path := ctypes.util.find_library("stdc++")):
+        return None
+    runtime = ctypes.CDLL(path)
+    runtime.__cxa_demangle.restype = ctypes.POINTER(ctypes.c_char)
+    return runtime
 
 
 def _plain(log: str) -> str:

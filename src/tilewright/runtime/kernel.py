@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from tilewright.hardware.gpus import STATIC_SHARED_BYTES, Gpu
 from tilewright.planner import advice
 from tilewright.planner.budget import Footprint
 from tilewright.planner.cards import require_at_least
-from tilewright.planner.ptxas import Overflow, Resources, parse_overflows, parse_report
+from tilewright.planner.ptxas import Overflow, Resources, parse_losses, parse_overflows, parse_report
 from tilewright.runtime.compiler import Binary, CompileError, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.encoded_map import EncodedMap
@@ -103,6 +104,9 @@ class Kernel:
         if static > STATIC_SHARED_BYTES:
             overflow = Overflow(self.name, static, STATIC_SHARED_BYTES)
             raise _with_remedies(f"{self.name} uses too much shared data ({static:#x} bytes)", [overflow], gpu)
+        for loss in parse_losses(binary.log):
+            if loss.function == self.name or loss.function not in names:  # not another kernel's in the same source
+                logging.getLogger("tilewright").warning("%s: %s", self.name, advice.on_loss(loss))
         return binary
 
 

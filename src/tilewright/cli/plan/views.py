@@ -11,7 +11,7 @@ from tilewright.cli.output import print_table
 from tilewright.hardware import gpus
 from tilewright.hardware.gpus import Gpu
 from tilewright.planner import advice
-from tilewright.planner.budget import Footprint
+from tilewright.planner.budget import UNBOUNDED, Footprint, LaunchBounds
 from tilewright.runtime.terminal import bar
 
 Report = dict[str, Any]
@@ -20,13 +20,15 @@ GpuName = Annotated[str, typer.Option("--gpu", help=GPU_HELP)]
 ReservedSms = Annotated[int, typer.Option(min=0, help="SMs held by others, such as NCCL.")]
 
 
-def block_report(gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False) -> Report:
+def block_report(
+    gpu: Gpu, block: Footprint, barriers: int = 1, is_dynamic: bool = False, bounds: LaunchBounds | None = None
+) -> Report:
     fit = planner.shared_memory(gpu, shared_bytes=block.shared_bytes)
     return {
         **block._asdict(),
         "fits_static": fit.fits_static,
-        "occupancy": asdict(planner.occupancy(gpu, **block._asdict(), barriers=barriers)),
-        "advice": advice.on_block(gpu, block, barriers, is_dynamic),
+        "occupancy": asdict(planner.occupancy(gpu, **block._asdict(), barriers=barriers, bounds=bounds or UNBOUNDED)),
+        "advice": advice.on_block(gpu, block, barriers, is_dynamic, bounds),
     }
 
 
