@@ -32,9 +32,10 @@ def save(folder, *, family="llama", tokenizer=True, max_shard_size="1GB", **chan
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     shape |= {"num_hidden_layers": 2, "vocab_size": 257, "max_position_embeddings": 300, "head_dim": 32}
     config = AutoConfig.for_model(family, **shape | {"bos_token_id": None, "eos_token_id": EOS} | changes)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    capped = {"attn_implementation": "eager"} if family == "gemma2" else {}  # SDPA would leave the scores' cap out
+    model = AutoModelForCausalLM.from_config(config, **capped).eval()
     for name, parameter in model.requires_grad_(False).named_parameters():
-        parameter.normal_(mean=float("norm" in name), std=0.15)
+        parameter.normal_(mean=float("norm" in name and "gemma" not in family), std=0.15)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)

@@ -13,7 +13,7 @@ import tokenizers
 
 from tilewright.engine.chat_template import ChatTemplate, Encode, Messages
 from tilewright.engine.reply import Dialect, ReplyForm
-from tilewright.engine.reply_formats import SPELLINGS, THOUGHT_FORMATS, TOOL_FORMATS, ToolFormat
+from tilewright.engine.reply_formats import SPELLINGS, THOUGHT_FORMATS, TOOL_FORMATS, UNREAD_TOOL_MARKERS, ToolFormat
 from tilewright.engine.tools import ChatError, Json, history, offer_of
 
 _OPEN_KEYWORDS = {"add_generation_prompt", "continue_final_message", "documents"}  # of apply_chat_template
@@ -94,6 +94,8 @@ def _tool_format(used: str, hints: Sequence[str]) -> ToolFormat | None:
         if any(dialect.calls_at(used, at, ["tried_call"])[0] for at in range(used.find("tried_call"))):
             return form
     if "tried_call" in used and '"tried_call"' not in used:  # it is not even JSON
+        return None
+    if any(marker in hints[0] for marker in UNREAD_TOOL_MARKERS):
         return None
     hinted = (form for hint in hints for form in TOOL_FORMATS.values() if form.trigger in hint)
     return next(hinted, next(iter(TOOL_FORMATS.values())))

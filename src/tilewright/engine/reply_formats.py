@@ -42,7 +42,9 @@ TOOL_FORMATS = {
     "mistral-list": ToolFormat("[TOOL_CALLS] [", _JSON, end="]", between=", ", id_length=9),
     "mistral": ToolFormat("[TOOL_CALLS]", ("NAME[ARGS]ARGUMENTS", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"), id_length=9),
     "llama3": ToolFormat("<|python_tag|>", _LLAMA + _JSON, between="; ", is_bare=True, one_a_message=True),
+    "granite": ToolFormat("<|tool_call|> [", _JSON, end="]", between=", "),
 }
+UNREAD_TOOL_MARKERS = ("<function_calls>",)  # a template that has one asks for calls in none of those formats
 THOUGHT_FORMATS = (ThoughtFormat("<think>", "</think>", "\n\n"), ThoughtFormat("[THINK]", "[/THINK]"))
 
 SPELLINGS = "\0".join(

@@ -117,6 +117,8 @@ def _message(given: Any) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content", "" if message.get("role") == "assistant" and message.get("tool_calls") else None)
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+        for kind in (part["type"] for part in content if "type" in part and "text" not in part):
+            raise ValueError(f"a message has a part of type {kind!r:.60}; tilewright reads only text")
         texts = [part.get("text") for part in content]
         content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not (isinstance(message.get("role"), str) and isinstance(content, str)):
@@ -150,4 +152,5 @@ def _as_text(calls: list[dict[str, Any]], form: ToolFormat) -> list[str]:
         blanks = {"NAME": name, "ARGUMENTS": json.dumps(arguments, ensure_ascii=False)}
         return re.sub("NAME|ARGUMENTS", lambda blank: blanks[blank[0]], form.calls[0])
 
-    return [form.start * (not form.is_bare) + text(**call["function"]) + form.end for call in calls]
+    texts, start = [text(**call["function"]) for call in calls], "" if form.is_bare else form.start.replace(" ", "")
+    return [start + each + form.end for each in ([form.between.join(texts)] if form.between and start else texts)]

@@ -23,6 +23,13 @@ _SMALL_FILES += ["vocab.json", "merges.txt", "tekken.json", "chat_template.*", "
 _SMALL_FILES += QUANTIZE_CONFIGS
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+# By `model_type`, the checkpoints that hold a text model beside one for images: their class, and its default type.
+MULTIMODAL = {
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
+}
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+Region = tuple[slice | list[int], ...]
 
 
 class Checkpoint:
@@ -62,6 +69,10 @@ class Checkpoint:
             raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
         return content
 
+    @property
+    def is_multimodal(self) -> bool:
+        return str(self.read_json(CONFIG).get("model_type")) in MULTIMODAL
+
     @functools.cached_property
     def config(self) -> Any:
         """transformers' view of config.json, which is the same whether version 4 or 5 saved it. It takes seconds."""
@@ -70,7 +81,8 @@ class Checkpoint:
 
         try:
             config = AutoConfig.for_model(**saved)
-            config.standardize_rope_params()  # again, as a model does: it moves more in once all the keys are set
+            # Again, as a model does: it moves more in once all the keys are set.
+            (config.text_config if self.is_multimodal else config).standardize_rope_params()
         except Exception as error:  # transformers' validation raises many types, some of them its own
             raise ValueError(f"{self.path(CONFIG)} is not a valid config: {error}") from error
         config.name_or_path = self.name  # by which transformers mends some models' tokenizers
@@ -131,30 +143,37 @@ class Checkpoint:
 
 class Header(NamedTuple):
     path: Path
+    key: str  # its name there
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
 
 class SavedTensors(dict[str, Header]):
-    """By name, those of all the weight files. `check` is called before each is read, and may raise to give up."""
+    """By name, those of all the weight files. `check` is called before each is read, and may raise to give up.
+
+    Of a multimodal checkpoint it has only the text model's, named as they would be in a checkpoint of its own.
+    """
 
     def __init__(self, checkpoint: Checkpoint, check: Callable[[], None] | None = None) -> None:
         self.checkpoint, self._check = checkpoint, check
+        is_multimodal = checkpoint.is_multimodal
         for path in checkpoint.weight_files():
             with open_weights(path) as file:
-                for name in file.keys():  # noqa: SIM118, it is no dict
-                    unread = file.get_slice(name)
-                    self[name] = Header(path, unread.get_dtype(), tuple(unread.get_shape()))
+                for key in file.keys():  # noqa: SIM118, it is no dict
+                    if is_multimodal and _VISION.match(key):
+                        continue
+                    name, unread = key.replace("language_model.", "", is_multimodal), file.get_slice(key)
+                    self[name] = Header(path, key, unread.get_dtype(), tuple(unread.get_shape()))
 
-    def read(self, name: str, region: tuple[slice, ...] = ()) -> torch.Tensor:
+    def read(self, name: str, region: Region = ()) -> torch.Tensor:
         """Each has a mapping of its own, so that what has been read leaves the process's memory with it."""
         if self._check is not None:
             self._check()
         with open_weights(self[name].path) as file:
-            return file.get_tensor(name)[region]
+            return file.get_tensor(self[name].key)[region]
 
     def describe(self, name: str) -> str:
-        return f"{name} in {self[name].path.name}"
+        return f"{self[name].key} in {self[name].path.name}"
 
 
 @contextmanager

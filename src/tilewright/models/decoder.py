@@ -29,6 +29,10 @@ class Architecture:
     context_length: int
     dtype: torch.dtype | None  # if the config names one
     quantization: Quantization = PLAIN
+    norm_offset: float = 0.0  # is added to the weights of the last norm
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+    logit_softcap: float | None = None
 
     def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
         return Decoder(self, dtype=dtype, device=torch.device("meta"), max_length=1, shard=shard).weights.nbytes
@@ -66,10 +70,12 @@ class Decoder:
         vocabulary, hidden = architecture.vocab_size, architecture.hidden_size
         self._vocabulary = shard.of(vocabulary)
         self.embedding = weights.embedding(EMBEDDING, vocabulary, hidden)
+        # Rounded, as it was when Gemma was trained.
+        self._embedding_scale = torch.tensor(architecture.embedding_scale, dtype=dtype, device="cpu").item()
         self.layers = [replace(layer) for layer in architecture.layers]
         for layer in self.layers:
             layer.allocate(self._rank)
-        self._norm = Norm(weights.norm(NORM, hidden), architecture.eps)
+        self._norm = Norm(weights.norm(NORM, hidden, architecture.norm_offset), architecture.eps)
         if architecture.tied:
             weights.tie(f"{HEAD}.weight", f"{EMBEDDING}.weight")
         self.head = Weight(self.embedding) if architecture.tied else weights.by_rows({HEAD: vocabulary}, width=hidden)
@@ -92,6 +98,8 @@ class Decoder:
         """The residual of every token after the last layer."""
         with torch._C._DisableAutocast():
             residual = self._embed(step.tokens)
+            if self._embedding_scale != 1:
+                residual.mul_(self._embedding_scale)
             for layer, its_cache in zip(self.layers, cache.tensors, strict=True):
                 residual = layer.forward(residual, step, its_cache)
             return residual
@@ -107,8 +115,8 @@ class Decoder:
     def logits(self, residual: torch.Tensor) -> torch.Tensor:
         with torch._C._DisableAutocast():
             logits = self._rank.linear(residual, self.head, before=self._norm)
-        if self._rank.all_reduce is None:
-            return logits
-        # A sum with zeros is exact, and unlike a gather it takes parts of unequal size.
-        margins = self._vocabulary.start, self.architecture.vocab_size - self._vocabulary.stop
-        return self._rank.all_reduce(F.pad(logits, margins))
+        if self.architecture.logit_divisor != 1:
+            logits.div_(self.architecture.logit_divisor)
+        if cap := self.architecture.logit_softcap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return self._rank.gather(logits, self._vocabulary, self.architecture.vocab_size)

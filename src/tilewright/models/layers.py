@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tilewright.models.loader import Shard, Weights
-from tilewright.models.rotary import Rotary
+from tilewright.models.rotary import QueryGrowth, Rotary
 from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
 from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.reference import UnfusedLinear
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.norm.api import RMS_NORM
 
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
 
@@ -41,14 +44,30 @@ class Rank:
         like = torch.empty(0, dtype=weights.dtype, device=weights.device)
         self.linear, self.attention = fused_linear_for(like), ATTENTION.implementation(like)
         device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
-        self.rotary_tables = functools.cache(lambda rotary: rotary.tables(max_length, device))
+        self.tables = functools.cache(lambda by_position: by_position.tables(max_length, device))
+        self._rms_norm = RMS_NORM.implementation(like)
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return self._rms_norm(x, norm.weight, norm.eps, None)[0]
+
+    def rotate(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        """The epilogue without its projection."""
+        if isinstance(self.linear, UnfusedLinear):
+            return self.linear._rotate_and_cache(qkv, rotation)
+        from tilewright.ops.linear import rotation_kernel  # which needs Triton
+
+        return rotation_kernel.launch(qkv, rotation)
+
+    def gather(self, x: torch.Tensor, own: slice, width: int) -> torch.Tensor:
+        """All ranks' features. A sum with zeros is exact, and unlike a gather it takes parts of unequal size."""
+        return x if self.all_reduce is None else self.all_reduce(F.pad(x, (own.start, width - own.stop)))
 
     def add_projection(
-        self, residual: torch.Tensor, x: torch.Tensor, weight: Weight, before: Prologue | None = None
+        self, residual: torch.Tensor | None, x: torch.Tensor, weight: Weight, before: Prologue | None = None
     ) -> torch.Tensor:
         """`residual + linear(x, weight)` for a weight cut by columns. The residual and bias enter the sum only once."""
         if self.shard.rank == 0:
-            total = self.linear(x, weight, before=before, then=Residual(residual))
+            total = self.linear(x, weight, before=before, then=None if residual is None else Residual(residual))
         else:
             total = self.linear(x, replace(weight, bias=None), before=before)
         return total if self.all_reduce is None else self.all_reduce(total)
@@ -59,12 +78,19 @@ class Layer(ABC):
     """Its fields describe it, and are plain data. A decoder has each layer's copy `allocate` its tensors."""
 
     name: str  # in a checkpoint, of the module that holds its projections
-    norm_name: str
+    norm_name: str | None  # of the norm of its input
     hidden_size: int
     eps: float
+    result_norm_name: str | None = None  # of the norm of its result, before that joins the residual
+    result_scale: float = 1.0
+    norm_offset: float = 0.0  # is added to the weights of its norms
+    saved_stacked: bool = False  # a checkpoint holds the projections of its input as one
 
-    @abstractmethod
-    def allocate(self, rank: Rank) -> None: ...
+    def allocate(self, rank: Rank) -> None:
+        self.rank = rank
+        self._norm, self._result_norm = (
+            self._norm_of(name, self.hidden_size) if name else None for name in (self.norm_name, self.result_norm_name)
+        )
 
     @abstractmethod
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -77,6 +103,19 @@ class Layer(ABC):
         """The shape of one page of each tensor that it caches."""
         return []
 
+    def _norm_of(self, name: str, width: int) -> Norm:
+        return Norm(self.rank.weights.norm(name, width, self.norm_offset), self.eps)
+
+    def _add_result(
+        self, residual: torch.Tensor, x: torch.Tensor, weight: Weight, before: Prologue | None = None
+    ) -> torch.Tensor:
+        if self._result_norm is None and self.result_scale == 1:
+            return self.rank.add_projection(residual, x, weight, before)
+        result = self.rank.add_projection(None, x, weight, before)
+        if self._result_norm is not None:
+            result = self.rank.norm(result, self._result_norm)
+        return residual.add_(result, alpha=self.result_scale)
+
 
 @dataclass(kw_only=True)
 class Attention(Layer):
@@ -88,20 +127,28 @@ class Attention(Layer):
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: bool = False  # each head of q and k is normed before it is rotated
+    wide_norms: bool = False  # or all the heads of each are, as one vector
+    query_growth: QueryGrowth | None = None
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
+    softcap: float | None = None
 
     def allocate(self, rank: Rank) -> None:
         weights, name, hidden, dim = rank.weights, self.name, self.hidden_size, self.head_dim
         q, kv = self.heads * dim, self.kv_heads * dim
-        self.rank = rank
-        self._norm = Norm(weights.norm(self.norm_name, hidden), self.eps)
-        projections = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self._qkv = weights.by_rows(projections, width=hidden, bias=self.qkv_bias, unit=dim)
+        super().allocate(rank)
+        if self.saved_stacked:
+            self._qkv = weights.by_rows_of_stack(f"{name}.qkv_proj", (q, kv, kv), width=hidden, unit=dim)
+        else:
+            projections = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+            self._qkv = weights.by_rows(projections, width=hidden, bias=self.qkv_bias, unit=dim)
         self._head_norms = None
         if self.head_norms:
-            q_norm, k_norm = weights.norm(f"{name}.q_norm", dim), weights.norm(f"{name}.k_norm", dim)
-            self._head_norms = Norm(q_norm, self.eps), Norm(k_norm, self.eps)
+            self._head_norms = self._norm_of(f"{name}.q_norm", dim), self._norm_of(f"{name}.k_norm", dim)
+        if self.wide_norms:
+            self._wide_norms = self._norm_of(f"{name}.q_norm", q), self._norm_of(f"{name}.k_norm", kv)
         self._out = weights.by_columns(f"{name}.o_proj", features=hidden, width=q, bias=self.out_bias, unit=dim)
-        self._cos, self._sin = rank.rotary_tables(self.rotary)
+        self._cos, self._sin = rank.tables(self.rotary)
+        self._growth = None if self.query_growth is None else rank.tables(self.query_growth)[0]
         spellings = "{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale"
         self._cache_scales = weights.scales(
             {f"{side}_scale": [f"{name}.{spelling.format(side)}" for spelling in spellings] for side in "kv"}
@@ -111,8 +158,12 @@ class Attention(Layer):
         k, v = cache
         scales = self._cache_scales if k.dtype == torch.float8_e4m3fn else {}
         rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, self._head_norms, **scales)
-        q = self.rank.linear(residual, self._qkv, before=self._norm, then=rotation)
-        return self.rank.add_projection(residual, self._attend(q, k, v, step, **scales), self._out)
+        q = self.rank.linear(residual, self._qkv, before=self._norm, then=None if self.wide_norms else rotation)
+        if self.wide_norms:
+            q = self.rank.rotate(self._normed_across_heads(q), rotation)
+        if self._growth is not None:
+            q.mul_(self._growth.index_select(0, step.positions))
+        return self._add_result(residual, self._attend(q, k, v, step, **scales), self._out)
 
     def splits_over(self, ranks: int) -> bool:
         return self.kv_heads % ranks == 0
@@ -120,11 +171,21 @@ class Attention(Layer):
     def page_shapes(self, page_size: int, shard: Shard) -> list[tuple[int, ...]]:
         return [(page_size, self.kv_heads // shard.ranks, self.head_dim)] * 2
 
+    def _normed_across_heads(self, qkv: torch.Tensor) -> torch.Tensor:
+        rank, normed = self.rank, []
+        kv = self.kv_heads // rank.shard.ranks * self.head_dim
+        *qk, v = qkv.tensor_split([-2 * kv, -kv], 1)
+        for x, norm in zip(qk, self._wide_norms, strict=True):
+            own = rank.shard.of(width := len(norm.weight), self.head_dim)
+            normed.append(rank.norm(rank.gather(x, own, width), norm)[:, own])
+        return torch.cat([*normed, v], 1)
+
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, **scales: Any) -> torch.Tensor:
         """Decode and prefill suit different kernels, so each is a call of its own."""
         q, decoding = q.unflatten(1, (-1, self.head_dim)), step.lengths.shape[0]
+        left = None if self.window is None else self.window - 1
         causal = functools.partial(
-            AttentionCall, k=k, v=v, left=None if self.window is None else self.window - 1, right=0, **scales
+            AttentionCall, k=k, v=v, scale=self.scale, left=left, right=0, softcap=self.softcap, **scales
         )
         calls = []
         if decoding > 0:
@@ -142,21 +203,26 @@ class Attention(Layer):
 class Mlp(Layer):
     intermediate_size: int
     bias: bool = False
+    gelu: bool = False  # its tanh approximation gates, in place of SiLU
 
     def allocate(self, rank: Rank) -> None:
         weights, name, hidden, inner = rank.weights, self.name, self.hidden_size, self.intermediate_size
-        self.rank = rank
-        self._norm = Norm(weights.norm(self.norm_name, hidden), self.eps)
-        projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gate_up = weights.by_rows(projections, width=hidden, bias=self.bias)
+        super().allocate(rank)
+        if self.saved_stacked:
+            self._gate_up = weights.by_rows_of_stack(f"{name}.gate_up_proj", (inner, inner), width=hidden)
+        else:
+            projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+            self._gate_up = weights.by_rows(projections, width=hidden, bias=self.bias)
         self._down = weights.by_columns(f"{name}.down_proj", features=hidden, width=inner, bias=self.bias)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
+        project = functools.partial(self.rank.linear, residual, self._gate_up, before=self._norm)
+        if self.gelu:
+            gate, up = project().chunk(2, 1)
+            return self._add_result(residual, F.gelu(gate, approximate="tanh").mul_(up), self._down)
         if runs_in_fp8(residual, self._down):  # the kernel that rounds to FP8 gates too, which saves a pass
-            gate_up = self.rank.linear(residual, self._gate_up, before=self._norm)
-            return self.rank.add_projection(residual, gate_up, self._down, before=SwiGlu())
-        gated = self.rank.linear(residual, self._gate_up, before=self._norm, then=SwiGlu())
-        return self.rank.add_projection(residual, gated, self._down)
+            return self._add_result(residual, project(), self._down, before=SwiGlu())
+        return self._add_result(residual, project(then=SwiGlu()), self._down)
 
     def splits_over(self, ranks: int) -> bool:
         return ranks <= self.intermediate_size

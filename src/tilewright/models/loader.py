@@ -1,6 +1,7 @@
 """One rank's share of a model's tensors: allocating them under a checkpoint's names, and reading it into them."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.models.checkpoint import Checkpoint, SavedTensors
+from tilewright.models.checkpoint import Checkpoint, Region, SavedTensors
 from tilewright.models.formats import FLOATS, UNUSED, Expected, Scheme
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.ops.linear.quantized import QuantizedWeight
@@ -39,7 +40,11 @@ class Part(NamedTuple):
 
     tensor: torch.Tensor
     saved_shape: tuple[int, ...]
-    region: tuple[slice, ...] = ()
+    region: Region = ()
+    offset: float = 0.0  # is added to what is read
+
+    def fill(self, values: torch.Tensor) -> None:
+        self.tensor.copy_(values.float() + self.offset if self.offset else values)
 
 
 class Projection(NamedTuple):
@@ -68,10 +73,10 @@ class Weights:
         quantized = sum(matrix.nbytes for weight, _ in self._quantized for matrix in weight.matrices)
         return quantized + sum(part.tensor.nbytes for part in self.parts.values())
 
-    def norm(self, name: str, width: int) -> torch.Tensor:
-        """Every rank has all of it."""
-        tensor = torch.ones(width, dtype=self.dtype, device=self.device)
-        self.parts[f"{name}.weight"] = Part(tensor, (width,))
+    def norm(self, name: str, width: int, offset: float = 0.0) -> torch.Tensor:
+        """Every rank has all of it. With an offset it is float32, since half precision would round the sum."""
+        tensor = torch.ones(width, dtype=torch.float32 if offset else self.dtype, device=self.device)
+        self.parts[f"{name}.weight"] = Part(tensor, (width,), offset=offset)
         return tensor
 
     def embedding(self, name: str, vocabulary: int, width: int) -> torch.Tensor:
@@ -83,6 +88,19 @@ class Weights:
         """The named projections of one input, stacked. A rank computes some features of each, in whole units."""
         cuts = {name: Cut(size, width, self.shard.of(size, unit), slice(0, width)) for name, size in features.items()}
         return self._stack(cuts, bias)
+
+    def by_rows_of_stack(self, name: str, features: Sequence[int], *, width: int, unit: int | None = None) -> Weight:
+        """As `by_rows`, for projections that a checkpoint holds as one."""
+        cuts, total = [], sum(features)
+        for start, size in zip(itertools.accumulate(features, initial=0), features, strict=False):
+            own = self.shard.of(size, unit)
+            cuts.append(Cut(total, width, slice(start + own.start, start + own.stop), slice(0, width)))
+        if scheme := self._quantization.scheme_of(name):
+            return self._unfilled([Projection(name, cut, scheme) for cut in cuts])
+        rows = [row for cut in cuts for row in range(total)[cut.rows]]
+        data = torch.empty(len(rows), width, dtype=self.dtype, device=self.device)
+        self.parts[f"{name}.weight"] = Part(data, (total, width), (rows,))
+        return Weight(data)
 
     def by_columns(self, name: str, *, features: int, width: int, bias: bool, unit: int | None = None) -> Weight:
         """A projection of what `by_rows` left on this rank, so the ranks' results have to be summed."""
@@ -109,8 +127,8 @@ class Weights:
         plans = {each.name: _plan(saved, each) for _, projections in self._quantized for each in projections}
         self._check_headers(saved, sources, plans)
 
-        for name, (tensor, _, region) in self.parts.items():
-            tensor.copy_(saved.read(sources[name], region))
+        for name, part in self.parts.items():
+            part.fill(saved.read(sources[name], part.region))
         for name, original in self._ties.items():
             if name in saved and original in saved:
                 part = self.parts[original]
@@ -133,7 +151,7 @@ class Weights:
         def drawn(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
-        for tensor, shape, region in self.parts.values():
+        for tensor, shape, region, _ in self.parts.values():
             if region:  # or it is a norm, which stays 1
                 tensor.copy_(drawn(tensor if tensor.shape == shape else empty(shape))[region])
         for weight, projections in self._quantized:
@@ -159,10 +177,11 @@ class Weights:
     def update(self, name: str, whole: torch.Tensor) -> None:
         """Writes this rank's share of it in place, since graphs hold the addresses."""
         if part := self._part(name):
-            part.tensor.copy_(whole[part.region])
+            part.fill(whole[part.region])
             return
         weight, projections, place = self._quantized_home(name)
-        old, new = weight.data, self._convert(whole, projections[place])
+        (new,) = stack([self._convert(whole, each) for each in projections if name == f"{each.name}.weight"])
+        old = weight.data
         assert isinstance(old, QuantizedWeight)
         assert isinstance(new, QuantizedWeight)
         start = sum(each.cut.shape[0] for each in projections[:place])
@@ -182,21 +201,23 @@ class Weights:
     def _stack(self, cuts: Mapping[str, Cut], has_bias: bool) -> Weight:
         """Stacked, the projections of one input are one launch."""
         projections = [Projection(name, cut, self._quantization.scheme_of(name)) for name, cut in cuts.items()]
-        if any(each.scheme for each in projections):
-            size = sum(
-                scheme.bytes_of(cut) if scheme else math.prod(cut.shape) * self.dtype.itemsize
-                for _, cut, scheme in projections
-            )
-            in_fp8 = all(each.scheme and each.scheme.fp8_activations for each in projections)
-            weight = Weight(torch.empty(size, dtype=torch.uint8, device="meta"), fp8_activations=in_fp8)
-            self._quantized.append((weight, projections))
-        else:
-            weight = Weight(self._plain(cuts))
+        weight = self._unfilled(projections) if any(each.scheme for each in projections) else Weight(self._plain(cuts))
         if has_bias:
             heights = [cut.shape[0] for cut in cuts.values()]
             weight.bias = torch.empty(sum(heights), dtype=self.dtype, device=self.device)
             for (name, cut), part in zip(cuts.items(), weight.bias.split(heights), strict=True):
                 self.parts[f"{name}.bias"] = Part(part, (cut.features,), (cut.rows,))
+        return weight
+
+    def _unfilled(self, projections: list[Projection]) -> Weight:
+        """Of projections some of which are quantized."""
+        size = sum(
+            scheme.bytes_of(cut) if scheme else math.prod(cut.shape) * self.dtype.itemsize
+            for _, cut, scheme in projections
+        )
+        in_fp8 = all(each.scheme and each.scheme.fp8_activations for each in projections)
+        weight = Weight(torch.empty(size, dtype=torch.uint8, device="meta"), fp8_activations=in_fp8)
+        self._quantized.append((weight, projections))
         return weight
 
     def _plain(self, cuts: Mapping[str, Cut]) -> torch.Tensor:
@@ -214,7 +235,7 @@ class Weights:
         for name in [*sources.values(), *filter(saved.__contains__, self._ties)]:
             expected[name] = Expected(name, PLAIN_DTYPES, self.parts[self._ties.get(name, name)].saved_shape)
         modules = {name.partition(".")[0] for name in expected}
-        for name, (_, dtype, shape) in sorted(saved.items()):
+        for name, (_, _, dtype, shape) in sorted(saved.items()):
             module, _, suffix = name.rpartition(".")
             if name in expected:
                 _, dtypes, wanted = expected[name]

@@ -22,9 +22,12 @@ CONVERSIONS = {
 @dataclass(frozen=True)
 class Quantization:
     rules: tuple[Rule, ...] = ()  # the first that matches holds
+    multimodal: bool = False  # then a rule may name a projection as the files do, or as transformers does in memory
 
     def scheme_of(self, name: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), None)
+        nested = [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
+        names = [name, *nested] if self.multimodal else [name]
+        return next((scheme for pattern, scheme in self.rules for each in names if re.match(pattern, each)), None)
 
 
 PLAIN = Quantization()
@@ -46,7 +49,7 @@ def read_quantization(checkpoint: Checkpoint, quantize: str | None) -> Quantizat
         raise ValueError(f"{checkpoint.name} is quantized, and its {source} {error}") from None
     except (AttributeError, TypeError, re.error) as error:
         raise ValueError(f"{checkpoint.name} has a malformed {source}: {error}") from None
-    return Quantization(tuple(rules))
+    return Quantization(tuple(rules), checkpoint.is_multimodal)
 
 
 def _find_settings(checkpoint: Checkpoint) -> tuple[str, Settings]:

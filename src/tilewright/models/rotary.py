@@ -19,7 +19,10 @@ class Rotary:
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
         frequencies = self._scaled(1.0 / self.rope_theta**exponents)
         angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
-        return angles.cos(), angles.sin()
+        return angles.cos() * self._amplitude(), angles.sin() * self._amplitude()
+
+    def _amplitude(self) -> float:
+        return 1.0
 
     def _scaled(self, frequencies: torch.Tensor) -> torch.Tensor:
         return frequencies
@@ -53,4 +56,58 @@ class Llama3Rotary(Rotary):
         return torch.lerp(frequencies / self.factor, frequencies, kept.clamp(0, 1))
 
 
-ROPE_TYPES = {"default": Rotary, "linear": LinearRotary, "llama3": Llama3Rotary}
+@dataclass(frozen=True)
+class YarnRotary(Rotary):
+    """As `Llama3Rotary`, but it blends by channel, and lengthens q and k to sharpen attention over more keys."""
+
+    factor: float
+    original_max_position_embeddings: float
+    beta_fast: float = 32  # waves with more periods in the original context are kept
+    beta_slow: float = 1  # and those with fewer are slowed
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def context_length(self, max_position_embeddings: int) -> int:
+        return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
+
+    def _amplitude(self) -> float:
+        growth = 0.1 * math.log(max(self.factor, 1))
+        above, below = (self.mscale, self.mscale_all_dim) if self.mscale and self.mscale_all_dim else (1, 0)
+        return self.attention_factor or (1 + growth * above) / (1 + growth * below)
+
+    def _scaled(self, frequencies: torch.Tensor) -> torch.Tensor:
+        first, last = (
+            self.dim / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * periods), self.rope_theta)
+            for periods in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.dim - 1)
+        slowed = (torch.arange(self.dim // 2, device=frequencies.device) - first) / (last - first or 1e-3)
+        return torch.lerp(frequencies, frequencies / self.factor, slowed.clamp(0, 1))
+
+
+@dataclass(frozen=True)
+class NoRotary(Rotary):
+    """Every angle is 0, so a layer without positions runs on the same kernels as the others."""
+
+    def _scaled(self, frequencies: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(frequencies)
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Lengthens q by the logarithm of how many original contexts lie before it."""
+
+    llama_4_scaling_beta: float
+    original_max_position_embeddings: float
+
+    def tables(self, length: int, device: torch.device) -> tuple[torch.Tensor]:
+        """The factors, (length, 1)."""
+        contexts = torch.arange(length, dtype=torch.float32, device=device) // self.original_max_position_embeddings
+        return (1 + self.llama_4_scaling_beta * contexts.log1p()[:, None],)
+
+
+ROPE_TYPES = {"default": Rotary, "linear": LinearRotary, "llama3": Llama3Rotary, "yarn": YarnRotary}
