@@ -49,7 +49,7 @@ def test_a_clean_run_prints_the_counts(run, capsys):
         (f"{ALL_RAN}; {CLEAN}", ["memcheck"], "a deliberate fault went unnoticed"),
         (f"{ALL_RAN}; {CLEAN}; exit 3", ["synccheck"], "ended with status 3"),
         (ALL_RAN, ["synccheck"], "printed no summary"),
-        (CLEAN, ["synccheck"], "synccheck never ran append_to_cache"),
+        (CLEAN, ["synccheck"], "synccheck never ran .*append_to_cache"),
         ("sleep 600", ["synccheck", "--timeout=1"], "not finished after 1 s"),
     ],
     ids=["error", "race", "blind", "crash", "silence", "left out", "hang"],

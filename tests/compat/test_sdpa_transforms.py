@@ -64,4 +64,4 @@ def test_the_flop_counter_counts_what_it_does_for_pytorchs_fused_kernels(fast_de
 
 def test_dtensors_on_two_ranks(tmp_path):
     program = Path(__file__).with_name("sharded_program.py")
-    subprocess.run([sys.executable, program, tmp_path / "rendezvous"], check=True, timeout=300)
+    subprocess.run([sys.executable, program, tmp_path / "rendezvous"], check=True, timeout=120)

@@ -60,7 +60,7 @@ def test_a_compile_error_shows_the_users_line():
 
 
 def test_a_kernel_that_is_not_there_lists_those_that_are():
-    with pytest.raises(ValueError, match=r'no extern "C" __global__ function f; its kernels: _Z1fv'):
+    with pytest.raises(ValueError, match=r'no extern "C" __global__ function f; its kernels: f\(\)'):
         tw.Kernel("__global__ void f() {}", "f").resources("h100")
 
 
@@ -142,3 +142,8 @@ def test_scalars_of_every_size_and_large_shared_memory_from_a_new_thread():
 def test_arguments_that_the_kernel_would_misread_are_refused(scalars, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         echo.launch(1, 32, torch.zeros(1, dtype=torch.float64, device="cuda"), *scalars, **options)
+
+
+def test_a_block_past_the_launch_bounds_does_not_fit():
+    kernel = tw.Kernel('extern "C" __global__ void __launch_bounds__(128) f() {}', "f")
+    assert [kernel.occupancy(block, gpu="h100").blocks_per_sm > 0 for block in (128, 256)] == [True, False]

@@ -1,5 +1,6 @@
 """How PyTorch lays out the result of its SDPA, which decides what `.view` of it is allowed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -51,4 +52,6 @@ def _fuses_three_axes() -> bool:
     return not pytorch_sdpa(x, x, x).is_contiguous()
 
 
-_FUSES_THREE_AXES = _fuses_three_axes()
+# In a thread of its own: if this one had started OpenMP's workers, a forked child would wait for them for ever.
+with ThreadPoolExecutor(1) as _thread:
+    _FUSES_THREE_AXES = _thread.submit(_fuses_three_axes).result()

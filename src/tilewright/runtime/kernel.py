@@ -17,7 +17,15 @@ from tilewright.hardware.gpus import STATIC_SHARED_BYTES, Gpu
 from tilewright.planner import advice
 from tilewright.planner.budget import Footprint
 from tilewright.planner.cards import require_at_least
-from tilewright.planner.ptxas import Overflow, Resources, parse_losses, parse_overflows, parse_report
+from tilewright.planner.ptxas import (
+    Overflow,
+    Resources,
+    demangle,
+    parse_bounds,
+    parse_losses,
+    parse_overflows,
+    parse_report,
+)
 from tilewright.runtime.compiler import Binary, CompileError, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.encoded_map import EncodedMap
@@ -47,9 +55,11 @@ class Kernel:
         return self._binary(planner.find_gpu(gpu)).resources
 
     def occupancy(self, block: Extent, *, shared_bytes: int = 0, gpu: str | Gpu = "current") -> planner.Occupancy:
-        used = self.resources(gpu)
+        card = planner.find_gpu(gpu)
+        binary = self._binary(card)
+        used, bounds = binary.resources, parse_bounds(binary.ptx, card.target)[self.name]
         footprint = Footprint(math.prod(_extent("block", block)), used.registers, used.shared_bytes + shared_bytes)
-        return planner.occupancy(gpu, **footprint._asdict(), barriers=used.barriers)
+        return planner.occupancy(gpu, **footprint._asdict(), barriers=used.barriers, bounds=bounds)
 
     def launch(
         self, grid: Extent, block: Extent, *arguments: Any, shared_bytes: int = 0, cluster: Extent | None = None
@@ -97,7 +107,7 @@ class Kernel:
             raise _with_remedies(str(error), parse_overflows(str(error)), gpu) from None
         names = [kernel.name for kernel in parse_report(binary.log).kernels]
         if self.name not in names:
-            found = ", ".join(names) or "none"
+            found = ", ".join(map(demangle, names)) or "none"
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}; its kernels: {found}')
         static = binary.resources.shared_bytes
         # Only Hopper's own target lets this pass, and the kernel would run nowhere else.
