@@ -62,6 +62,17 @@ def test_each_rank_holds_its_share_exactly_and_packed(tmp_path, format, ranks):
         assert attention._qkv.data.nbytes < 1.15 * torch.cat(qkv).numel()
 
 
+@each_format
+def test_projections_saved_as_one_are_each_shared_out(tmp_path, format):
+    theirs = save(tmp_path, format, family="phi3", pad_token_id=None, tokenizer=False).model.layers[0]
+    attention, mlp = loaded(tmp_path, Shard(1, 2)).layers
+    for ours, saved, sizes in (
+        (attention._qkv, theirs.self_attn.qkv_proj, [128, 64, 64]),
+        (mlp._gate_up, theirs.mlp.gate_up_proj, 160),
+    ):
+        assert torch.equal(ours.data.dequantize(), torch.cat([each.chunk(2)[1] for each in saved.weight.split(sizes)]))
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_the_memory_planned_for_scattered_groups_counts_their_padding(ranks, group_size):
