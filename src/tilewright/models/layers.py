@@ -53,7 +53,7 @@ class Rank:
     def rotate(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
         """The epilogue without its projection."""
         if isinstance(self.linear, UnfusedLinear):
-            return self.linear._rotate_and_cache(qkv, rotation)
+            return self.linear.rotate_and_cache(qkv, rotation)
         from tilewright.ops.linear import rotation_kernel  # which needs Triton
 
         return rotation_kernel.launch(qkv, rotation)

@@ -78,10 +78,10 @@ class UnfusedLinear:
                 gate, up = out.chunk(2, -1)
                 return self._swiglu(gate, up)
             case Rotation():
-                return self._rotate_and_cache(out, then)
+                return self.rotate_and_cache(out, then)
         return out
 
-    def _rotate_and_cache(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    def rotate_and_cache(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
         kv_heads, dim = rotation.k_cache.shape[2:]
         qk, v = qkv.view(qkv.shape[0], -1, dim).tensor_split([-kv_heads], 1)
         if rotation.head_norms:
