@@ -4,10 +4,9 @@
 """
 
 import ctypes
-import functools
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,11 +21,24 @@ if TYPE_CHECKING:
 Launcher = Callable[..., Any]  # takes the op's arguments; it must keep none of their tensors alive
 MOST_LAUNCHERS = 256  # of one op
 ALIGNMENT = 16  # bytes; kernels are compiled for whether an address is a multiple of it
+_NUMBERS = {type(None), bool, int, float}
 
 
 def checked_when_prepared(x: object) -> bool:
     """Whether a call that starts with `x` goes to a `Prepared`, so that the public function can leave it the checks."""
     return not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and x.is_cuda
+
+
+def _layout(values: Iterable[Any]) -> list[object]:
+    layout: list[object] = []
+    for value in values:
+        if type(value) in _NUMBERS:  # `isinstance` is slow to say that something is no tensor
+            layout.append(value)
+        elif isinstance(value, Tensor):
+            layout += value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % ALIGNMENT
+        else:
+            layout.append(tuple(_layout(value)) if type(value) is list else value)
+    return layout
 
 
 class Prepared:
@@ -37,13 +49,7 @@ class Prepared:
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        layout: list[object] = [reserved_sms()]
-        for value in arguments:
-            if isinstance(value, Tensor):
-                layout.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT))
-            else:
-                layout.append(tuple(value) if type(value) is list else value)
-        key, launchers = tuple(layout), self._launchers
+        key, launchers = (reserved_sms(), *_layout(arguments)), self._launchers
         try:
             launcher = launchers.get(key)
         except TypeError:  # an argument of a wrong type, which `prepare` will name
@@ -59,29 +65,28 @@ class Prepared:
         self._launchers = {}  # a launcher that another thread is preparing goes into the old one
 
 
-class PreparedTunable(Tunable):
+class PreparedTunable(Tunable, Prepared):
     """Describes a call, which may check it, and chooses its config only when it prepares it."""
+
+    __call__ = Prepared.__call__
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        Prepared.__init__(self, self._prepare_chosen)
 
     @abstractmethod
     def prepare(self, call: Any, config: Config) -> Launcher: ...
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self._prepared(*arguments)
 
     def run(self, call: Any, config: Config) -> Any:
         return self.prepare(call, config)(*call)
 
     def forget(self) -> None:
         super().forget()
-        self._prepared.forget()
+        Prepared.forget(self)
 
-    @functools.cached_property
-    def _prepared(self) -> Prepared:
-        def prepare(*arguments: Any) -> Launcher:
-            call = self.describe(*arguments)
-            return self.prepare(call, self.choose(call))
-
-        return Prepared(prepare)
+    def _prepare_chosen(self, *arguments: Any) -> Launcher:
+        call = self.describe(*arguments)
+        return self.prepare(call, self.choose(call))
 
 
 class PreparedRowTunable(PreparedTunable, RowTunable):

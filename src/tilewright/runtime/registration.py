@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tilewright.hardware.packages import gpu_packages
 from tilewright.runtime import faults
@@ -57,6 +57,9 @@ class Operator:
         self._flops, self._has_only_batches = flops, has_only_batches
         parameters = self.registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
+        # For a call that stops after each count of arguments. Looking at the others too would cost a microsecond.
+        places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
+        self._tensor_places = [[i for i in places if i < count] for count in range(len(parameters) + 1)]
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         _library.impl(self.name, self._run_under_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(self.registered, outputs, lib=_library)
@@ -68,18 +71,23 @@ class Operator:
         # The dispatcher is a quarter of a call's host time, and only tracers and tensor subclasses need it.
         if torch.compiler.is_dynamo_compiling():
             return self.registered(*arguments)
-        traced = _active_keys().raw_repr() & _TRACING_KEYS
-        if traced and self._flops:
-            self._tell_flop_counters(self._flops)
-        if traced and not _under_torch_func():  # which takes an `autograd.Function` only from outside the dispatcher
-            return self.registered(*arguments)
-        if self._needs_gradient(arguments):
+        if _active_keys().raw_repr() & _TRACING_KEYS:
+            if self._flops:
+                self._tell_flop_counters(self._flops)
+            # `torch.func` takes an `autograd.Function` only from outside the dispatcher.
+            is_recorded = _under_torch_func() and self._needs_gradient(arguments)
+            return self._record(arguments) if is_recorded else self.registered(*arguments)
+        is_plain, may_record = arguments[0].is_cuda, forward_ad._current_level >= 0
+        for place in self._tensor_places[len(arguments)]:
+            if (value := arguments[place]) is not None:
+                for x in value if type(value) is list else (value,):
+                    if isinstance(x, Tensor):  # or else the op's checks will name it
+                        may_record = may_record or x.requires_grad
+                        is_plain = is_plain and type(x) in _PLAIN_TYPES and not (x.is_neg() or x.is_conj())
+        if may_record and self._needs_gradient(arguments):
             return self._record(arguments)
-        if traced or not arguments[0].is_cuda:
+        if not is_plain:
             return self.registered(*arguments)
-        for value in arguments:
-            if isinstance(value, Tensor) and (type(value) not in _PLAIN_TYPES or value.is_neg() or value.is_conj()):
-                return self.registered(*arguments)
         if self._written_places:
             self._mark_written(arguments)
         faults.raise_reported()
@@ -134,7 +142,7 @@ class Operator:
 
     def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
         if forward_ad._current_level >= 0:
-            duals = (forward_ad.unpack_dual(value) for value in arguments if isinstance(value, Tensor))
+            duals = (forward_ad.unpack_dual(value) for value in tree_leaves(arguments) if isinstance(value, Tensor))
             if any(dual.tangent is not None for dual in duals):
                 raise NotImplementedError(f"tilewright.{self.name} has no gradient in forward mode")
         return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
