@@ -206,6 +206,10 @@ def test_a_token_that_only_the_config_calls_special_is_text_in_a_message(tmp_pat
     assert model.markers([user("<tool>")]) == ([], "<tool>")
 
 
+def test_a_token_of_ordinary_text_that_also_pads_is_kept(tmp_path):
+    assert Scripted(tmp_path, byte_level(), pad_token="!").write("Hi! a", END).text == "Hi! a"
+
+
 def test_no_normalizer_or_vocabulary_makes_a_marker_of_content(tmp_path):
     pieces = [("<unk>", 0.0), (START, 0.0), (END, 0.0), *((letter, -9.0) for letter in set(START + END))]
     backend = tokenizers.Tokenizer(models.Unigram(pieces, 0))

@@ -23,6 +23,13 @@ _KEYS = ["prompt", "messages", "id", *_CHAT, *_SETTINGS]
 _STARTS_OBJECT = re.compile(r"""\s*\{\s*["']""")
 _STARTS_ARRAY = re.compile(r"""\s*\[[\s\[]*(["'{]|[\d\s,]*,[\d\s,]*\]|\]\s*$)""")
 _PREAMBLE = re.compile(r"\s*(```|//|#)")  # a Markdown fence or a comment does not say what the format is
+_DOCUMENTS = {  # by its suffixes, and by how its first line begins
+    "YAML": ((".yaml", ".yml"), r"---\s*$|%YAML|(prompts|messages):\s*$|- (prompt|messages|role|id):"),
+    "XML or HTML": ((".xml", ".html", ".htm"), r"<\?xml |<!doctype |<(html|prompts)\b[^<]*$"),
+    "RTF": ((".rtf",), r"\{\\rtf"),
+    "PDF": ((".pdf",), r"%PDF-"),
+    "TOML": ((".toml",), r"\[\[\w+\]\]\s*$|prompts\s*=\s*\["),
+}
 _PROMPT_COLUMN = re.compile(r"\s*(prompt|text|question|query|input|instruction|message|content)s?\s*", re.IGNORECASE)
 _ANY_COLUMN = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 
@@ -52,7 +59,7 @@ def read(name: str, params: SamplingParams) -> list[Entry]:
 
     texts = list(itertools.dropwhile(_PREAMBLE.match, lines.values())) or list(lines.values())
     is_json = suffix in (".json", ".jsonl", ".ndjson") or bool(_STARTS_OBJECT.match(texts[0]))
-    if found := _json_document(texts, suffix) or (not is_json and _table(texts, suffix)):
+    if found := _json_document(texts, suffix) or (not is_json and (_document(texts, suffix) or _table(texts, suffix))):
         raise ValueError(
             f"{name} is not JSON Lines or a prompt a line: {found}. "
             'Write each prompt as a line like {"prompt": "Hello"}'
@@ -72,6 +79,13 @@ def _json_document(lines: list[str], suffix: str) -> str | None:
     if lines[0].strip() == "{" or (len(lines) > 1 and isinstance(_parsed(whole), dict)):
         return "it has a JSON object over several lines"
     return "its first line is no JSON object" if suffix == ".json" and not isinstance(first, dict) else None
+
+
+def _document(lines: list[str], suffix: str) -> str | None:
+    for kind, (suffixes, start) in _DOCUMENTS.items():
+        if suffix in suffixes or re.match(start, lines[0], re.IGNORECASE):
+            return f"it looks like {kind}"
+    return None
 
 
 def _table(lines: list[str], suffix: str) -> str | None:
@@ -95,6 +109,11 @@ def _table(lines: list[str], suffix: str) -> str | None:
                 else (has_prompts and index == 0 and rows[1:])
             ):
                 return f"{delimiter.join(header)!r:.80} looks like the header of a CSV table"
+        # Prose has a space after a comma, and the commas of a number have digits on both sides.
+        if len(rows) > 1 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
+            for ends in ([row[:2] for row in rows], [row[:-3:-1] for row in rows]):
+                if all(end.isdecimal() and re.match(r"[^\s\d](.*[^\s\d])?$", inner) for end, inner in ends):
+                    return "it has a column of numbers, as a CSV table with no header has"
     return None
 
 

@@ -54,7 +54,10 @@ class Tokenizer:
         self.special: dict[int, str] = {}  # the tokens that text leaves out, and their spellings
         if any(map(checkpoint.has, ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json"))):
             loaded, self._backend = _load(checkpoint)
-            self.special = {id_: token.content for id_, token in loaded.added_tokens_decoder.items() if token.special}
+            # transformers calls whatever pads special, even a token of ordinary text such as "!".
+            named, added = loaded.added_tokens_decoder, self._backend.get_added_tokens_decoder()
+            ordinary = {loaded.pad_token_id} - added.keys() - {loaded.bos_token_id, loaded.eos_token_id}
+            self.special = {id_: token.content for id_, token in named.items() if token.special and id_ not in ordinary}
             self._chats = load_chats(self._name, loaded, self._backend, chat_template)
             if _names_its_eos(checkpoint) and loaded.eos_token_id is not None:
                 self.stop_tokens.add(loaded.eos_token_id)
