@@ -6,7 +6,7 @@
 // since the arrival is what orders their reads before the next write. The buffers lie apart, since their alignment
 // would pad each ring's barriers to a kilobyte.
 #pragma once
-#include <tilewright/barrier.cuh>
+#include <tilewright/detail/barrier.cuh>
 
 namespace tw {
 

@@ -2,7 +2,7 @@
 //
 // This is tilewright's one public header: what docs/tma.md lists of it keeps working.
 #pragma once
-#include <tilewright/barrier.cuh>
+#include <tilewright/detail/barrier.cuh>
 
 #if __CUDA_ARCH__ < 900
 #error "TMA needs compute capability 9.0 or later"

@@ -1,7 +1,7 @@
 // Where a sampling point falls, for the CUDA kernels. The CONFIG_ macros come from cuda.py.
 #pragma once
-#include <tilewright/numeric.cuh>
-#include <tilewright/threads.cuh>
+#include <tilewright/detail/numeric.cuh>
+#include <tilewright/detail/threads.cuh>
 
 namespace tw::deformable {
 

@@ -21,12 +21,12 @@ TW_DEVICE u32 mixed(u32 word) {
   return word ^ word >> 15;
 }
 
-TW_DEVICE void note_seed(Tile& tile, u64 seed) {
+TW_DEVICE void note_seed(WorkTile& tile, u64 seed) {
   tile.head_word = mixed(mixed(u32(seed) ^ tile.sequence) ^ tile.head);
   tile.seed_word = seed >> 32;
 }
 
-TW_DEVICE u32 query_word(const Tile& tile, int query) {
+TW_DEVICE u32 query_word(const WorkTile& tile, int query) {
   return mixed(tile.head_word ^ mixed(tile.seed_word ^ query)) | 1;
 }
 
@@ -47,7 +47,7 @@ TW_DEVICE float left_of(float weight, u32 draw, const Problem& problem) {
 struct Queries {
   u32 words[ROWS_PER_LANE];
 
-  static TW_DEVICE Queries of(const Tile& tile, int first_row, int lane) {
+  static TW_DEVICE Queries of(const WorkTile& tile, int first_row, int lane) {
     using Rows = Accumulator<8>;
     return {{query_word(tile, first_row + Rows::row(lane, 0)), query_word(tile, first_row + Rows::row(lane, 1))}};
   }

@@ -11,7 +11,7 @@ struct Blocks {
 template <int BLOCK_N>
 struct Mask {
   const Problem& problem;
-  const Tile& tile;
+  const WorkTile& tile;
 
   TW_DEVICE int place(int row) const { return row + tile.keys - tile.queries; }
 

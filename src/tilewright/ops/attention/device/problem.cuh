@@ -1,7 +1,7 @@
 // What an attention kernel is told about its call, and the piece of it that one block takes on at a time.
 #pragma once
-#include <tilewright/fragment.cuh>
-#include <tilewright/tensor_view.cuh>
+#include <tilewright/detail/fragment.cuh>
+#include <tilewright/detail/tensor_view.cuh>
 
 #include "device/variant.cuh"
 
@@ -37,7 +37,7 @@ struct Problem {
 };
 
 // Some of a head's queries, against some blocks of their keys.
-struct alignas(16) Tile {
+struct alignas(16) WorkTile {
   int first_block, end_block;  // never empty
   int queries, keys;           // of the whole sequence
   int sequence;  // the rows before the first bound are number -1, and those after the last one more; they have no keys

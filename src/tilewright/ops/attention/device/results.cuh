@@ -7,7 +7,7 @@ namespace tw::attention {
 // Which rows those are.
 struct Strip {
   const Problem& problem;
-  const Tile& tile;
+  const WorkTile& tile;
   const int first_row;  // within the sequence
   const int lane;
 

@@ -30,7 +30,7 @@ struct Scheduler {
   const Problem& problem;
 
   // False for a number that packed sequences left unused.
-  TW_DEVICE bool find(u32 number, Tile& tile) const {
+  TW_DEVICE bool find(u32 number, WorkTile& tile) const {
     tile.split = SPLIT ? number % problem.splits : 0;
     if constexpr (SPLIT) number /= problem.splits;
     int index;
@@ -127,7 +127,7 @@ struct Scheduler {
   }
 
   // Whatever the indices in memory are, the rows that this names exist.
-  TW_DEVICE void locate(int sequence, Tile& tile) const {
+  TW_DEVICE void locate(int sequence, WorkTile& tile) const {
     tile.sequence = tile.query_batch = tile.key_batch = sequence;
     tile.query_start = 0;
     tile.queries = problem.queries;
@@ -150,7 +150,7 @@ struct Scheduler {
   }
 
   // A tile with nothing to see takes one block past the keys, all of it masked, and so writes zeros like any other.
-  TW_DEVICE void choose_blocks(Tile& tile) const {
+  TW_DEVICE void choose_blocks(WorkTile& tile) const {
     Blocks blocks = Mask<BLOCK_N>{problem, tile}.touched(tile.row, BLOCK_M);
     if constexpr (SPLIT) {
       const int count = max(blocks.end - blocks.first, 0);

@@ -12,7 +12,7 @@ TW_DEVICE float scaled_and_capped(float score, const Problem& problem) {
 }
 
 template <int N>
-TW_DEVICE void add_alibi(Accumulator<N>& scores, int r, int keys_ahead, const Problem& problem, const Tile& tile) {
+TW_DEVICE void add_alibi(Accumulator<N>& scores, int r, int keys_ahead, const Problem& problem, const WorkTile& tile) {
   const int sequence = clamp(tile.sequence, 0, problem.sequences - 1);
   const float slope = __ldg(problem.alibi_slopes + sequence * problem.slopes_stride + tile.head);
 #pragma unroll
@@ -23,7 +23,7 @@ TW_DEVICE void add_alibi(Accumulator<N>& scores, int r, int keys_ahead, const Pr
 
 // A lane's neighbouring columns come in one load; the host sees to their alignment.
 template <int N>
-TW_DEVICE void add_mask(Accumulator<N>& scores, int r, int row, int key, const Problem& problem, const Tile& tile) {
+TW_DEVICE void add_mask(Accumulator<N>& scores, int r, int row, int key, const Problem& problem, const WorkTile& tile) {
   struct alignas(2 * sizeof(MaskElement)) Pair {
     MaskElement first, second;
   };
@@ -40,8 +40,8 @@ TW_DEVICE void add_mask(Accumulator<N>& scores, int r, int row, int key, const P
 }
 
 template <int N>
-TW_DEVICE void change_scores(Accumulator<N>& scores, const Problem& problem, const Tile& tile, int first_row, int block,
-                             int lane) {
+TW_DEVICE void change_scores(Accumulator<N>& scores, const Problem& problem, const WorkTile& tile, int first_row,
+                             int block, int lane) {
   if constexpr (!CHANGES_SCORES) return;
   const int key = block * N + scores.column(lane, 0);
 #pragma unroll

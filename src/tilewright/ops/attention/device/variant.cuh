@@ -1,6 +1,6 @@
 // What a kernel is compiled for, apart from its config. The CONFIG_ macros are the fields of `Variant` in call.py.
 #pragma once
-#include <tilewright/numeric.cuh>
+#include <tilewright/detail/numeric.cuh>
 
 namespace tw::attention {
 

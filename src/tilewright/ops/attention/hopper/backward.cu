@@ -37,7 +37,7 @@ struct Producer {
   // The last queries first, where all of a head's tiles begin. They go through the group's heads one after another,
   // which keeps fewer in L2. But IN_TURN that would hold a short tile to the pace of a long one.
   TW_DEVICE void load_tile() {
-    const Tile& tile = work().tile;
+    const WorkTile& tile = work().tile;
     const bool sees_nothing = tile.first_block * QUERIES >= tile.keys;
     const int steps = work().steps = sees_nothing ? 0 : (tile.end_block - tile.first_block) * gradients.group;
 #pragma unroll 1
@@ -52,7 +52,7 @@ struct Producer {
   }
 
   TW_DEVICE Position first_key() const {
-    const Tile& tile = work().tile;
+    const WorkTile& tile = work().tile;
     return {tile.query_batch, tile.query_start + tile.row, tile.head / gradients.parts};
   }
 
@@ -66,7 +66,7 @@ struct Producer {
   }
 
   TW_DEVICE void load_queries(int block, int member) {
-    const Tile& tile = work().tile;
+    const WorkTile& tile = work().tile;
     const Position first = {tile.key_batch, tile.key_start + block * QUERIES, tile.head * gradients.group + member};
     const int present = tile.keys - block * QUERIES;
     const u32 slot = first_block_of(tile.sequence, tile.key_start, tile.keys) + block;

@@ -7,7 +7,7 @@
 // At large dims the two gradients do not fit one warpgroup. Both consumers then have the same keys and one gradient
 // each, which costs a sixth product, since each needs P.
 #pragma once
-#include <tilewright/bulk_copy.cuh>
+#include <tilewright/detail/bulk_copy.cuh>
 
 #include "device/dropout.cuh"
 #include "device/mask.cuh"
@@ -67,9 +67,13 @@ struct Consumer {
   }
 
   TW_DEVICE const Work& work() const { return shared.work[tiles_taken % WORK_IN_FLIGHT]; }
-  TW_DEVICE const Tile& tile() const { return work().tile; }
+  TW_DEVICE const WorkTile& tile() const { return work().tile; }
   TW_DEVICE u32 key_stage() const { return shared.key_pipeline.stage(tiles_taken); }
   TW_DEVICE int group_row() const { return FINDS == Finds::BOTH ? index * wgmma::ROWS : 0; }
+  template <class Buffer>
+  TW_DEVICE auto own_rows(const Buffer& buffer) const {
+    return row_part<wgmma::ROWS>(buffer, group_row() / wgmma::ROWS);
+  }
   TW_DEVICE int row_in_tile() const { return group_row() + warp * FRAGMENT_ROWS; }
   TW_DEVICE int first_key() const { return tile().row + row_in_tile(); }
 
@@ -119,9 +123,9 @@ struct Consumer {
     const RowTerms& terms = shared.row_terms[stage];
     Scores scores, d_weights;
     const auto start_d_weights = [&] {
-      wgmma::start_times_transposed<Element>(d_weights, shared.v[key_stage()], shared.d_out[stage], group_row());
+      wgmma::mma(d_weights, own_rows(shared.v[key_stage()]), transposed(shared.d_out[stage]), false);
     };
-    wgmma::start_times_transposed<Element>(scores, shared.k[key_stage()], shared.q[stage], group_row());
+    wgmma::mma(scores, own_rows(shared.k[key_stage()]), transposed(shared.q[stage]), false);
     if constexpr (TOGETHER) start_d_weights();
     const int block = shared.steps[stage].block;
     const bool has_shifts = terms.has_shifts;
@@ -137,7 +141,7 @@ struct Consumer {
 
     if constexpr (TIGHT) {
       round(scores, weights);
-      wgmma::start_times<Element>(dv, weights, shared.d_out[stage], true);
+      wgmma::mma(dv, weights, shared.d_out[stage], true);
       start_d_weights();
       wgmma::wait<0>(dv);
     }
@@ -210,8 +214,8 @@ struct Consumer {
   static constexpr int KEY_PRODUCTS = FINDS == Finds::BOTH && !TIGHT ? 2 : 1;
 
   TW_DEVICE void start_key_gradients(u32 stage) {
-    if constexpr (HAS_DV && !TIGHT) wgmma::start_times<Element>(dv, weights, shared.d_out[stage], true);
-    if constexpr (HAS_DK) wgmma::start_times<Element>(dk, d_scores, shared.q[stage], true);
+    if constexpr (HAS_DV && !TIGHT) wgmma::mma(dv, weights, shared.d_out[stage], true);
+    if constexpr (HAS_DK) wgmma::mma(dk, d_scores, shared.q[stage], true);
   }
 
   TW_DEVICE void finish_key_gradients() {
@@ -251,8 +255,8 @@ struct Consumer {
 
   TW_DEVICE void start_piece(Piece& dq, int piece) {
     const auto& buffer = shared.d_scores[shared.d_score_pipeline.stage(taken - 1)];
-    const int panel = piece % PIECES_ACROSS * (PIECE_COLUMNS / PANEL_COLUMNS);
-    wgmma::start_transposed_times<Element>(dq, buffer, piece / PIECES_ACROSS, shared.k[key_stage()], panel);
+    wgmma::mma(dq, transposed(column_part<wgmma::ROWS>(buffer, piece / PIECES_ACROSS)),
+               column_part<PIECE_COLUMNS>(shared.k[key_stage()], piece % PIECES_ACROSS), false);
   }
 
   template <bool WITHIN_STEP>

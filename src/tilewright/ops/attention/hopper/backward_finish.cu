@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     hopper_backward_finish(const __grid_constant__ Problem problem, const __grid_constant__ Gradients gradients) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Tile tile;  // backwards, since the main kernel's last sums are still in L2
+  WorkTile tile;  // backwards, since the main kernel's last sums are still in L2
   if (!Scheduler<QUERIES, SLICE_COLUMNS, QUERIES>{problem}.find(gridDim.x - 1 - blockIdx.x, tile)) return;
   const int warp = threadIdx.x / WARP_SIZE;
   const int lane = threadIdx.x % WARP_SIZE;

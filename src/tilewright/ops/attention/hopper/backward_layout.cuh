@@ -5,11 +5,11 @@
 // dQ into the entries in float32. backward_finish.cu rounds those sums and puts them in order.
 //
 // A block of the main kernel owns some keys and goes through the queries that see them, so all its matrices are the
-// forward's transposed. So is its `Problem`: what that and `Tile` call queries are keys there, and the other way round,
-// and the sides of the window have changed places. The forward's scheduler and mask then serve as they are.
+// forward's transposed. So is its `Problem`: what that and `WorkTile` call queries are keys there, and the other way
+// round, and the sides of the window have changed places. The forward's scheduler and mask then serve as they are.
 #pragma once
+#include <tilewright/detail/tiled_view.cuh>
 #include <tilewright/pipeline.cuh>
-#include <tilewright/tiled_view.cuh>
 #include <tilewright/wgmma.cuh>
 
 #include "device/problem.cuh"
@@ -75,7 +75,7 @@ struct Gradients {
 };
 
 // For the two small kernels, whose tiles are of queries.
-TW_DEVICE Entry& entry_of(const Tile& tile, const Problem& problem, const Gradients& gradients) {
+TW_DEVICE Entry& entry_of(const WorkTile& tile, const Problem& problem, const Gradients& gradients) {
   const u32 slot = first_block_of(tile.sequence, tile.query_start, tile.queries) + tile.row / QUERIES;
   return gradients.entries[slot * problem.heads + tile.head];
 }
@@ -87,7 +87,7 @@ struct Step {
 };
 
 struct Work {
-  Tile tile;
+  WorkTile tile;
   int steps;  // negative tells the consumers to stop
 };
 
@@ -95,11 +95,12 @@ struct Work {
 constexpr int WORK_IN_FLIGHT = KEY_STAGES + 2;
 
 struct SharedMemory {
-  SwizzledTile<KEYS, QK_DIM> k[KEY_STAGES];
-  SwizzledTile<KEYS, V_DIM> v[KEY_STAGES];
-  SwizzledTile<QUERIES, QK_DIM> q[STAGES];
-  SwizzledTile<QUERIES, V_DIM> d_out[STAGES];
-  SwizzledTile<KEYS, QUERIES> d_scores[D_SCORE_STAGES];  // each row is written by one consumer, and both read them all
+  PaddedTile<Element, KEYS, QK_DIM> k[KEY_STAGES];
+  PaddedTile<Element, KEYS, V_DIM> v[KEY_STAGES];
+  PaddedTile<Element, QUERIES, QK_DIM> q[STAGES];
+  PaddedTile<Element, QUERIES, V_DIM> d_out[STAGES];
+  PaddedTile<Element, KEYS, QUERIES>
+      d_scores[D_SCORE_STAGES];  // each row is written by one consumer, and both read them all
 #if CONFIG_STAGED
   PartialSums dq[CONSUMER_WARPS];  // each warp's own; busy until its last sum has been read
 #endif

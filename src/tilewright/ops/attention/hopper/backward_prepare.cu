@@ -1,5 +1,5 @@
 // Fills in an `Entry` of backward_layout.cuh. A warp takes 16 queries, and each quad of lanes two of them.
-#include <tilewright/mma.cuh>
+#include <tilewright/detail/mma.cuh>
 
 #include "device/results.cuh"
 #include "device/scheduler.cuh"
@@ -44,7 +44,7 @@ struct Queries {
   // The softmax of the rows again, for their maxima and their sums apart. It is rare, so it need not be quick. These
   // tensor cores give the same bits as the main kernel's.
   TW_DEVICE OnlineSoftmax recount() const {
-    const Tile& tile = strip.tile;
+    const WorkTile& tile = strip.tile;
     const Mask<SLICE_COLUMNS> mask = {problem, tile};
     const Blocks blocks = mask.touched(strip.first_row, FRAGMENT_ROWS);
     OnlineSoftmax softmax = OnlineSoftmax::empty();
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (blockIdx.x == 0) reset_tickets(problem);
-  Tile tile;  // backwards, so that what the main kernel needs first is still in L2
+  WorkTile tile;  // backwards, so that what the main kernel needs first is still in L2
   if (!Scheduler<QUERIES, SLICE_COLUMNS, QUERIES>{problem}.find(gridDim.x - 1 - blockIdx.x, tile)) return;
   const int lane = threadIdx.x % WARP_SIZE;
   const int row_in_tile = threadIdx.x / WARP_SIZE * FRAGMENT_ROWS;

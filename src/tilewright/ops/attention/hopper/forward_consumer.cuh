@@ -61,8 +61,8 @@ struct Consumer {
   }
 
   // It stays in shared memory, since registers are short and few steps need it.
-  TW_DEVICE const Tile& tile(int ago = 0) const { return shared.tiles[(tiles_taken - 1 - ago) % TILES_IN_FLIGHT]; }
-  TW_DEVICE int first_row(const Tile& of) const { return of.row + index * wgmma::ROWS + warp * FRAGMENT_ROWS; }
+  TW_DEVICE const WorkTile& tile(int ago = 0) const { return shared.tiles[(tiles_taken - 1 - ago) % TILES_IN_FLIGHT]; }
+  TW_DEVICE int first_row(const WorkTile& of) const { return of.row + index * wgmma::ROWS + warp * FRAGMENT_ROWS; }
   TW_DEVICE Mask<BLOCK_N> mask() const { return {problem, tile()}; }
 
   TW_DEVICE bool take_tile() {
@@ -97,7 +97,7 @@ struct Consumer {
     constexpr bool HAS_WEIGHTS = KIND != Step::FIRST_OF_ALL;
     const KeyBuffer& keys = shared.k[shared.k_pipeline.wait(blocks_taken)];
     wait_turn();
-    wgmma::start_times_transposed<Element>(scores, shared.q[index], keys);
+    wgmma::mma(scores, shared.q[index], transposed(keys), false);
     if constexpr (KIND == Step::SECOND_OF_TILE) {
       pass_turn();
       store_finished();
@@ -157,7 +157,7 @@ struct Consumer {
 
   TW_DEVICE void start_output() {
     const ValueBuffer& values = shared.v[shared.v_pipeline.wait(blocks_taken - 1)];
-    wgmma::start_times<Element>(output, weights, values, output_started);
+    wgmma::mma(output, weights, values, output_started);
   }
 
   // The consumers start their products in rotation, so that one's softmax falls under another's products.

@@ -1,7 +1,7 @@
 // The Hopper kernel's compile-time shape and its shared memory. The CONFIG_ macros come from config.py.
 #pragma once
+#include <tilewright/detail/tiled_view.cuh>
 #include <tilewright/pipeline.cuh>
-#include <tilewright/tiled_view.cuh>
 #include <tilewright/wgmma.cuh>
 
 #include "device/problem.cuh"
@@ -22,10 +22,10 @@ constexpr bool TRADES_REGISTERS = CONSUMERS > 1;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 
-using QueryBuffer = SwizzledTile<wgmma::ROWS, QK_DIM>;
-using KeyBuffer = SwizzledTile<BLOCK_N, QK_DIM>;
-using ValueBuffer = SwizzledTile<BLOCK_N, V_DIM>;
-using OutputBuffer = SwizzledTile<FRAGMENT_ROWS, V_DIM>;
+using QueryBuffer = PaddedTile<Element, wgmma::ROWS, QK_DIM>;
+using KeyBuffer = PaddedTile<Element, BLOCK_N, QK_DIM>;
+using ValueBuffer = PaddedTile<Element, BLOCK_N, V_DIM>;
+using OutputBuffer = PaddedTile<Element, FRAGMENT_ROWS, V_DIM>;
 
 // While the producer describes a tile, a consumer may still be storing the third before it.
 constexpr int TILES_IN_FLIGHT = 4;
@@ -37,7 +37,7 @@ struct SharedMemory {
 #if CONFIG_STAGED_OUTPUT
   OutputBuffer out[CONSUMER_WARPS];  // each warp's own; busy until its last store has been read
 #endif
-  Tile tiles[TILES_IN_FLIGHT];        // each travels with its Q; one without blocks tells the consumers to stop
+  WorkTile tiles[TILES_IN_FLIGHT];    // each travels with its Q; one without blocks tells the consumers to stop
   Pipeline<1> q_pipeline[CONSUMERS];  // each consumer has its own
   Pipeline<STAGES> k_pipeline;        // all consumers read every block of these two
   Pipeline<STAGES> v_pipeline;

@@ -25,7 +25,7 @@ struct Producer {
     const Scheduler<BLOCK_M, BLOCK_N, wgmma::ROWS> scheduler{problem};
     wait_for_previous_kernel();  // the consumers touch no memory before they hear from us
     for (u32 number = blockIdx.x; number < problem.tiles;) {
-      Tile tile;
+      WorkTile tile;
       if (!scheduler.find(number, tile)) {
         number = draw(number);
         continue;
@@ -55,7 +55,7 @@ struct Producer {
 
   // Q's buffer is busy until the running tile's last block, so K goes first and Q comes only as far as L2 till then.
   // Rows that end within a sector of 32 bytes take TMA so long that asking for them twice is a loss.
-  TW_DEVICE void open(const Tile& tile, Block block) {
+  TW_DEVICE void open(const WorkTile& tile, Block block) {
     shared.tiles[tiles_loaded % TILES_IN_FLIGHT] = tile;
 #pragma unroll
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {

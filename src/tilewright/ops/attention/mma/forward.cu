@@ -22,7 +22,7 @@ struct Warp {
   const StridedView& v;
   const Problem& problem;
   SharedMemory& shared;
-  const Tile& tile;
+  const WorkTile& tile;
   const int row_in_tile;  // this warp's first
   const int lane;
 
@@ -219,7 +219,7 @@ extern __shared__ SharedMemory shared_memory[];
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     mma_attention(const __grid_constant__ StridedView q, const __grid_constant__ StridedView k,
                   const __grid_constant__ StridedView v, const __grid_constant__ Problem problem) {
-  Tile tile;
+  WorkTile tile;
   if (!Scheduler<B_R, B_C, B_R>{problem}.find(blockIdx.x, tile)) return;
   const int warp = uniform(threadIdx.x / WARP_SIZE);
   const int lane = threadIdx.x % WARP_SIZE;

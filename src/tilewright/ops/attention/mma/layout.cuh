@@ -1,8 +1,8 @@
 // The mma kernel's compile-time shape and its shared memory. The CONFIG_ macros are `FlashForwardKernelConfig`'s
 // fields.
 #pragma once
-#include <tilewright/mma.cuh>
-#include <tilewright/row_tile.cuh>
+#include <tilewright/detail/mma.cuh>
+#include <tilewright/detail/row_tile.cuh>
 
 #include "device/problem.cuh"
 

@@ -89,7 +89,7 @@ TW_DEVICE u32 unpack_nibbles(u32 word, int p, const Scaling& scaling) {
 
 // A step's 64 columns from `64 * panel` on, of the 16 rows from `first_row` on. `scaling(r, column)` is theirs.
 template <class ScalingOf>
-TW_DEVICE void unpack(Slice (&slices)[PANEL_SLICES], const SwizzledTile<TILE_ROWS, PANEL_COLUMNS>& tile, int first_row,
+TW_DEVICE void unpack(Slice (&slices)[PANEL_SLICES], const Tile<Element, TILE_ROWS, PANEL_COLUMNS>& tile, int first_row,
                       int panel, int lane, ScalingOf scaling) {
   Slice words;  // a word of each row, for each run of 32 columns
   if constexpr (BITS == 4) words.load(tile.slice_address(first_row, panel, lane));

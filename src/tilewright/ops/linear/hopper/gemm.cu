@@ -137,8 +137,8 @@ struct Multiplier {
 
   TW_DEVICE void start_products(u32 stage, const Groups& groups) {
 #if CONFIG_PLAIN
-    const int first_row = strip / WARPGROUP_WARPS * wgmma::ROWS;
-    wgmma::start_times_transposed<Element>(products, shared.weights[stage], shared.x[stage], first_row, true);
+    wgmma::mma(products, row_part<wgmma::ROWS>(shared.weights[stage], strip / WARPGROUP_WARPS),
+               transposed(shared.x[stage]));
 #else
     const auto scaling = [&](int r, int column) { return Scaling::of(groups.of[r][column / (STEP / STEP_GROUPS)]); };
     Slice slices[2][PANEL_SLICES];  // one is unpacked while the other is multiplied
@@ -146,7 +146,7 @@ struct Multiplier {
     for (int panel = 0; panel < STEP / PANEL_COLUMNS; ++panel) {
       if (panel >= 2) wgmma::wait_for_operands<1>();
       unpack(slices[panel % 2], shared.weights[stage], strip * FRAGMENT_ROWS, panel, lane, scaling);
-      wgmma::start_times_panel_transposed<Element>(products, slices[panel % 2], shared.x[stage], panel);
+      wgmma::mma(products, slices[panel % 2], transposed(column_part<PANEL_COLUMNS>(shared.x[stage], panel)));
     }
 #endif
   }

@@ -5,7 +5,7 @@
 // shared out among the cluster's blocks, and in a block among teams of warpgroups. Their sums meet in shared memory, in
 // a fixed order. Through global memory any share would do, but each trip there waits microseconds behind the weights.
 #pragma once
-#include <tilewright/cluster.cuh>
+#include <tilewright/detail/cluster.cuh>
 #include <tilewright/pipeline.cuh>
 #include <tilewright/wgmma.cuh>
 
@@ -100,8 +100,8 @@ struct PartialSums {
 };
 
 struct SharedMemory {
-  SwizzledTile<TILE_ROWS, PANEL_COLUMNS> weights[STAGES];  // as if they were halves, whatever their format
-  SwizzledTile<TOKENS, STEP> x[STAGES];
+  Tile<Element, TILE_ROWS, PANEL_COLUMNS> weights[STAGES];  // as if they were halves, whatever their format
+  Tile<Element, TOKENS, STEP> x[STAGES];
   PartialSums sums[STRIPS / CLUSTER][CLUSTER * TEAMS];  // of the strips that this block finishes: each CLUSTER-th
 #if CONFIG_NORM
   alignas(128) Element norm[STAGES][STEP];

@@ -1,6 +1,6 @@
 // Copies of 16 bytes from global to shared memory, by each thread for itself.
 #pragma once
-#include <tilewright/base.cuh>
+#include <tilewright/detail/base.cuh>
 
 namespace tw {
 

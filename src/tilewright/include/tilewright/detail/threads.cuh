@@ -1,6 +1,6 @@
 // How threads, warps and kernels take their turns.
 #pragma once
-#include <tilewright/base.cuh>
+#include <tilewright/detail/base.cuh>
 
 namespace tw {
 

@@ -1,6 +1,6 @@
 // The mbarrier: a barrier in shared memory that counts arriving threads and arriving bytes.
 #pragma once
-#include <tilewright/base.cuh>
+#include <tilewright/detail/base.cuh>
 
 namespace tw {
 

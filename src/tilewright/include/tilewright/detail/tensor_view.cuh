@@ -1,6 +1,6 @@
 // How CUDA kernels address a (batch, sequence, heads, dim) tensor, whatever its strides.
 #pragma once
-#include <tilewright/base.cuh>
+#include <tilewright/detail/base.cuh>
 
 namespace tw {
 

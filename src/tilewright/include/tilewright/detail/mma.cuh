@@ -1,7 +1,7 @@
 // The warp-wide tensor-core product of Ampere and later, and the loads that feed it.
 #pragma once
-#include <tilewright/fragment.cuh>
-#include <tilewright/numeric.cuh>
+#include <tilewright/detail/fragment.cuh>
+#include <tilewright/detail/numeric.cuh>
 
 namespace tw::mma {
 

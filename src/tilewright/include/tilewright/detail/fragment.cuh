@@ -2,13 +2,14 @@
 //
 // A quad of four neighbouring lanes shares two rows, eight apart. Of every eight columns, each lane holds two.
 #pragma once
-#include <tilewright/threads.cuh>
+#include <tilewright/detail/threads.cuh>
 
 namespace tw {
 
 constexpr int FRAGMENT_ROWS = 16;
 constexpr int ROWS_PER_LANE = 2;
-constexpr int SLICE_COLUMNS = 16;  // the depth of one tensor-core instruction
+constexpr int SLICE_BYTES = 32;    // the depth of one tensor-core instruction
+constexpr int SLICE_COLUMNS = 16;  // the same in halves
 
 // 16 x 16 halves, in pairs.
 struct Slice {

@@ -5,7 +5,7 @@
 // any row of any batch. A last one takes the FAR rows off the address again, by wrapping around 2^64: the base
 // address cannot, since the hardware touches it.
 #pragma once
-#include <tilewright/tensor_view.cuh>
+#include <tilewright/detail/tensor_view.cuh>
 #include <tilewright/tile.cuh>
 #include <tilewright/tma.cuh>
 
@@ -27,26 +27,26 @@ struct TiledView {
   }
 
   // Into the tile's rows from `first_row` on.
-  template <class Tile>
-  TW_DEVICE void load(Tile& tile, int first_row, Position at, int present, Barrier& done) const {
+  template <class Buffer>
+  TW_DEVICE void load(Buffer& tile, int first_row, Position at, int present, Barrier& done) const {
 #pragma unroll
-    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+    for (int panel = 0; panel < Buffer::PANELS; ++panel) {
       tma_load(tile.panels[panel] + first_row * PANEL_ROW_BYTES, map, origin(at, present, panel), done);
     }
   }
 
-  template <class Tile>
+  template <class Buffer>
   TW_DEVICE void prefetch_to_l2(Position at, int present) const {
 #pragma unroll
-    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+    for (int panel = 0; panel < Buffer::PANELS; ++panel) {
       tma_prefetch(map, origin(at, present, panel));
     }
   }
 
-  template <class Tile>
-  TW_DEVICE void store(const Tile& tile, Position at, int present) const {
+  template <class Buffer>
+  TW_DEVICE void store(const Buffer& tile, Position at, int present) const {
 #pragma unroll
-    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+    for (int panel = 0; panel < Buffer::PANELS; ++panel) {
       tma_store(map, origin(at, present, panel), tile.panels[panel]);
     }
     store_commit();

@@ -1,6 +1,11 @@
 // The half-precision types and the approximate float32 instructions.
 #pragma once
-#include <tilewright/base.cuh>
+#include <tilewright/detail/base.cuh>
+
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 
 namespace tw {
 
@@ -30,6 +35,7 @@ struct Float32 {
 // clang-format on
 
 struct Float16 {
+  static constexpr char PTX[] = "f16";
   static constexpr int EXPONENT_BITS = 5;
   unsigned short bits;
 
@@ -48,6 +54,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr char PTX[] = "bf16";
   static constexpr int EXPONENT_BITS = 8;
   unsigned short bits;
 
@@ -63,14 +70,42 @@ struct BFloat16 {
 
 // e4m3. What is too large for it becomes its largest value.
 struct Float8 {
+  static constexpr char PTX[] = "e4m3";
   unsigned char bits;
 
-  static TW_DEVICE Float8 rounded(float value) {
+  static TW_DEVICE Float8 rounded(float value) { return {static_cast<unsigned char>(pack(value, value))}; }
+  static TW_DEVICE unsigned short pack(float low, float high) {
     unsigned short pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-    return {static_cast<unsigned char>(pair)};
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
   }
 };
+
+struct Float8E5M2 {
+  static constexpr char PTX[] = "e5m2";
+  unsigned char bits;
+
+  static TW_DEVICE unsigned short pack(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+// `Number<T>` is the type above for one of CUDA's, and otherwise T.
+// clang-format off
+template <class T> struct NumberOf { using Type = T; };
+template <> struct NumberOf<float> { using Type = Float32; };
+template <> struct NumberOf<__half> { using Type = Float16; };
+template <> struct NumberOf<__nv_bfloat16> { using Type = BFloat16; };
+template <> struct NumberOf<__nv_fp8_e4m3> { using Type = Float8; };
+template <> struct NumberOf<__nv_fp8_e5m2> { using Type = Float8E5M2; };
+template <class T> using Number = typename NumberOf<T>::Type;
+
+template <class T, class... Others> constexpr bool IS_AMONG = (IS_AMONG<T, Others> || ...);
+template <class T, class Other> constexpr bool IS_AMONG<T, Other> = false;
+template <class T> constexpr bool IS_AMONG<T, T> = true;
+// clang-format on
 
 // The low half of a pair, or the high one.
 template <class Element>

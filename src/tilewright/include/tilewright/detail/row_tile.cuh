@@ -1,8 +1,8 @@
 // A matrix of halves in shared memory, row after row, that threads fill by copies and warps read with ldmatrix.
 #pragma once
-#include <tilewright/async_copy.cuh>
-#include <tilewright/fragment.cuh>
-#include <tilewright/numeric.cuh>
+#include <tilewright/detail/async_copy.cuh>
+#include <tilewright/detail/fragment.cuh>
+#include <tilewright/detail/numeric.cuh>
 
 namespace tw {
 
