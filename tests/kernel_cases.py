@@ -1,6 +1,5 @@
 """Calls that between them reach every kernel, in groups. compile_kernels.py runs them with launches turned off."""
 
-from dataclasses import fields
 
 import torch
 
@@ -9,8 +8,9 @@ from adjust_calls import adjust_call
 from op_calls import WITH_GRADIENTS, calls
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.kv_cache import KVCache
-from tilewright.models.layers import Attention, Mlp, Step
+from tilewright.models.layers import Attention, Mlp
 from tilewright.models.rotary import Rotary
+from tilewright.models.step import Step
 from tilewright.ops.attention import widening
 from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import backward
@@ -129,7 +129,7 @@ def _decode(head_norms):
     )
     model = Architecture(vocab_size=64, layers=layers, tied=True, context_length=32, dtype=None, **sizes)
     one = torch.zeros(1, dtype=torch.int32)
-    step = Step(**{field.name: one for field in fields(Step)} | {"block_table": one[None], "wanted": None})
+    step = Step(one, one, one, one[None], one, one, one, wanted=None)
     Decoder(model, max_length=32, **place)(step, KVCache(layers, pages=1, page_size=16, **place))
 
 

@@ -15,7 +15,7 @@ import torch
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.params import NEUTRAL, SamplingParams
 from tilewright.engine.request import Job, Piece
-from tilewright.models.layers import Step
+from tilewright.models.step import Step
 from tilewright.ops.sample.reference import HOTTEST
 
 WORD, ALIGNMENT = 4, 16  # bytes; kernels are compiled for the alignment of their pointers
@@ -116,6 +116,7 @@ EAGER_FIELDS = FIELDS | {
     "prompt_rows": ("i", lambda rows: [row + i for _, row, span in rows.prompt_spans for i in range(len(span))]),
     "prompt_targets": ("i", lambda rows: [job.tokens[i] for job, _, span in rows.prompt_spans for i in span]),
 }
+_STEP_FIELDS = [field.name for field in dataclasses.fields(Step) if field.name in FIELDS]
 
 
 class Batch(NamedTuple):
@@ -123,6 +124,7 @@ class Batch(NamedTuple):
 
     shape: Shape
     tokens: int
+    prefill_keys: int
     origin: int  # the word of the buffer at which `words` go
     words: bytearray
     spans: dict[str, tuple[int, int]]  # the bytes that each field takes of them
@@ -132,11 +134,11 @@ class Batch(NamedTuple):
         return buffer[self.origin + start // WORD : self.origin + stop // WORD].view(_DTYPES[EAGER_FIELDS[name][0]])
 
     def step(self, buffer: torch.Tensor) -> Step:
-        views: dict[str, Any] = {field.name: self.field(field.name, buffer) for field in dataclasses.fields(Step)}
+        views: dict[str, Any] = {name: self.field(name, buffer) for name in _STEP_FIELDS}
         views["tokens"] = buffer.index_select(0, self.field("sources", buffer))
         views["block_table"] = views["block_table"].view(-1, self.shape.pages)
         views["wanted"] = None if self.shape.rows else views["wanted"]
-        return Step(**views)
+        return Step(**views, prefill_keys=self.prefill_keys)
 
 
 def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> tuple[Batch, Rows]:
@@ -147,7 +149,7 @@ def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, 
         words += array(code, values(rows))
         spans[name] = start, len(words)
         words += bytes(-len(words) % ALIGNMENT)
-    return Batch(shape, rows.count, origin, words, spans), rows
+    return Batch(shape, rows.count, sum([piece.stop for piece in rows.chunks]), origin, words, spans), rows
 
 
 def most_words(*, tokens: int, sequences: int, pages: int) -> int:

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.kv_cache import KVCache
-from tilewright.models.layers import AllReduce, Layer, Rank, Step
+from tilewright.models.layers import AllReduce, Layer, Rank
 from tilewright.models.loader import WHOLE, Shard, Weights
 from tilewright.models.quantization import PLAIN, Quantization
+from tilewright.models.step import Step
 from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.weight import Weight
 
@@ -33,6 +34,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_softcap: float | None = None
+    rope_switch: int | None = None  # a sequence of more tokens has so many added to the positions of them all
 
     def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
         return Decoder(self, dtype=dtype, device=torch.device("meta"), max_length=1, shard=shard).weights.nbytes
@@ -100,8 +102,9 @@ class Decoder:
             residual = self._embed(step.tokens)
             if self._embedding_scale != 1:
                 residual.mul_(self._embedding_scale)
-            for layer, its_cache in zip(self.layers, cache.tensors, strict=True):
-                residual = layer.forward(residual, step, its_cache)
+            steps = step.by_group()
+            for layer, group, its_cache in zip(self.layers, cache.groups, cache.tensors, strict=True):
+                residual = layer.forward(residual, steps[group], its_cache)
             return residual
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,11 @@ class KVCache:
         memory = torch.empty(self.nbytes // dtype.itemsize, dtype=dtype, device=device)
         pieces = iter(memory.split([math.prod(shape) for of_layer in shapes for shape in of_layer]))
         self.tensors = [[next(pieces).view(shape) for shape in of_layer] for of_layer in shapes]  # by layer
+        self.groups = [0] * len(layers)  # whose block table each layer reads
+        names = [layer.name for layer in layers]
+        for i, layer in enumerate(layers):
+            if layer.cache_of is not None:
+                self.tensors[i] = self.tensors[names.index(layer.cache_of)]
 
     @staticmethod
     def page_bytes(layers: Sequence[Layer], *, page_size: int, dtype: torch.dtype, shard: Shard = WHOLE) -> int:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 from tilewright.models.loader import Shard, Weights
 from tilewright.models.rotary import QueryGrowth, Rotary
+from tilewright.models.step import Step
 from tilewright.ops.attention.api import ATTENTION
-from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
 from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.reference import UnfusedLinear
@@ -20,20 +20,6 @@ from tilewright.ops.linear.weight import Weight
 from tilewright.ops.norm.api import RMS_NORM
 
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
-
-
-@dataclass(frozen=True)
-class Step:
-    """The tokens of one forward pass. First come those to decode, each of its own sequence; then chunks to prefill."""
-
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    slots: torch.Tensor  # where each goes in the paged cache; negative for none
-    block_table: torch.Tensor  # a row for each token to decode, then for each chunk
-    lengths: torch.Tensor  # of the decoding sequences, their new tokens included
-    query_bounds: torch.Tensor  # of the chunks, as `attention_varlen` takes them
-    key_bounds: torch.Tensor
-    wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
 
 
 class Rank:
@@ -85,6 +71,8 @@ class Layer(ABC):
     result_scale: float = 1.0
     norm_offset: float = 0.0  # is added to the weights of its norms
     saved_stacked: bool = False  # a checkpoint holds the projections of its input as one
+    window: int | None = None  # how many tokens one sees, itself included; None is all
+    cache_of: str | None = None  # the name of an earlier layer, whose pages it reads for want of its own
 
     def allocate(self, rank: Rank) -> None:
         self.rank = rank
@@ -123,7 +111,6 @@ class Attention(Layer):
     kv_heads: int
     head_dim: int
     rotary: Rotary
-    window: int | None = None  # how many tokens one sees, itself included; None is all
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: bool = False  # each head of q and k is normed before it is rotated
@@ -181,22 +168,10 @@ class Attention(Layer):
         return torch.cat([*normed, v], 1)
 
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, **scales: Any) -> torch.Tensor:
-        """Decode and prefill suit different kernels, so each is a call of its own."""
-        q, decoding = q.unflatten(1, (-1, self.head_dim)), step.lengths.shape[0]
-        left = None if self.window is None else self.window - 1
-        causal = functools.partial(
-            AttentionCall, k=k, v=v, scale=self.scale, left=left, right=0, softcap=self.softcap, **scales
+        q, left = q.unflatten(1, (-1, self.head_dim)), None if self.window is None else self.window - 1
+        return step.attend(
+            self.rank.attention, q, k=k, v=v, scale=self.scale, left=left, softcap=self.softcap, **scales
         )
-        calls = []
-        if decoding > 0:
-            calls.append(causal(q=q[:decoding, None], block_table=step.block_table[:decoding], lengths=step.lengths))
-        if decoding < q.shape[0]:
-            chunks, table = q[decoding:], step.block_table[decoding:]
-            calls.append(
-                causal(q=chunks, block_table=table, query_bounds=step.query_bounds, key_bounds=step.key_bounds)
-            )
-        outs = [self.rank.attention(*call)[0].flatten(1) for call in calls]
-        return outs[0] if len(outs) == 1 else torch.cat(outs)
 
 
 @dataclass(kw_only=True)

@@ -46,7 +46,7 @@ def append_to_cache(
 
 APPEND_TO_CACHE = Operator(
     "append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor starts, Tensor? block_table,"
-    " float k_scale, float v_scale) -> ()",
+    " float k_scale=1.0, float v_scale=1.0) -> ()",
     outputs=lambda *_: None,
     reference=reference.append_to_cache,
     kernel="tilewright.ops.cache.store:launch",

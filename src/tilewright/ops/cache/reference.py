@@ -13,8 +13,8 @@ def append_to_cache(
     v: torch.Tensor,
     starts: torch.Tensor,
     block_table: torch.Tensor | None,
-    k_scale: float,
-    v_scale: float,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     tokens, page_size = k.shape[1], k_cache.shape[1]
     sequences = (starts >= 0).nonzero()[:, 0]

@@ -42,8 +42,8 @@ def launch(
     v: torch.Tensor,
     starts: torch.Tensor,
     block_table: torch.Tensor | None,
-    k_scale: float,
-    v_scale: float,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     batch, tokens, heads, dim = k.shape
     block_dim = triton.next_power_of_2(max(dim, v.shape[3], 1))
