@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.ops.linear.quantized import pack, unpack
+from tilewright.ops.linear.rounding import round_to_nearest
 
 FORMATS = ["fp8", "fp8-block", "int8", "int4", "mxfp4"]
 # Half the widest gap between two codes, as a share of the largest element under the scale.
@@ -71,3 +72,20 @@ def test_zeros_stay_zeros_and_the_weight_is_small(format, dtype):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         tw.quantize(*arguments)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "symmetric"])
+@pytest.mark.parametrize("held_in", ["its own dtype", "float32"])
+def test_the_top_of_a_dtype_stays_finite(device, dtype, format, held_in):
+    top = torch.finfo(dtype).max
+    weight = (torch.rand(32, 128, dtype=torch.float64) * 2 - 1) * torch.linspace(0, top, 32, dtype=torch.float64)[
+        :, None
+    ]
+    weight[::2, 0], weight[::3, 1] = top, -top
+    weight = weight.to(device, torch.float32 if held_in == "float32" else dtype)
+    quantized = (
+        round_to_nearest(weight, "int4", 128, symmetric=True) if format == "symmetric" else tw.quantize(weight, format)
+    )
+    for values in (quantized.dequantize(dtype), tw.linear(torch.eye(4, 128, dtype=dtype, device=device), quantized).T):
+        errors = values.double() - weight[:, : values.shape[1]]
+        assert errors.abs().max() <= 2 * WORST_ERROR[quantized.format] * top

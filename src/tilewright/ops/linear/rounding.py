@@ -1,4 +1,7 @@
-"""`tw.quantize`: each element goes to the nearest code, under a scale that clips nothing in its group."""
+"""`tw.quantize`: each element goes to the nearest code, under a scale that clips nothing in its group.
+
+It never goes to a code whose value would overflow a dtype that holds the group.
+"""
 
 import itertools
 
@@ -51,6 +54,9 @@ def _round(weight: torch.Tensor, format: str, group_size: int, symmetric: bool) 
     groups = in_groups(weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True), group_size)
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
     largest = torch.maximum(high, -low)
+    ceiling = torch.full_like(largest, torch.finfo(torch.float32).max * (1 - 2**-21))  # room for rounding a scale up
+    for dtype in (torch.bfloat16, torch.float16):
+        ceiling.masked_fill_(largest <= torch.finfo(dtype).max, torch.finfo(dtype).max)
 
     def matrix(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return codes.flatten(-2)[..., : weight.shape[-1]].to(dtype).contiguous()
@@ -58,16 +64,21 @@ def _round(weight: torch.Tensor, format: str, group_size: int, symmetric: bool) 
     if format == "int4":
         steps = largest / 7 if symmetric else high / 15 - low / 15
         scales = _rounded_up(steps, torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
-        zeros = (-low / scales).round_()
-        data = pack(matrix(groups.div_(scales).round_().add_(8 if symmetric else zeros).clamp_(0, 15), torch.uint8))
+        if symmetric:  # code 0 must stay finite even where it is unused, since kernels pad with it
+            scales = torch.minimum(scales, (ceiling * (1 - 2**-8) / 8).to(scales.dtype))
+        most = (ceiling / scales).floor_()
+        zeros = torch.minimum((-low / scales).round_(), most)
+        codes = groups.div_(scales).round_().clamp_(-most, most).add_(8 if symmetric else zeros)
+        data = pack(matrix(codes.clamp_(0, 15), torch.uint8))
         return (data, scales[..., 0]) if symmetric else (data, scales[..., 0], zeros[..., 0].to(torch.uint8))
     if format == "mxfp4":
         exponents = (largest / E2M1[-1]).log2_().ceil_().clamp_(min=-126)
         sizes = groups.abs().mul_(torch.exp2(-exponents))
         codes = (groups < 0).to(torch.uint8) << 3
         for below, above in itertools.pairwise(E2M1):
-            codes += sizes > (below + above) / 2
+            codes += sizes > torch.where(above * torch.exp2(exponents) <= ceiling, (below + above) / 2, torch.inf)
         return pack(matrix(codes, torch.uint8)), (exponents[..., 0] + 127).to(torch.uint8)
+    largest = torch.minimum(largest, ceiling)
     if format == "int8":
         scales = _rounded_up(largest / 127, torch.float32)
         return matrix(groups.div_(scales).round_(), torch.int8), scales[..., 0]
