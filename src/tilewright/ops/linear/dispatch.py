@@ -17,7 +17,7 @@ from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.reference import project, prologue, torch_linear
 from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
-from tilewright.ops.swiglu.api import SWIGLU
+from tilewright.ops.swiglu.kernel import gate_halves
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, rounded
@@ -227,7 +227,11 @@ def fused_linear(
 
 
 def _prologue(x: torch.Tensor, before: Prologue | None) -> torch.Tensor:
-    return prologue(x, before, RMS_NORM.implementation(x), SWIGLU.implementation(x))
+    return prologue(x, before, RMS_NORM.implementation(x), _gated)
+
+
+def _gated(x: torch.Tensor, activation: SwiGlu) -> torch.Tensor:
+    return gate_halves(*x.chunk(2, -1), activation.terms)
 
 
 def _epilogue(out: torch.Tensor, then: Epilogue | None) -> torch.Tensor:
@@ -235,7 +239,7 @@ def _epilogue(out: torch.Tensor, then: Epilogue | None) -> torch.Tensor:
         case Residual(residual):
             return residual.add_(out)
         case SwiGlu():
-            return SWIGLU.implementation(out)(*out.chunk(2, -1))
+            return _gated(out, then)
         case Rotation():
             return rotation_kernel.launch(out, then)
     return out

@@ -3,6 +3,7 @@
 For a small batch, the projection's kernel does these itself. For more, they are kernels of their own around cuBLAS.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,17 @@ class Residual(NamedTuple):
 
 class SwiGlu(NamedTuple):
     """The first half of the features gates the second."""
+
+    gelu: bool = False  # its tanh approximation takes the place of SiLU
+    limit: float | None = None  # gpt-oss's form, which clamps both halves
+
+    @property
+    def terms(self) -> tuple[float, float, float, float]:
+        """a, b, limit and shift in `gate * sigmoid(a * gate + b * gate**3) * (up + shift)`, which covers all three."""
+        if self.limit is not None:
+            return 1.702, 0.0, float(self.limit), 1.0
+        slope = math.sqrt(8 / math.pi) if self.gelu else 1.0
+        return slope, slope * 0.044715 * self.gelu, math.inf, 0.0
 
 
 class Rotation(NamedTuple):

@@ -9,6 +9,7 @@ from tilewright.ops.cache import fp8
 from tilewright.ops.cache.layout import FP8, FP8_LARGEST
 from tilewright.ops.linear.epilogue import Norm, Prologue, SwiGlu
 from tilewright.ops.linear.quantized import QuantizedWeight
+from tilewright.ops.swiglu.kernel import gated
 from tilewright.runtime.triton_kernel import INTERPRETED, follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 from tilewright.runtime.tuning.tunable import rounded
@@ -43,7 +44,7 @@ def rounded_tokens(x: torch.Tensor, before: Prologue | None, groups: int) -> tup
         groups=groups,
         norm=norm,
         eps=eps,
-        SWIGLU=isinstance(before, SwiGlu),
+        terms=before.terms if isinstance(before, SwiGlu) else None,
         BLOCK=rounded(width),
         GROUPS=rounded(groups),
         num_warps=min(max(rounded(width) // 1024, 1), 32),
@@ -61,7 +62,7 @@ def round_to_fp8(
     groups: tl.tensor,
     norm: tl.tensor | None,
     eps: float | None,
-    SWIGLU: tl.constexpr,
+    terms: tl.tuple | None,
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -70,8 +71,8 @@ def round_to_fp8(
     row, column, group = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, GROUPS)
     token, inside = tl.minimum(row, tokens - 1), column < width
     values = tl.load(at(x, (token, column)), inside, other=0.0).to(tl.float32)
-    if SWIGLU:
-        values *= tl.sigmoid(values) * tl.load(at(x, (token, width + column)), inside, other=0.0).to(tl.float32)
+    if terms is not None:
+        values = gated(values, tl.load(at(x, (token, width + column)), inside, other=0.0).to(tl.float32), terms)
     if norm is not None:
         values *= tl.rsqrt(tl.sum(values * values) / width + eps)
         values *= tl.load(norm + column, inside, other=0.0).to(tl.float32)

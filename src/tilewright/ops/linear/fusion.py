@@ -13,6 +13,7 @@ import triton.language as tl
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.rotation_kernel import RotationView, look_up, report_if_out_of_range, rotate_and_store
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.swiglu.kernel import gated
 from tilewright.runtime.prepared import Launcher
 from tilewright.runtime.triton_kernel import TritonKernel, follow_previous_kernel
 from tilewright.runtime.triton_view import at, rows, view
@@ -28,6 +29,7 @@ class Fusion(NamedTuple):
     eps: float | None
     residual: Any  # as `out`
     rotation: RotationView | None
+    terms: tuple[float, ...] | None  # of a `SwiGlu`
 
 
 class FusedKernel(ABC):
@@ -83,6 +85,7 @@ class FusedKernel(ABC):
             eps=norm and norm.eps,
             residual=then.residual if isinstance(then, Residual) else None,
             rotation=rotation,
+            terms=then.terms if isinstance(then, SwiGlu) else None,
         )
         kernel, own = self.bind(x, weight, settled)
         return kernel, dict(
@@ -92,7 +95,6 @@ class FusedKernel(ABC):
             x=rows(x),
             fusion=fusion,
             width=x.shape[-1],
-            SWIGLU=isinstance(then, SwiGlu),
             DISTANCE=distance,
             PAIRS=self.features // 2,
         )
@@ -144,7 +146,6 @@ def finish(
     sums: tl.tensor,  # (TOKENS, 2 * PAIRS)
     mean_squares: tl.tensor,  # of x, (TOKENS, 1)
     tokens: tl.tensor,
-    SWIGLU: tl.constexpr,
     DISTANCE: tl.constexpr,
 ) -> None:
     TOKENS: tl.constexpr = sums.shape[0]
@@ -156,12 +157,12 @@ def finish(
         sums += tl.load(at(fusion.bias, (feature,)), feature < fusion.features).to(tl.float32)
     if fusion.residual is not None:
         sums += fetched[0].to(tl.float32)
-    if SWIGLU or fusion.rotation is not None:
+    if fusion.terms is not None or fusion.rotation is not None:
         first, second = sums.reshape(TOKENS, PAIRS, 2).split()
         pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)[None, :]
         exists = (token < tokens) & (2 * pair < fusion.features)
-        if SWIGLU:
-            tl.store(fusion.out + token * DISTANCE + pair, first * tl.sigmoid(first) * second, exists)
+        if fusion.terms is not None:
+            tl.store(fusion.out + token * DISTANCE + pair, gated(first, second, fusion.terms), exists)
         else:
             head, channel = pair // DISTANCE * (2 * DISTANCE), pair % DISTANCE
             rotate_and_store(

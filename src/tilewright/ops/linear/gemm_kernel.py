@@ -51,7 +51,6 @@ def gemm(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     STEP: tl.constexpr,
-    SWIGLU: tl.constexpr,
     DISTANCE: tl.constexpr,
     TOKENS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -73,4 +72,4 @@ def gemm(
         weights = load_weights(weight, feature, start, width, FORMAT, GROUP, SPAN, STEP)
         sums = tl.dot(weights.to(dtype), inputs.T, sums, input_precision="ieee")
     fetched = fetch(fusion, tokens, TOKENS, PAIRS, DISTANCE, False)
-    finish(fusion, fetched, sums.T, tl.sum(squares, 1, keep_dims=True) / width, tokens, SWIGLU, DISTANCE)
+    finish(fusion, fetched, sums.T, tl.sum(squares, 1, keep_dims=True) / width, tokens, DISTANCE)

@@ -38,7 +38,6 @@ def gemv(
     weight: View,
     fusion: Fusion,
     width: tl.tensor,
-    SWIGLU: tl.constexpr,
     DISTANCE: tl.constexpr,
     SETTLED: tl.constexpr,  # no running kernel writes the weights, so they can be read before the wait
     TOKENS: tl.constexpr,
@@ -69,7 +68,7 @@ def gemv(
             squares += _sum_in_lane(inputs * inputs, VECTOR)
             inputs = weighted(fusion, inputs, column, width)
         products += _sum_in_lane(weights.to(tl.float32) * inputs, VECTOR)
-    finish(fusion, fetched, tl.sum(products, 2), tl.sum(squares, 2) / width, TOKENS, SWIGLU, DISTANCE)
+    finish(fusion, fetched, tl.sum(products, 2), tl.sum(squares, 2) / width, TOKENS, DISTANCE)
 
 
 @triton.jit

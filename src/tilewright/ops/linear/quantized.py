@@ -76,6 +76,16 @@ class QuantizedWeight:
         """The weight for `x[..., order]`. Kernels take no other."""
         return self if self.order is None else replace(self, width=self.order.shape[0], order=None)
 
+    def as_stack(self, count: int) -> Self:
+        """Of so many matrices, whose rows follow each other in this one."""
+        whole_blocks = self.shape[0] // count % self.block_rows == 0
+        tall = self if whole_blocks else replace(self, scales=self.row_scales(), block_rows=1)
+        return replace(tall, **{name: tensor.unflatten(0, (count, -1)) for name, tensor in tall.tensors().items()})
+
+    def select(self, index: int) -> Self:
+        """One matrix of a stack."""
+        return replace(self, **{name: tensor[index] for name, tensor in self.tensors().items()})
+
     def slabs(self, elements: int) -> Iterator[tuple[slice, Self]]:
         """Runs of rows, equal but for the last, of about so many elements at most."""
         features, unit = self.shape[-2], max(self.block_rows, 128 if elements >= 1024 * self.width else 8)

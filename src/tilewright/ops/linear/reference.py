@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tilewright.ops.cache.reference import store
 from tilewright.ops.linear.epilogue import Epilogue, Norm, Prologue, Residual, Rotation, SwiGlu
@@ -9,7 +10,6 @@ from tilewright.ops.linear.quantized import SLAB, QuantizedWeight, values_of
 from tilewright.ops.linear.weight import Matrix, Weight
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.rope.api import ROPE
-from tilewright.ops.swiglu.api import SWIGLU
 from tilewright.runtime.registration import Function
 
 # Without half-precision instructions, PyTorch multiplies several rows of halves three times slower than floats.
@@ -29,10 +29,10 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
 
 
 def quantized_linear(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, *layout: Any) -> torch.Tensor:
-    return _product(x, QuantizedWeight(data, *layout), bias)
+    return product(x, QuantizedWeight(data, *layout), bias)
 
 
-def _product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+def product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
     if isinstance(matrix, torch.Tensor):
         return linear(x, matrix, bias)
     wide, slabs = x.float(), matrix.slabs(SLAB * (1 if x.shape[:-1].numel() < 128 else 4))
@@ -40,10 +40,20 @@ def _product(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torc
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 
-def prologue(x: torch.Tensor, before: Prologue | None, rms_norm: Function, swiglu: Function) -> torch.Tensor:
+def gated(x: torch.Tensor, activation: SwiGlu) -> torch.Tensor:
+    gate, up = x.float().tensor_split(2, -1)
+    if activation.limit is None:
+        gate = F.gelu(gate, approximate="tanh") if activation.gelu else torch.ops.aten.silu.default(gate)
+        return gate.mul_(up).to(x.dtype)
+    slope, _, limit, shift = activation.terms
+    gate = gate.clamp(max=limit)
+    return (gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + shift)).to(x.dtype)
+
+
+def prologue(x: torch.Tensor, before: Prologue | None, rms_norm: Function, gated: Function) -> torch.Tensor:
     if isinstance(before, Norm):
         return rms_norm(x, before.weight, before.eps, None)[0]
-    return x if before is None else swiglu(*x.chunk(2, -1))
+    return x if before is None else gated(x, before)
 
 
 def project(
@@ -64,19 +74,18 @@ class UnfusedLinear:
     """A `FusedLinear` out of the other ops' references, which it finds once for all its calls."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        self._rms_norm, self._rope, self._swiglu = (op.implementation(like) for op in (RMS_NORM, ROPE, SWIGLU))
+        self._rms_norm, self._rope = RMS_NORM.implementation(like), ROPE.implementation(like)
 
     def __call__(
         self, x: torch.Tensor, weight: Weight, *, before: Prologue | None = None, then: Epilogue | None = None
     ) -> torch.Tensor:
-        x = prologue(x, before, self._rms_norm, self._swiglu)
-        out = project(x, weight, _product)
+        x = prologue(x, before, self._rms_norm, gated)
+        out = project(x, weight, product)
         match then:
             case Residual(residual):
                 return residual.add_(out)
             case SwiGlu():
-                gate, up = out.chunk(2, -1)
-                return self._swiglu(gate, up)
+                return gated(out, then)
             case Rotation():
                 return self.rotate_and_cache(out, then)
         return out

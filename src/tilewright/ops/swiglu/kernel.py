@@ -25,7 +25,7 @@ def _describe(gate: torch.Tensor, up: torch.Tensor) -> SwigluCall:
     return SwigluCall(gate, up)
 
 
-def _prepare_forward(call: SwigluCall, blocking: Blocking) -> Launcher:
+def _prepare_forward(call: SwigluCall, blocking: Blocking, terms: tuple[float, ...] | None = None) -> Launcher:
     shape = call.gate.shape
     launch = swiglu.prepare(
         call.gate.device,
@@ -33,12 +33,13 @@ def _prepare_forward(call: SwigluCall, blocking: Blocking) -> Launcher:
         gate=rows(call.gate),
         up=rows(call.up),
         out=rows(call.gate.new_empty(shape)),
+        terms=terms,
         width=shape[-1],
         BLOCK=blocking.elements,
         num_warps=blocking.warps,
     )
 
-    def run(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    def run(gate: torch.Tensor, up: torch.Tensor, *_: object) -> torch.Tensor:
         out = gate.new_empty(shape)
         launch(gate, up, out)
         return out
@@ -47,16 +48,38 @@ def _prepare_forward(call: SwigluCall, blocking: Blocking) -> Launcher:
 
 
 forward = PreparedRowTunable("swiglu", _describe, _prepare_forward, default=lambda call: DEFAULT)
+gate_halves = Prepared(lambda gate, up, terms: _prepare_forward(SwigluCall(gate, up), DEFAULT, terms))  # a decoder's
 
 
 @triton_kernel()
-def swiglu(gate: Rows, up: Rows, out: Rows, width: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def swiglu(
+    gate: Rows,
+    up: Rows,
+    out: Rows,
+    terms: tl.tuple | None,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     follow_previous_kernel(OVERLAP)
     row, columns = _own_block(width, BLOCK)
     inside = columns < width
     gates = tl.load(row_of(gate, row, (columns,)), mask=inside).to(tl.float32)
     ups = tl.load(row_of(up, row, (columns,)), mask=inside).to(tl.float32)
-    tl.store(row_of(out, row, (columns,)), gates * tl.sigmoid(gates) * ups, mask=inside)
+    tl.store(row_of(out, row, (columns,)), gated(gates, ups, terms), mask=inside)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, terms: tl.tuple | None) -> tl.tensor:
+    """With the `terms` of a `SwiGlu`, or else by SiLU."""
+    if terms is None:
+        result = gate * tl.sigmoid(gate) * up
+    else:
+        slope, cubic, limit, shift = terms
+        gate = tl.where(gate > limit, limit, gate)  # which keeps a NaN, as a minimum would not
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        result = gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
+    return result
 
 
 def _prepare_backward(out_gradient: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> Launcher:
@@ -104,9 +127,9 @@ def swiglu_backward(
     ups = tl.load(row_of(up, row, (columns,)), mask=inside).to(tl.float32)
 
     sigmoid, complement = _sigmoid_and_complement(gates)
-    gated = gradients * sigmoid
-    tl.store(row_of(gate_gradient, row, (columns,)), gated * ups * (1 + gates * complement), mask=inside)
-    tl.store(row_of(up_gradient, row, (columns,)), gated * gates, mask=inside)
+    passed = gradients * sigmoid
+    tl.store(row_of(gate_gradient, row, (columns,)), passed * ups * (1 + gates * complement), mask=inside)
+    tl.store(row_of(up_gradient, row, (columns,)), passed * gates, mask=inside)
 
 
 @triton.jit

@@ -149,10 +149,17 @@ struct Epilogue {
     return THEN == Then::RESIDUAL ? value + residuals[r][i].widened() : value;
   }
 
+  TW_DEVICE float gated(float gate, float up) const {
+    gate = gate > problem.limit ? problem.limit : gate;  // which keeps a NaN, as a minimum would not
+    up = fabsf(up) > problem.limit ? copysignf(problem.limit, up) : up;
+    const float logit = gate * (problem.slope + problem.cubic * gate * gate);
+    return gate * fast_reciprocal(1.f + __expf(-logit)) * (up + problem.shift);
+  }
+
   TW_DEVICE void store(float first, float second, int start, int i) const {
     Element* const out = problem.out + token(start + i) * problem.out_width;
     if constexpr (THEN == Then::SWIGLU) {
-      out[features.first] = Element::rounded(first * fast_reciprocal(1.f + __expf(-first)) * second);
+      out[features.first] = Element::rounded(gated(first, second));
       return;
     } else if constexpr (THEN == Then::ROTATION) {
       if (positions[i] >= problem.table_length || slots[i] >= problem.capacity) *problem.fault = 1;

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.hardware.gpus import GPUS, KB
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
 from tilewright.ops.linear.weight import Weight
@@ -90,6 +90,8 @@ class GemmCall(NamedTuple):
     v_cache: Tensor | None = None
     k_scale: float = 1.0
     v_scale: float = 1.0
+    gelu: bool = False
+    limit: float | None = None
 
     @classmethod
     def of(
@@ -225,6 +227,7 @@ class Problem(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault")),
         *((name, ctypes.c_int) for name in _COUNTS),
         *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
+        ("terms", ctypes.c_float * 4),
     )
 
     @classmethod
@@ -238,6 +241,7 @@ class Problem(ctypes.Structure):
             eps=call.eps,
             k_scale=call.k_scale,
             v_scale=call.v_scale,
+            terms=SwiGlu(call.gelu, call.limit).terms,
         )
         if call.k_cache is not None and call.cos is not None:
             problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()

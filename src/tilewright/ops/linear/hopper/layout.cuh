@@ -63,6 +63,7 @@ struct Problem {
   int tokens, x_stride, features, out_width;
   int kv_width, table_length, capacity;
   float eps, k_scale, v_scale;
+  float slope, cubic, limit, shift;  // of the gate
 };
 
 // A block's work, as a run of steps through all its tiles.
