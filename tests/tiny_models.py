@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -79,7 +80,10 @@ def logits_along(llm, tokens, prompt_length):
 def runner_logits(runner, tokens, prompt_length):
     rows = []
     job = Job(list(tokens), tw.SamplingParams(**NEUTRAL), seed=0, limit=len(tokens) + 1)
-    job.pages.extend(reversed(range(len(tokens) // 16 + 1)))
+    count, switch = len(tokens) // 16 + 1, runner.decoder.architecture.rope_switch
+    job.shift = switch if switch and prompt_length > switch else 0
+    for number, (_, stride) in enumerate(runner.groups):
+        job.pages.append(array("i", [(number * count + page) * stride for page in reversed(range(count))]))
     for start, stop in itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)]):
         with torch.inference_mode():
             batch, packed = runner.pack([Piece(job, start, stop, samples=True)])

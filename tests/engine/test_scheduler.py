@@ -13,60 +13,69 @@ import tilewright as tw
 from tilewright.engine.batch import Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.loop import Loop
+from tilewright.engine.paging import Paging, most_pages
 from tilewright.engine.params import NEUTRAL
 from tilewright.engine.request import Caller, Job
 from tilewright.engine.scheduler import PATIENCE, Scheduler
+from tilewright.models.kv_cache import Group
 
 STOP = 0
 ROWS = 512
+FULL = (Group(),)
+LAYOUTS = [FULL, (Group(20),), (Group(1),), (Group(None, 2), Group(17), Group(17)), (Group(33), Group(5, 4))]
 
 
-def next_token(context):
-    return hash(tuple(context)) % 23
+def next_token(contexts):
+    return hash(tuple(map(tuple, contexts))) % 23
 
 
-def alone(job):
+def alone(job, groups, switch):
     tokens = job.tokens[: job.prompt_length]
-    while len(tokens) < job.limit and (len(tokens) == job.prompt_length or tokens[-1] != STOP):
-        tokens.append(next_token(tokens))
+    while len(tokens) < job.limit and (len(tokens) == job.prompt_length or tokens[-1] not in job.stop_tokens):
+        keys = list(enumerate(tokens, switch if switch and len(tokens) > switch else 0))
+        seen = [[(n, *key) for key in keys[-(window or len(keys)) :]] for n, (window, _) in enumerate(groups)]
+        tokens.append(next_token(seen))
     return tokens
 
 
 class Bookkeeper:
     """Its cache holds the tokens themselves, so a wrong page, slot or length changes what comes next."""
 
-    def __init__(self, pages, runs_ahead):
-        self.runs_ahead, self.cache, self.rows, self.computed = runs_ahead, [None] * (pages * PAGE_SIZE), {}, 0
-        self.pages = pages
-        words = most_words(tokens=len(self.cache) + ROWS, sequences=ROWS, pages=pages)
+    def __init__(self, pages, runs_ahead, groups, switch):
+        self.runs_ahead, self.cache, self.rows, self.computed = runs_ahead, {}, {}, 0
+        self.pages, self.groups, self.switch = pages * len(groups) + 8, groups, switch
+        words = most_words(groups, tokens=2 * ROWS, sequences=ROWS, pages=self.pages)
         self.buffer = torch.zeros(ROWS + words, dtype=torch.int32)
 
     def launch(self, pieces):
         tokens = sum(piece.size for piece in pieces)
-        batch, rows = pack(pieces, Shape(tokens + 2 if tokens % 2 else None, self.pages), ROWS, self.rows)
+        shape = Shape(tokens + 2 if tokens % 2 else None, self.pages)
+        batch, rows = pack(pieces, shape, self.groups, ROWS, self.rows)
         words = torch.frombuffer(batch.words, dtype=torch.int32)
         self.buffer[ROWS : ROWS + len(words)] = words
-        step = batch.step(self.buffer)
-        for slot, token in zip(step.slots.tolist(), step.tokens.tolist(), strict=True):
-            if slot >= 0:
-                self.cache[slot] = token
-        tables, lengths = step.block_table.tolist(), step.lengths.tolist() + step.key_bounds.diff().tolist()
-        last_tokens = [*range(len(step.lengths)), *(step.query_bounds[1:] + len(step.lengths) - 1).tolist()]
-        sampled = []
-        for wanted in last_tokens if step.wanted is None else step.wanted.tolist():
-            row = last_tokens.index(wanted)
-            slots = (tables[row][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(lengths[row]))
-            sampled.append(next_token(self.cache[slot] for slot in slots))
+        seen = [self.attend(number, step) for number, step in enumerate(batch.step(self.buffer).by_group())]
+        sampled = list(map(next_token, zip(*seen, strict=True)))
         self.buffer[: len(sampled)] = torch.tensor(sampled, dtype=torch.int32)
         self.rows, self.computed = rows.logits_row, self.computed + tokens
         return lambda: [(job, sampled[row], 0.0, None) for job, row in rows.logits_row.items()]
 
+    def attend(self, number, step):
+        """What each wanted token sees."""
+        window, stride = self.groups[number]
+        for slot, *key in zip(step.slots.tolist(), step.positions.tolist(), step.tokens.tolist(), strict=True):
+            if slot >= 0:
+                self.cache[slot // PAGE_SIZE / stride, slot % PAGE_SIZE] = (number, *key)
+        tables, lengths = step.block_table.tolist(), step.lengths.tolist() + step.key_bounds.diff().tolist()
+        last_tokens = [*range(len(step.lengths)), *(step.query_bounds[1:] + len(step.lengths) - 1).tolist()]
+        for wanted in last_tokens if step.wanted is None else step.wanted.tolist():
+            row = last_tokens.index(wanted)
+            keys = [self.cache[tables[row][p // PAGE_SIZE] / stride, p % PAGE_SIZE] for p in range(lengths[row])]
+            yield keys[-(window or len(keys)) :]
 
-def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True):
-    return Loop(
-        Bookkeeper(pages, runs_ahead),
-        Scheduler(pages=pages, max_batch=max_batch, prefill_chunk=chunk, prefix_caching=prefix_caching),
-    )
+
+def make_loop(pages, max_batch=8, chunk=20, prefix_caching=True, runs_ahead=True, groups=FULL, switch=None):
+    paging = Paging(pages, prefill_chunk=chunk, prefix_caching=prefix_caching, groups=groups, rope_switch=switch)
+    return Loop(Bookkeeper(pages, runs_ahead, groups, switch), Scheduler(paging, max_batch=max_batch))
 
 
 def make_jobs(count, longest, draw):
@@ -95,7 +104,7 @@ def finish(loop, jobs):
 
     loop.run_until(over)
     loop.cancel([])
-    assert all(job.tokens == alone(job) for job in jobs if not job.cancelled)
+    assert all(job.tokens == alone(job, loop.model.groups, loop.model.switch) for job in jobs if not job.cancelled)
     assert loop.scheduler.pool.free_pages == loop.scheduler.pool.pages
     assert not loop.scheduler.jobs
 
@@ -113,6 +122,32 @@ def test_any_arrivals_and_cancellations(pages, max_batch, chunk, prefix_caching,
         if draw.random() < 0.2:
             loop.cancel([draw.choice(jobs)])
     finish(loop, jobs)
+
+
+@pytest.mark.parametrize("groups", LAYOUTS)
+@pytest.mark.parametrize("seed", range(4))
+def test_windows_and_a_switch_of_rope_in_the_least_cache_that_holds_a_job(groups, seed):
+    draw = random.Random(seed)
+    chunk, switch = draw.choice([1, 7, 16, 40]), draw.choice([None, 48, 70])
+    pages = -(-most_pages(groups, 130, chunk) // len(groups)) + draw.choice([0, 0, 9])
+    loop = make_loop(pages, 4, chunk, True, seed % 2, groups, switch)
+    jobs = list(make_jobs(10, 130, draw))
+    for job in jobs:
+        loop.submit(job)
+    finish(loop, jobs)
+
+
+def test_a_window_holds_several_times_more_tokens_and_its_prefix_is_found():
+    loop = make_loop(36, chunk=32, groups=(Group(), *[Group(32)] * 5))
+    jobs = [Job([first] * 400, tw.SamplingParams(**NEUTRAL), 0, 480) for first in range(4)]
+    for job in jobs:
+        loop.submit(job)
+    loop.run_until(lambda: jobs[-1].computed > 400)
+    assert loop.scheduler.running == jobs  # three times the 576 tokens that every layer could keep
+    finish(loop, jobs)
+    loop.submit(next_turn := Job(jobs[-1].tokens + [1], tw.SamplingParams(**NEUTRAL), 0, 485))
+    finish(loop, [next_turn])
+    assert (loop.scheduler.preemptions, next_turn.cached_tokens) == (0, 464)
 
 
 def test_many_ragged_jobs_through_twelve_pages():
@@ -140,26 +175,8 @@ def test_a_shared_prefix_is_computed_once_in_each_scope(prefix_caching, scopes, 
     assert loop.model.computed == computed
 
 
-@pytest.mark.parametrize("given", [[], [5], [5, 6, 7], [5, STOP, 7], [5] * 40])
-def test_a_step_may_give_any_number_of_tokens_while_the_next_is_in_flight(given):
-    scheduler = Scheduler(pages=4, max_batch=1, prefill_chunk=64, prefix_caching=True)
-    scheduler.jobs.append(job := Job([1] * 15, tw.SamplingParams(**NEUTRAL), 0, 30, {STOP}))
-    assert [scheduler.schedule(), scheduler.schedule()] == [[(job, 0, 15, True)], [(job, 15, 16, True)]]
-    scheduler.commit(job, given)
-    kept = given[: given.index(STOP) + 1] if STOP in given else given[:15]
-    assert job.tokens[15:] == kept
-
-    expected = {0: [(job, 14, 15, True)], 1: [(job, 16, 17, True)], 3: [(job, 16, 18, True)]}.get(len(kept), [])
-    assert scheduler.schedule() == expected
-    scheduler.commit(job, [8])  # it counts only if its step started from the right token
-    assert job.tokens[15:] == ([5, 8] if given == [5] else kept)
-    if expected:
-        scheduler.commit(job, [9])
-        assert job.tokens[-1] == 9
-
-
 def test_a_long_prompt_does_not_stall_those_decoding():
-    scheduler = Scheduler(pages=20, max_batch=4, prefill_chunk=30, prefix_caching=True)
+    scheduler = Scheduler(Paging(20, prefill_chunk=30, prefix_caching=True), max_batch=4)
     scheduler.jobs += [Job([1], tw.SamplingParams(**NEUTRAL), 0, 50), Job([2] * 70, tw.SamplingParams(), 0, 80)]
     assert [[piece.size for piece in scheduler.schedule()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
 
@@ -175,7 +192,7 @@ class Echo:
 
 
 def echo_loop(pages=1024, max_batch=16, chunk=64):
-    return Loop(Echo(), Scheduler(pages=pages, max_batch=max_batch, prefill_chunk=chunk, prefix_caching=False))
+    return Loop(Echo(), Scheduler(Paging(pages, prefill_chunk=chunk, prefix_caching=False), max_batch=max_batch))
 
 
 def submit(loop, caller, count=1, prompt=3, new=5000):

@@ -6,15 +6,17 @@ word of that buffer, so the host need not know it yet.
 
 import dataclasses
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.engine.block_pool import PAGE_SIZE
+from tilewright.engine.block_pool import PAGE_SIZE, pages_for
+from tilewright.engine.paging import first_seen
 from tilewright.engine.params import NEUTRAL, SamplingParams
 from tilewright.engine.request import Job, Piece
+from tilewright.models.kv_cache import Group
 from tilewright.models.step import Step
 from tilewright.ops.sample.reference import HOTTEST
 
@@ -43,33 +45,26 @@ class Rows:
         self.chunks = [] if shape.rows else [piece for piece in pieces if piece.stop - piece.start > 1]
         if self.chunks:
             pieces = [piece for piece in pieces if piece.stop - piece.start == 1] + self.chunks
+        self.pieces, self.shape = pieces, shape
 
         tokens: list[int] = []
         sources: list[int] = []
         positions: list[int] = []
-        slots: list[int] = []
-        tables: list[bytes] = []  # one for each piece
         sampled: dict[Job, int] = {}  # the last tokens of the jobs that sample
-        width, row = shape.pages * WORD, 0
+        row = 0
         for job, position, stop, samples in pieces:
-            known, pages, count = job.tokens, job.pages, len(job.tokens)
-            table = pages.tobytes()[:width].ljust(width, b"\0")
-            tables.append(table * (stop - position) if shape.rows else table)
+            known, count = job.tokens, len(job.tokens)
             while position < stop:
                 tokens.append(known[position] if position < count else 0)
                 sources.append(origin + row if position < count else previous[job])
-                positions.append(position)
-                slots.append(pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+                positions.append(position + job.shift)
                 position, row = position + 1, row + 1
             if samples:
                 sampled[job] = row - 1
 
-        self.count, decoded = row, row - sum([piece.size for piece in self.chunks])
-        spare = [0] * (shape.rows - row if shape.rows else 0)  # they see no key and write none
+        self.count, self.spare = row, shape.rows - row if shape.rows else 0  # spare rows see no key and write none
+        spare = [0] * self.spare
         self.tokens, self.sources, self.positions = tokens + spare, sources + [origin] * len(spare), positions + spare
-        self.slots = slots + [-1] * len(spare)
-        self.lengths = [position + 1 for position in positions[:decoded]] + spare
-        self.block_table = b"".join(tables) + bytes(width * len(spare))
 
         # A graph has logits for every token, and any other step only for those wanted.
         self.wanted = [] if shape.rows else list(sampled.values())
@@ -77,7 +72,7 @@ class Rows:
         self.drawing = drawing = [_NOBODY] * (shape.rows or len(sampled))
         self.offsets = offsets = [0] * len(drawing)
         for job, row in self.logits_row.items():
-            drawing[row], offsets[row] = job, positions[sampled[job]] + 1 - job.prompt_length
+            drawing[row], offsets[row] = job, positions[sampled[job]] + 1 - job.shift - job.prompt_length
         self.params: list[Any] = [job.params for job in drawing]  # with nothing left out
         self.scored = [] if shape.rows else [row for row, params in enumerate(self.params) if params.wants_logprobs]
 
@@ -88,17 +83,43 @@ class Rows:
                 if job.is_scoring:
                     self.prompt_spans.append((job, row, range(start + 1, min(stop + 1, job.prompt_length))))
 
+    def paged(self, number: int, window: int | None) -> dict[str, Any]:
+        """The `PAGED_FIELDS` of one group of layers. Under a window, a table starts at the first page that is seen."""
+        shape, pages = self.shape, self.shape.pages
+        if window is not None:
+            longest = shape.rows or 1 << max([piece.size for piece in self.chunks], default=1).bit_length()
+            pages = min(pages, pages_for(window + longest) + 1)
+        slots: list[int] = []
+        lengths: list[int] = []
+        tables: list[bytes] = []
+        size, first, is_flat = pages * WORD, 0, shape.rows is not None
+        for job, position, stop, _ in self.pieces:
+            table = job.pages[number]
+            if window is not None:
+                first = first_seen(position, window)
+            entries = table[first : first + pages].tobytes().ljust(size, b"\0")
+            while position < stop:
+                slots.append(table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+                position += 1
+                if is_flat or position == stop:
+                    tables.append(entries)
+                    lengths.append(position - first * PAGE_SIZE)
+        decoding = len(lengths) - len(self.chunks)
+        return {
+            "slots": slots + [-1] * self.spare,
+            "block_table": b"".join(tables) + bytes(size * self.spare),
+            "lengths": lengths[:decoding] + [0] * self.spare,
+            "key_bounds": [0, *accumulate(lengths[decoding:])],
+        }
 
-# Each field's type code and values. `Step` or the sampler reads it by this name.
+
+PAGED_FIELDS = "slots", "block_table", "lengths", "key_bounds"
+# Each other field's type code and values. `Step` or the sampler reads it by this name.
 FIELDS: dict[str, tuple[str, Callable[[Rows], Any]]] = {
     "tokens": ("i", lambda rows: rows.tokens),  # first, for `sources` to point into
     "sources": ("i", lambda rows: rows.sources),
     "positions": ("i", lambda rows: rows.positions),
-    "slots": ("i", lambda rows: rows.slots),
-    "block_table": ("i", lambda rows: rows.block_table),
-    "lengths": ("i", lambda rows: rows.lengths),
     "query_bounds": ("i", lambda rows: [0, *accumulate([piece.size for piece in rows.chunks])]),
-    "key_bounds": ("i", lambda rows: [0, *accumulate([piece.stop for piece in rows.chunks])]),
     "wanted": ("i", lambda rows: rows.wanted),
     # For each row of logits.
     "seeds": ("q", lambda rows: [job.seed for job in rows.drawing]),
@@ -128,30 +149,42 @@ class Batch(NamedTuple):
     origin: int  # the word of the buffer at which `words` go
     words: bytearray
     spans: dict[str, tuple[int, int]]  # the bytes that each field takes of them
+    groups: int
 
     def field(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
         start, stop = self.spans[name]
-        return buffer[self.origin + start // WORD : self.origin + stop // WORD].view(_DTYPES[EAGER_FIELDS[name][0]])
+        words = buffer[self.origin + start // WORD : self.origin + stop // WORD]
+        return words.view(_DTYPES[EAGER_FIELDS[name][0]]) if name in EAGER_FIELDS else words
 
     def step(self, buffer: torch.Tensor) -> Step:
         views: dict[str, Any] = {name: self.field(name, buffer) for name in _STEP_FIELDS}
         views["tokens"] = buffer.index_select(0, self.field("sources", buffer))
-        views["block_table"] = views["block_table"].view(-1, self.shape.pages)
         views["wanted"] = None if self.shape.rows else views["wanted"]
-        return Step(**views, prefill_keys=self.prefill_keys)
+        groups = [{name: self.field(f"{name} {n}", buffer) for name in PAGED_FIELDS} for n in range(self.groups)]
+        for group in groups:
+            sequences = len(group["lengths"]) + len(group["key_bounds"]) - 1
+            group["block_table"] = group["block_table"].view(sequences, -1)
+        return Step(**views | groups[0], prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
 
 
-def pack(pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> tuple[Batch, Rows]:
+def pack(
+    pieces: list[Piece], shape: Shape, groups: Sequence[Group], origin: int, previous: Mapping[Job, int]
+) -> tuple[Batch, Rows]:
     """`previous` has each sampling job's row of logits in the step before."""
     rows, words, spans = Rows(pieces, shape, origin, previous), bytearray(), {}
-    for name, (code, values) in (FIELDS if shape.rows else EAGER_FIELDS).items():
+    fields = [(name, code, values(rows)) for name, (code, values) in (FIELDS if shape.rows else EAGER_FIELDS).items()]
+    for number, (window, _) in enumerate(groups):
+        fields += [(f"{name} {number}", "i", values) for name, values in rows.paged(number, window).items()]
+    for name, code, values in fields:
         start = len(words)
-        words += array(code, values(rows))
+        words += array(code, values)
         spans[name] = start, len(words)
         words += bytes(-len(words) % ALIGNMENT)
-    return Batch(shape, rows.count, sum([piece.stop for piece in rows.chunks]), origin, words, spans), rows
+    prefill_keys = sum([piece.stop for piece in rows.chunks])
+    return Batch(shape, rows.count, prefill_keys, origin, words, spans, len(groups)), rows
 
 
-def most_words(*, tokens: int, sequences: int, pages: int) -> int:
-    """No field but the block table has more than an entry of two words for each token, and its padding."""
-    return len(EAGER_FIELDS) * (2 * tokens + ALIGNMENT) + sequences * pages
+def most_words(groups: Sequence[Group], *, tokens: int, sequences: int, pages: int) -> int:
+    """No field but a block table has more than an entry of two words for each token, and its padding."""
+    tables = sum(pages if window is None else min(pages, pages_for(window + 2 * tokens) + 1) for window, _ in groups)
+    return (len(EAGER_FIELDS) + len(PAGED_FIELDS) * len(groups)) * (2 * tokens + ALIGNMENT) + sequences * tables

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 PAGE_SIZE = 16
 
@@ -22,39 +22,34 @@ class BlockPool:
         self.pages = pages
         self._holders = [0] * pages
         self._free = OrderedDict.fromkeys(range(pages))  # the first is the next to be overwritten
-        self._names: dict[int, bytes] = {}
-        self._by_name: dict[bytes, int] = {}
+        self.named: dict[Hashable, int] = {}  # the pages whose contents can be reused
+        self._names: dict[int, Hashable] = {}
 
     @property
     def free_pages(self) -> int:
         return len(self._free)
 
-    def find(self, names: Sequence[bytes]) -> list[int]:
-        """The pages for as many of these, from the first, as are still there."""
-        found = []
-        for name in names:
-            if name not in self._by_name:
-                break
-            found.append(self._by_name[name])
-        return found
-
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """The `shared` pages and `count` empty ones, or nothing if there are too few."""
-        if count + sum(page in self._free for page in shared) > self.free_pages:
-            return None
-        for page in shared:
+    def share(self, pages: Sequence[int], *, beside: int) -> bool:
+        """Holds these too, unless that would leave fewer than `beside` free."""
+        if beside + sum(page in self._free for page in pages) > self.free_pages:
+            return False
+        for page in pages:
             self._free.pop(page, None)
-        empty = [self._free.popitem(last=False)[0] for _ in range(count)]
-        for page in empty:
-            if page in self._names:
-                del self._by_name[self._names.pop(page)]
-        for page in (*shared, *empty):
             self._holders[page] += 1
-        return [*shared, *empty]
+        return True
 
-    def publish(self, page: int, name: bytes) -> None:
-        if name not in self._by_name:
-            self._by_name[name], self._names[page] = page, name
+    def take(self, count: int) -> list[int]:
+        """So many of the free pages, to be overwritten."""
+        pages = [self._free.popitem(last=False)[0] for _ in range(count)]
+        for page in pages:
+            self._holders[page] = 1
+            if page in self._names:
+                del self.named[self._names.pop(page)]
+        return pages
+
+    def publish(self, page: int, name: Hashable) -> None:
+        if name not in self.named:
+            self.named[name], self._names[page] = page, name
 
     def release(self, pages: Sequence[int]) -> None:
         """The end of a sequence is overwritten before its start, which more prompts share."""

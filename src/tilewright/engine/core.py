@@ -15,7 +15,7 @@ from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.chat import ChatPrompt
 from tilewright.engine.grammar import Grammars
-from tilewright.engine.loop import EngineError, Loop, Model
+from tilewright.engine.loop import EngineError, Loop
 from tilewright.engine.parallel.follower import follow_unless_first
 from tilewright.engine.parallel.leader import Leader
 from tilewright.engine.parallel.link import torchrun_world
@@ -136,20 +136,13 @@ class Engine:
         self.grammars = Grammars(self.tokenizer, self.vocabulary)
         self.sampling_defaults = _sampling_defaults(checkpoint)
 
-        model: Model
         if leader is None:
-            sizes = plan.fit(self.device)
-            model = plan.load(checkpoint, self.device, sizes)
+            runner = plan.load(checkpoint, self.device, plan.fit(self.device))
         else:
-            model, sizes = leader, leader.load(plan, checkpoint, self.device)
-        self.max_length, self.cache_tokens = sizes.max_length, sizes.pages * PAGE_SIZE
-        scheduler = Scheduler(
-            pages=sizes.pages,
-            max_batch=sizes.max_batch,
-            prefill_chunk=sizes.prefill_chunk,
-            prefix_caching=settings.prefix_caching,
-        )
-        self.loop = Loop(model, scheduler)
+            runner = leader.load(plan, checkpoint, self.device)
+        self.max_length, self.cache_tokens = runner.sizes.max_length, runner.sizes.pages * PAGE_SIZE
+        paging = runner.paging(prefix_caching=settings.prefix_caching)
+        self.loop = Loop(leader or runner, Scheduler(paging, max_batch=runner.sizes.max_batch))
 
     def _completed(self, params: SamplingParams | None) -> SamplingParams:
         """Checked against the model, and with nothing left out."""

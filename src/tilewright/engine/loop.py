@@ -126,7 +126,7 @@ class Loop:
                 job.logprobs[len(job.tokens)] = score
             if likeliest is not None:
                 job.top_logprobs[len(job.tokens)] = likeliest
-            commit(job, (token,))
+            commit(job, token)
 
     # Recovery
 

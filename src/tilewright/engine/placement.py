@@ -1,5 +1,7 @@
 """Where a model runs, in which dtype, how much cache fits beside it, and its loading there."""
 
+import bisect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -7,14 +9,16 @@ import psutil
 import torch
 
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
+from tilewright.engine.paging import most_pages
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.runner import Runner, Sizes, memory_errors
 from tilewright.engine.settings import Settings
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.families import read_architecture
-from tilewright.models.kv_cache import KVCache
-from tilewright.models.loader import WHOLE
+from tilewright.models.kv_cache import Layout
+from tilewright.models.loader import WHOLE, Shard
+from tilewright.models.quantization import CONVERSIONS, LAYERS, PLAIN, Quantization
 from tilewright.runtime.device import gpu_of
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -22,6 +26,8 @@ CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activation
 # By default the cache has room for many requests, but leaves most of the machine to others.
 BATCH_SHARE = 0.25
 BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
+WEIGHT_SHARE = 0.9  # advice is not to fill more of the free memory with weights
+RANKS = 2, 3, 4, 6, 8, 16, 32
 SAMPLER_BYTES = 32  # for each request of a batch and token of the vocabulary: logits, their copies, and the penalties
 
 
@@ -68,7 +74,7 @@ class Plan:
 
     architecture: Architecture
     dtype: torch.dtype
-    settings: Settings  # without a model or a device, which each rank has of its own
+    settings: Settings  # without what only rank 0 needs, or each rank has of its own
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Plan":
@@ -79,7 +85,7 @@ class Plan:
             name = str(saved).removeprefix("torch.")
         elif name not in DTYPES:
             raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
-        return cls(architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None))
+        return cls(architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None))
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -87,36 +93,90 @@ class Plan:
 
     def fit(self, device: torch.device, group: Group | None = None) -> Sizes:
         """What the settings leave open is the model's whole context, or as much of it as fits."""
-        architecture, dtype, settings = self.architecture, self.dtype, self.settings
+        shard, free = group.shard if group else WHOLE, free_bytes(device) // (group.sharers if group else 1)
+        sizes, weight_bytes, cache_bytes = self._needs(device, free, shard)
+        if weight_bytes + cache_bytes <= free:
+            return sizes
+        where = gpu_of(device).name if device.type == "cuda" else "this machine"
+        precision = self.settings.quantize or str(self.dtype).removeprefix("torch.")
+        needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB"
+        needs += f" in {precision}" if self._is_plain else " as they are quantized"
+        remedies = self._remedies(device, free, shard)
+        if weight_bytes < free:
+            needs += f" and a cache of {sizes.pages * PAGE_SIZE:,} tokens {cache_bytes / 1e9:,.2f} GB"
+            remedies.insert(0, "a lower max_length and cache_tokens")
+        each = " for each rank" if shard.ranks > 1 else ""
+        advice = f"it would fit with {', or with '.join(remedies)}"
+        if not remedies:
+            advice = "use a smaller model, since neither quantize nor tensor_parallel would make it fit"
+        raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
+
+    @property
+    def _is_plain(self) -> bool:
+        """The checkpoint, whatever it is converted to."""
+        return self.settings.quantize is not None or self.architecture.quantization == PLAIN
+
+    def _needs(self, device: torch.device, free: int, shard: Shard) -> tuple[Sizes, int, int]:
+        """The sizes for so much memory, and the bytes of the weights and the cache."""
+        architecture, settings = self.architecture, self.settings
         longest, max_length, cache_tokens = architecture.context_length, settings.max_length, settings.cache_tokens
+        layout = Layout(architecture.layers, PAGE_SIZE, shard)
+
+        def chunk(tokens: int | None) -> int:
+            """A window's pages must also hold a chunk, which should not crowd them out."""
+            if tokens is not None and any(window for window, _ in layout.groups):
+                tokens = max(tokens // 4, PAGE_SIZE)
+            return min(settings.prefill_chunk, tokens or settings.prefill_chunk)
+
+        def pages_of(length: int) -> int:
+            return -(-most_pages(layout.groups, length, chunk(cache_tokens)) // len(layout.groups))
+
         if max_length is not None and max_length > longest:
             raise ValueError(f"max_length is {max_length:,}; the model has positions for {longest:,} tokens")
-        if max_length is not None and cache_tokens is not None and max_length > cache_tokens:
-            raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least max_length, {max_length:,}")
+        if max_length and cache_tokens and (least := min(max_length, pages_of(max_length) * PAGE_SIZE)) > cache_tokens:
+            enough = f"max_length, {least:,}" if least == max_length else f"{least:,} for a max_length of {max_length:,}"
+            raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least {enough}")
 
-        shard = group.shard if group else WHOLE
-        weight_bytes = architecture.weight_bytes(dtype, shard)
-        page_bytes = KVCache.page_bytes(architecture.layers, page_size=PAGE_SIZE, dtype=self.cache_dtype, shard=shard)
-        free = free_bytes(device) // (group.sharers if group else 1)
-        affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes)) * PAGE_SIZE
-        wanted = min(BATCH_TOKENS[device.type], int(affordable * BATCH_SHARE / CACHE_SHARE))
+        weight_bytes, page_bytes = architecture.weight_bytes(self.dtype, shard), layout.page_bytes(self.cache_dtype)
+        affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes))
+        wanted = min(pages_for(BATCH_TOKENS[device.type]), int(affordable * BATCH_SHARE / CACHE_SHARE))
         if settings.gpu_memory_share is not None and device.type == "cuda":
             sampler_bytes = settings.max_batch * architecture.vocab_size * SAMPLER_BYTES
             room = int(free * settings.gpu_memory_share) - weight_bytes - sampler_bytes
             # Where the weights leave little, a share that was meant to enlarge the cache does not shrink it.
-            wanted = affordable = max(room // page_bytes * PAGE_SIZE, wanted, PAGE_SIZE)
-        max_length = max_length or min(longest, cache_tokens or affordable)
-        tokens = cache_tokens or max(max_length, min(settings.max_batch * max_length, wanted))
-        pages = pages_for(tokens)
-        if weight_bytes + pages * page_bytes > free:
-            where = gpu_of(device).name if device.type == "cuda" else "this machine"
-            needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
-            if weight_bytes < free:
-                needs += f" and a cache of {tokens:,} tokens {pages * page_bytes / 1e9:,.2f} GB"
-            each = " for each rank" if shard.ranks > 1 else ""
-            advice = "lower max_length and cache_tokens" if weight_bytes < free else "use a smaller model, or quantize"
-            raise MemoryError(f"{needs}{each}, but {where} has {free / 1e9:,.2f} GB free{each}; {advice}")
-        return Sizes(pages, max_length, settings.max_batch, min(settings.prefill_chunk, pages * PAGE_SIZE))
+            wanted = affordable = max(room // page_bytes, wanted, 1)
+        if max_length is None:
+            whole_pages = cache_tokens // PAGE_SIZE if cache_tokens else affordable
+            fitting = bisect.bisect_right(range(1, longest + 1), whole_pages, key=pages_of)
+            max_length = min(longest, max(fitting, cache_tokens or 0))
+        one = pages_of(max_length)
+        pages = pages_for(cache_tokens) if cache_tokens else max(one, min(settings.max_batch * one, wanted))
+        sizes = Sizes(pages, max_length, settings.max_batch, chunk(cache_tokens or pages * PAGE_SIZE))
+        return sizes, weight_bytes, pages * page_bytes
+
+    def _remedies(self, device: torch.device, free: int, shard: Shard) -> list[str]:
+        """The settings under which it would fit, with room to work in. Ranks on a CPU share its memory."""
+        formats = [name for name in CONVERSIONS if name != self.settings.quantize] if self._is_plain else []
+        splits = [ranks for ranks in RANKS if ranks > shard.ranks and device.type == "cuda"]
+
+        def fits(quantize: str | None, ranks: int) -> bool:
+            model = self.architecture
+            if quantize is not None:
+                model = replace(model, quantization=Quantization(((LAYERS, CONVERSIONS[quantize]),)))
+            try:
+                model.require_divisible(ranks)
+                _, weight_bytes, cache_bytes = replace(self, architecture=model)._needs(device, free, Shard(0, ranks))
+            except ValueError:
+                return False
+            return weight_bytes <= free * WEIGHT_SHARE and weight_bytes + cache_bytes <= free
+
+        remedies = []
+        if enough := [repr(name) for name in formats if fits(name, shard.ranks)]:
+            remedies.append(f"quantize={' or '.join(enough)}")
+        if ranks := next((ranks for ranks in splits if fits(None, ranks)), None):
+            remedies.append(f"tensor_parallel={ranks}")
+        both = (f"quantize={name!r} and tensor_parallel={n}" for n in splits for name in formats if fits(name, n))
+        return remedies or list(itertools.islice(both, 1))
 
     def load(
         self,

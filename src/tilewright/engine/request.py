@@ -79,12 +79,14 @@ class Job:
     serial: int = field(default_factory=itertools.count().__next__)  # names it without keeping it alive
 
     # The scheduler's, which can all be thrown away and worked out again from `tokens`.
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    pages: "list[array[int]]" = field(default_factory=list)  # while it runs, a block table for each group of layers
+    first_pages: list[int] = field(default_factory=list)  # where in each its own begin: a window leaves some behind
+    room: int = 0  # up to this length its pages need no attention
+    shift: int = 0  # is added to its positions, to choose RoPE's table for long sequences
     page_names: list[bytes] = field(default_factory=list)
     published: int = 0  # pages
     computed: int = 0  # tokens whose K and V are in the cache, or on their way
     awaited: int = 0  # steps in flight that sample for it
-    rolled_back: int = 0  # steps in flight, before those, whose tokens no longer count
 
     def __post_init__(self) -> None:
         params, self.prompt_length = self.params, len(self.tokens)

@@ -11,6 +11,7 @@ from tilewright.engine.adjuster import Adjustment
 from tilewright.engine.batch import Batch, Rows, Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.engine.loop import EngineError, Results, Undrawn
+from tilewright.engine.paging import Paging
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.request import Draw, Job, Piece
 from tilewright.engine.sampler import Sampled, Sampler
@@ -25,7 +26,7 @@ NARROWEST_TABLE = 512 // PAGE_SIZE  # attention does not split so few keys; each
 
 
 class Sizes(NamedTuple):
-    pages: int
+    pages: int  # for each of the cache's groups
     max_length: int
     max_batch: int
     prefill_chunk: int
@@ -57,6 +58,7 @@ class Runner:
             device=self.device,
             shard=decoder.shard,
         )
+        self.groups = self.cache.layout.groups
         self.runs_ahead = self.device.type == "cuda"
         self.graphs = Graphs(self.device)
         self._uses_graphs = self.runs_ahead and (group is None or group.is_nccl)  # gloo works on the host
@@ -66,7 +68,7 @@ class Runner:
         self._logits_rows: dict[Job, int] = {}  # in the step last packed
 
         self._origin = 2 * rows  # the sampler's results come first, and then the batch
-        words = most_words(tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
+        words = most_words(self.groups, tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
         self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.device)
         vocabulary = decoder.architecture.vocab_size
         self.sampler = Sampler(
@@ -82,6 +84,16 @@ class Runner:
     @property
     def table_widths(self) -> list[int]:
         return sorted({self._table_width(PAGE_SIZE << power) for power in range(self._widest_table.bit_length() + 1)})
+
+    def paging(self, *, prefix_caching: bool) -> Paging:
+        """To hand out its cache."""
+        return Paging(
+            self.sizes.pages,
+            prefill_chunk=self.sizes.prefill_chunk,
+            prefix_caching=prefix_caching,
+            groups=self.groups,
+            rope_switch=self.decoder.architecture.rope_switch,
+        )
 
     # On rank 0
 
@@ -99,7 +111,7 @@ class Runner:
 
     def pack(self, pieces: list[Piece], shape: Shape | None = None) -> tuple[Batch, Rows]:
         """For the step after the one last packed."""
-        batch, rows = pack(pieces, shape or self.shape_of(pieces), self._origin, self._logits_rows)
+        batch, rows = pack(pieces, shape or self.shape_of(pieces), self.groups, self._origin, self._logits_rows)
         self._logits_rows = rows.logits_row
         return batch, rows
 

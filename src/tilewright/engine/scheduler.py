@@ -1,10 +1,11 @@
 """Decides what each step computes, and takes in the tokens that it gives. It never touches a tensor."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from tilewright.engine.block_pool import PAGE_SIZE, BlockPool, page_name, pages_for
+from tilewright.engine.block_pool import PAGE_SIZE, BlockPool
 from tilewright.engine.fairness import FairQueue
+from tilewright.engine.paging import Paging
 from tilewright.engine.request import Job, Piece
 
 # Taking a prefix from the cache changes the kernels' shapes, and so their roundings. A short prompt that runs alone has
@@ -19,14 +20,17 @@ _piece = functools.partial(tuple.__new__, Piece)  # quicker than `Piece(...)`
 class Scheduler:
     """`jobs` has the open jobs in order of arrival, and any thread may append to it. Those `running` hold pages."""
 
-    def __init__(self, *, pages: int, max_batch: int, prefill_chunk: int, prefix_caching: bool) -> None:
+    def __init__(self, paging: Paging, *, max_batch: int) -> None:
         self.jobs: list[Job] = []
-        self.pool = BlockPool(pages)
+        self.paging = paging
         self.steps = self.preemptions = 0  # so far
         self.prefix_query_tokens = self.prefix_hit_tokens = 0  # of the prompts admitted, and of those the ones found
-        self._max_batch, self._prefill_chunk, self._prefix_caching = max_batch, prefill_chunk, prefix_caching
-        self._budget = prefill_chunk
+        self._max_batch, self._budget = max_batch, paging.prefill_chunk
         self.start_over()
+
+    @property
+    def pool(self) -> BlockPool:
+        return self.paging.pool
 
     def schedule(self) -> list[Piece]:
         """One token of each job that is decoding, and up to `prefill_chunk` tokens of those that are prefilling."""
@@ -42,7 +46,7 @@ class Scheduler:
                 pieces.append(_piece((job, job.computed, length, True)))
                 job.computed, job.awaited = length, job.awaited + 1
                 if length // PAGE_SIZE > job.published:
-                    self._publish(job)
+                    self.paging.publish(job)
 
         budget = self._budget
         for _ in self._prefilling[:]:  # in turns from step to step
@@ -52,24 +56,11 @@ class Scheduler:
             budget -= self._prefill(admitted, budget, pieces)
         return pieces
 
-    def commit(self, job: Job, tokens: Sequence[int]) -> None:
-        """Gives a job what a step sampled for it, as far as its end.
-
-        A later step may have been scheduled already, as if this one gave a single token. If not, that is rolled back.
-        """
-        if job.rolled_back:
-            job.rolled_back -= 1
-            return
+    def commit(self, job: Job, token: int) -> None:
+        """Gives a job what a step sampled for it, unless it has come to its end."""
         job.awaited -= 1
-        for token in tokens:
-            if job.is_over:
-                break
+        if not job.is_over:
             job.tokens.append(token)
-        if len(tokens) != 1:
-            job.rolled_back, job.awaited = job.awaited, 0
-            job.computed = min(job.computed, len(job.tokens) - 1)
-            if job.pages and job.computed + 1 < len(job.tokens) and job not in self._prefilling:
-                self._prefilling.append(job)
 
     def sweep(self) -> None:
         """Takes in new jobs, and lets go of those that are over.
@@ -85,7 +76,7 @@ class Scheduler:
             self.jobs.remove(job)
             self._queued -= 1
         if not self.jobs:
-            self._budget = self._prefill_chunk
+            self._budget = self.paging.prefill_chunk
 
     def halve_prefill(self, too_large: list[Piece]) -> bool:
         """Until the jobs at hand are done. False if these pieces were one token each already."""
@@ -95,26 +86,26 @@ class Scheduler:
 
     def start_over(self) -> None:
         """After a step was cut short, at whatever point, only the jobs' tokens can be trusted."""
-        self.pool = BlockPool(self.pool.pages)
         self.running: list[Job] = []
         self._prefilling: list[Job] = []  # those running that have more than one token to compute
         self._queue, self._queued = FairQueue(), 0  # it knows so many of `jobs`
         self._stalled = 0  # steps of decoding since anyone was admitted, while someone waited
-        for job in self.jobs[:]:
-            del job.pages[:]
-            job.computed = job.published = job.awaited = job.rolled_back = 0
+        self.paging.clear(jobs := self.jobs[:])
+        for job in jobs:
+            job.awaited = 0
 
     def _grow(self) -> bool:
-        """Finds a page for each job that has filled its last. Whether that preempted any."""
+        """Finds pages for each job that has filled its own. Whether that preempted any."""
         preempted = False
-        for job in [job for job in self.running if len(job.pages) * PAGE_SIZE < len(job.tokens) + job.awaited]:
-            while 0 < len(job.pages) * PAGE_SIZE < len(job.tokens) + job.awaited < job.limit:
-                if page := self.pool.take(1):
-                    job.pages.extend(page)
+        for job in [job for job in self.running if job.room < len(job.tokens) + job.awaited]:
+            length = len(job.tokens) + job.awaited
+            while job.pages and length < job.limit:
+                is_stale = length > self.paging.longest(job)
+                if not is_stale and self.paging.grow(job, length):
                     self._queue.resize(job, self._share(job))
-                else:
-                    self._preempt(self._queue.last_served(), last=False)
-                    preempted = True
+                    break
+                self._preempt(job if is_stale else self._queue.last_served(), last=False)
+                preempted = True
         return preempted
 
     def _admit_by_right(self) -> None:
@@ -154,17 +145,11 @@ class Scheduler:
         return all(job.caller.client != other.caller.client for other in self._prefilling)
 
     def _admit(self, job: Job) -> bool:
-        """With room for all its tokens so far, or it would only be preempted half way."""
         if job.awaited:  # it was preempted, and its last token is still on its way
             return False
-        shared: list[int] = []
-        if self._prefix_caching and (len(self.jobs) > 1 or len(job.tokens) > SHORT_PROMPT) and not job.is_scoring:
-            shared = self.pool.find(self._page_names(job, len(job.tokens) - 1))  # the last must run, for its logits
-        pages = self.pool.take(pages_for(len(job.tokens)) - len(shared), shared)
-        if pages is None:
+        reuse = (len(self.jobs) > 1 or len(job.tokens) > SHORT_PROMPT) and not job.is_scoring
+        if not self.paging.admit(job, reuse=reuse):
             return False
-        job.pages.extend(pages)
-        job.published, job.computed = len(shared), len(shared) * PAGE_SIZE
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
             self.prefix_query_tokens += job.prompt_length
@@ -176,7 +161,7 @@ class Scheduler:
 
     def _share(self, job: Job) -> int:
         """Its share of the batch or of the cache, whichever is larger, over a common denominator."""
-        return max(self.pool.pages, (len(job.pages) or pages_for(len(job.tokens))) * self._max_batch)
+        return max(self.pool.pages, self.paging.held(job) * self._max_batch)
 
     def _prefill(self, job: Job, budget: int, pieces: list[Piece]) -> int:
         """Adds its next chunk to the pieces. How much of the budget that takes."""
@@ -184,7 +169,7 @@ class Scheduler:
         samples = stop == len(job.tokens)
         pieces.append(Piece(job, start, stop, samples))
         job.computed, job.awaited = stop, job.awaited + samples
-        self._publish(job)
+        self.paging.publish(job)
         if stop + 1 < len(job.tokens):
             self._prefilling.append(job)
         return stop - start
@@ -199,26 +184,7 @@ class Scheduler:
             self.running.remove(job)
         if job in self._prefilling:
             self._prefilling.remove(job)
-        self.pool.release(job.pages)
-        del job.pages[:]
-        job.computed = job.published = 0
-
-    def _publish(self, job: Job) -> None:
-        """Even for the step being scheduled, in which every layer writes all its keys before it reads any."""
-        known = min(job.computed, len(job.tokens))
-        if self._prefix_caching and known // PAGE_SIZE > job.published:
-            names = self._page_names(job, known)
-            for index in range(job.published, len(names)):
-                self.pool.publish(job.pages[index], names[index])
-            job.published = len(names)
-
-    @staticmethod
-    def _page_names(job: Job, tokens: int) -> list[bytes]:
-        """Of the pages that so many tokens fill."""
-        names = job.page_names
-        for start in range(len(names) * PAGE_SIZE, tokens - PAGE_SIZE + 1, PAGE_SIZE):
-            names.append(page_name(names[-1] if names else job.caller.scope, job.tokens[start : start + PAGE_SIZE]))
-        return names[: tokens // PAGE_SIZE]
+        self.paging.release(job)
 
 
 def _turn_is_over(running: Job, waiting: Job, stalled: int) -> bool:

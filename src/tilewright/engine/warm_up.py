@@ -1,6 +1,7 @@
 """A step of every kind, so that all kernels are compiled and all graphs captured before any request comes."""
 
 import itertools
+from array import array
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,7 @@ def warm_up(runner: Runner) -> None:
 def _graphed(runner: Runner) -> Iterator[tuple[list[Piece], Shape]]:
     """The largest first, so that the others fit in its memory. A graph does not care how many of its rows are spare."""
     for rows, pages, options in itertools.product(runner.graph_rows[::-1], runner.table_widths[::-1], _DRAWS):
-        pieces = [_piece(1, options)]
+        pieces = [_piece(runner, 1, options)]
         yield pieces, runner.shape_of(pieces)._replace(rows=rows, pages=pages)
 
 
@@ -36,11 +37,11 @@ def _eager(runner: Runner) -> Iterator[tuple[list[Piece], Shape]]:
     """Which attention kernel serves a step depends on the table's width, and on the number and length of its pieces."""
     for pages, sizes in itertools.product(runner.table_widths, _piece_sizes(runner.sizes)):
         if pages_for(max(sizes)) <= pages:
-            pieces = [_piece(size, {}) for size in sizes]
+            pieces = [_piece(runner, size, {}) for size in sizes]
             yield pieces, runner.shape_of(pieces)._replace(rows=None, pages=pages)
     longest = min(runner.sizes.prefill_chunk, runner.sizes.max_length - 1)
     for size, options in itertools.product((2, 3, 4, 17, 257), (_SCORING, _DRAWS[0])):
-        pieces = [_piece(min(size, longest), options)]
+        pieces = [_piece(runner, min(size, longest), options)]
         yield pieces, runner.shape_of(pieces)._replace(rows=None)
 
 
@@ -53,7 +54,7 @@ def _piece_sizes(sizes: Sizes) -> list[list[int]]:
     return [list(step) for step in sorted(set(map(tuple, alone + together + mixed)), key=sum, reverse=True)]
 
 
-def _piece(size: int, options: dict[str, Any]) -> Piece:
+def _piece(runner: Runner, size: int, options: dict[str, Any]) -> Piece:
     job = Job([0] * size, SamplingParams(**NEUTRAL | options), seed=0, limit=size + 1)
-    job.pages.extend([0] * pages_for(size))
+    job.pages = [array("i", [0] * pages_for(size))] * len(runner.groups)
     return Piece(job, 0, size, samples=True)

@@ -50,7 +50,7 @@ class Leader:
                 self.team.add(link)
         threading.Thread(target=self._work, daemon=True).start()
 
-    def load(self, plan: placement.Plan, checkpoint: Checkpoint, device: torch.device) -> Sizes:
+    def load(self, plan: placement.Plan, checkpoint: Checkpoint, device: torch.device) -> Runner:
         """`follower._follow` is the other side of this exchange."""
         plan.architecture.require_divisible(self._ranks)
         neighbours = placement.devices_from(device, self._world.on_each_machine if self._world else self._ranks)
@@ -70,7 +70,7 @@ class Leader:
 
         self.team.tell("connect")
         self.call(functools.partial(group.connect, store))
-        return sizes
+        return self.runner
 
     def launch(self, pieces: list[Piece]) -> Results | Undrawn:
         """The jobs are read on this thread, since after Ctrl-C they would change under the other."""
