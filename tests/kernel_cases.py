@@ -1,6 +1,5 @@
 """Calls that between them reach every kernel, in groups. compile_kernels.py runs them with launches turned off."""
 
-
 import torch
 
 import tilewright as tw

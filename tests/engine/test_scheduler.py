@@ -145,7 +145,7 @@ def test_a_window_holds_several_times_more_tokens_and_its_prefix_is_found():
     loop.run_until(lambda: jobs[-1].computed > 400)
     assert loop.scheduler.running == jobs  # three times the 576 tokens that every layer could keep
     finish(loop, jobs)
-    loop.submit(next_turn := Job(jobs[-1].tokens + [1], tw.SamplingParams(**NEUTRAL), 0, 485))
+    loop.submit(next_turn := Job([*jobs[-1].tokens, 1], tw.SamplingParams(**NEUTRAL), 0, 485))
     finish(loop, [next_turn])
     assert (loop.scheduler.preemptions, next_turn.cached_tokens) == (0, 464)
 

@@ -164,7 +164,8 @@ class Batch(NamedTuple):
         for group in groups:
             sequences = len(group["lengths"]) + len(group["key_bounds"]) - 1
             group["block_table"] = group["block_table"].view(sequences, -1)
-        return Step(**views | groups[0], prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
+        views |= groups[0]
+        return Step(**views, prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
 
 
 def pack(

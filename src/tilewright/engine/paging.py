@@ -1,4 +1,4 @@
-"""Which pages each job holds: those that it finds in the prefix cache, takes as it grows, and leaves behind a window."""
+"""Which pages each job holds: what it finds in the prefix cache, takes as it grows, and leaves behind a window."""
 
 from array import array
 from collections.abc import Sequence
@@ -64,9 +64,7 @@ class Paging:
         names = self._page_names(job, length - 1) if reuse and self._prefix_caching else []
         found = self._longest_prefix(names)
         firsts = [first_seen(found * PAGE_SIZE, window) for window, _ in self.groups]
-        shared = [
-            [self.pool.named[number, name] for name in names[first:found]] for number, first in enumerate(firsts)
-        ]
+        shared = [[self.pool.named[number, name] for name in names[first:found]] for number, first in enumerate(firsts)]
         missing = sum(self._ends(found * PAGE_SIZE, length)) - found * len(shared)
         if not self.pool.share([page for pages in shared for page in pages], beside=missing):
             return False

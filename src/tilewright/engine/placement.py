@@ -85,7 +85,9 @@ class Plan:
             name = str(saved).removeprefix("torch.")
         elif name not in DTYPES:
             raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
-        return cls(architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None))
+        return cls(
+            architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None)
+        )
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -103,7 +105,8 @@ class Plan:
         needs += f" in {precision}" if self._is_plain else " as they are quantized"
         remedies = self._remedies(device, free, shard)
         if weight_bytes < free:
-            needs += f" and a cache of {sizes.pages * PAGE_SIZE:,} tokens {cache_bytes / 1e9:,.2f} GB"
+            tokens = self.settings.cache_tokens or sizes.max_length
+            needs += f" and a cache of {tokens:,} tokens {cache_bytes / 1e9:,.2f} GB"
             remedies.insert(0, "a lower max_length and cache_tokens")
         each = " for each rank" if shard.ranks > 1 else ""
         advice = f"it would fit with {', or with '.join(remedies)}"
@@ -134,7 +137,9 @@ class Plan:
         if max_length is not None and max_length > longest:
             raise ValueError(f"max_length is {max_length:,}; the model has positions for {longest:,} tokens")
         if max_length and cache_tokens and (least := min(max_length, pages_of(max_length) * PAGE_SIZE)) > cache_tokens:
-            enough = f"max_length, {least:,}" if least == max_length else f"{least:,} for a max_length of {max_length:,}"
+            enough = (
+                f"max_length, {least:,}" if least == max_length else f"{least:,} for a max_length of {max_length:,}"
+            )
             raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least {enough}")
 
         weight_bytes, page_bytes = architecture.weight_bytes(self.dtype, shard), layout.page_bytes(self.cache_dtype)

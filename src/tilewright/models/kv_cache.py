@@ -39,10 +39,11 @@ class Layout:
         if len(windows := {layers[i].window for i in shapes}) > 1:
             self._overlay(layers, shapes)
         else:
-            self.groups.append(Group(*windows))
-            for i, shape in ((i, shape) for i in shapes for shape in shapes[i]):
-                start, self.page_elements = self.page_elements, self.page_elements + math.prod(shape)
-                self.places[i].append(Place(shape, range(start, self.page_elements)))
+            self.groups.append(Group(next(iter(windows), None)))
+            for i, of_layer in shapes.items():
+                for shape in of_layer:
+                    start, self.page_elements = self.page_elements, self.page_elements + math.prod(shape)
+                    self.places[i].append(Place(shape, range(start, self.page_elements)))
         names = [layer.name for layer in layers]
         for i, layer in enumerate(layers):
             if layer.cache_of is not None:

@@ -27,7 +27,7 @@ class Step:
     wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
     width: int = 1  # over 1 where drafted tokens are checked, and then there are no chunks
     prefill_keys: int = 0  # at least the last of `key_bounds`; 0 with no chunks, as in every CUDA graph
-    groups: tuple[dict[str, torch.Tensor], ...] = ()  # the fields that differ for the cache's groups after the first
+    groups: tuple[dict[str, Any], ...] = ()  # the fields that differ for the cache's groups after the first
 
     def by_group(self) -> list["Step"]:
         return [self, *(replace(self, **fields) for fields in self.groups)]
