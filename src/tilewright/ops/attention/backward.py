@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.attention import reference
-from tilewright.ops.attention.call import AttentionCall, BackwardCall, by_rows, schema
+from tilewright.ops.attention.call import LARGEST_DIM, AttentionCall, BackwardCall, by_rows, schema
 from tilewright.runtime import tensor_map
 from tilewright.runtime.prepared import Launcher, Prepared
 from tilewright.runtime.registration import Operator
@@ -54,7 +54,7 @@ def _prepare(in_order: bool, *arguments: Any) -> Launcher:
     call = given.normalized()
     if call.is_empty:
         return lambda _, *arguments: [x.zero_() for x in _outputs(*arguments)]
-    if general.refusal(call):
+    if general.refusal(call) or call.dim > LARGEST_DIM:
         return lambda _, *arguments: _run(reference.gradients, *arguments)
 
     own_copies, option_copies = _copies(backward), cuda.option_copies(call)

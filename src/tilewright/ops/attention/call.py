@@ -17,7 +17,9 @@ from tilewright.ops.cache import layout
 from tilewright.runtime.faults import Fault
 
 DTYPES = (*checks.FLOATS, torch.float64)
-LARGEST_DIM = 256  # of any kernel; plain PyTorch serves larger ones
+LARGEST_DIM = 256  # of the CUDA kernels, and of any backward pass; plain PyTorch serves what no kernel takes
+LARGEST_FORWARD_DIM = 512
+ROTARY_TAIL = 64  # the channels that q and k may have beyond that, as in latent attention
 BAD_INDEX = Fault("attention was given a bound, a length, a start or a page that lies outside its tensors")
 
 

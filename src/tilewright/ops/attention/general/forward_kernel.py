@@ -10,6 +10,7 @@ and the odd channels then have a product each, in float16, to which one instruct
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.call import ROTARY_TAIL
 from tilewright.ops.attention.general.scores import (
     LENGTHS,
     MINUS_INFINITY,
@@ -36,6 +37,7 @@ from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, trit
 from tilewright.runtime.triton_view import View, at
 
 _PAGES_AT_ONCE = tl.constexpr(128)
+_TAIL = tl.constexpr(ROTARY_TAIL)
 _WEIGHT_GAIN = tl.constexpr(2.0**15)  # in float16, the small weights of a long context would otherwise vanish
 
 
@@ -106,6 +108,9 @@ def general_attention(
     is_query = query < queries
     q_row = query_start + query[:, None]
     q_tile = tl.load(at(q, (batch, q_row, head[:, None], channel)), is_query[:, None] & (channel < DIM), other=0.0)
+    if DIM > BLOCK_DIM:  # these few channels have a product of their own, or the block would be twice as wide
+        tail = BLOCK_DIM + tl.arange(0, _TAIL)[None, :]
+        q_tail = tl.load(at(q, (batch, q_row, head[:, None], tail)), is_query[:, None] & (tail < DIM), other=0.0)
     PACKING: tl.constexpr = 1 if v_scale is None else 2
     k_column, v_column = tl.arange(0, BLOCK_DIM // PACKING)[None, :], tl.arange(0, BLOCK_V_DIM // PACKING)[None, :]
     if v_scale is not None:
@@ -144,6 +149,9 @@ def general_attention(
         else:
             k_even, k_odd = widened(tl.trans(k_tile))
             products = add_dot(dot(q_even, k_even.to(q_even.dtype)), q_odd, k_odd.to(q_odd.dtype))
+        if DIM > BLOCK_DIM:
+            k_tail = tl.load(at(k, (outer, inner, kv_head, tail)), is_key & (tail < DIM), other=0.0)
+            products = add_dot(products, q_tail, tl.trans(k_tail))
         index = (sequence, head[:, None], query[:, None], key[None, :])
         scores, _ = scores_of(
             products, index, band, True, scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides

@@ -15,6 +15,8 @@ from tilewright.ops.attention import reference
 from tilewright.ops.attention.call import (
     BAD_INDEX,
     LARGEST_DIM,
+    LARGEST_FORWARD_DIM,
+    ROTARY_TAIL,
     AttentionCall,
     BackwardCall,
     by_rows,
@@ -53,8 +55,9 @@ NAME, CONFIG = "general", GeneralConfig
 
 
 def refusal(call: AttentionCall) -> str | None:
-    if call.q.dtype == torch.float64 or call.dim > LARGEST_DIM:
-        return f"takes no float64, and dims up to {LARGEST_DIM}, so plain PyTorch serves this call"
+    if call.q.dtype == torch.float64 or max(call.q.shape[-1] - ROTARY_TAIL, call.v.shape[-1]) > LARGEST_FORWARD_DIM:
+        limits = f"{LARGEST_FORWARD_DIM + ROTARY_TAIL} for q and {LARGEST_FORWARD_DIM} for v"
+        return f"takes no float64, and dims up to {limits}, so plain PyTorch serves this call"
     return None
 
 
@@ -72,6 +75,11 @@ def default_config(call: AttentionCall) -> GeneralConfig:
     gpu, row_bytes = gpu_of(call.q.device), max(_block_dims(call)) * call.q.element_size()
     has_room = gpu.sm.shared_bytes >= 160 * KB
     decodes = _on_tensor_cores(call) and _block_m(call) == SMALLEST_DOT
+    if call.dim > LARGEST_DIM:  # a step of 32 keys takes over 64 KB
+        if not _on_tensor_cores(call):
+            return GeneralConfig(SMALLEST_DOT, stages=1, programs_per_sm=1)
+        block_n = 32 if has_room and (decodes or gpu.is_hopper) else SMALLEST_DOT
+        return GeneralConfig(block_n, stages=3 if has_room and decodes else 2, programs_per_sm=1)
     if decodes and call.fp8:
         # Each byte takes more instructions, so several programs share an SM, and hide each other's waits.
         # Longer steps leave room for three of them, which is better only if that makes a single wave.
@@ -143,6 +151,7 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
         BLOCK_M=block_m,
         BLOCK_N=config.block_n,
         num_stages=config.stages,
+        num_warps=8 if call.dim > LARGEST_DIM else 4,
     )
 
     def launch(*fields: Any) -> list[Tensor]:
@@ -280,7 +289,9 @@ def _on_tensor_cores(call: AttentionCall) -> bool:
 
 
 def _block_m(call: AttentionCall) -> int:
-    return 64 if call.likely_queries * call.group > SMALLEST_DOT and _on_tensor_cores(call) else SMALLEST_DOT
+    if call.likely_queries * call.group <= SMALLEST_DOT or not _on_tensor_cores(call):
+        return SMALLEST_DOT
+    return 64 if call.dim <= LARGEST_DIM or (gpu_of(call.q.device).is_hopper and not call.fp8) else 32
 
 
 def _block_dims(call: AttentionCall) -> tuple[int, int]:
@@ -290,4 +301,5 @@ def _block_dims(call: AttentionCall) -> tuple[int, int]:
     """
     halves = 2 if call.fp8 else 1  # its even and odd channels are multiplied apart
     least = max(min(rounded(call.dim), 64 * halves), SMALLEST_DOT * halves)
-    return max(rounded(call.q.shape[3]), least), max(rounded(call.v.shape[3]), least)
+    block_dim = min(rounded(call.q.shape[3]), LARGEST_FORWARD_DIM * halves)  # the kernel takes any more as a tail
+    return max(block_dim, least), max(rounded(call.v.shape[3]), least)

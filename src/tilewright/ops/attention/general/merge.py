@@ -10,6 +10,8 @@ from tilewright.ops.attention.general.scores import MINUS_INFINITY, finite, nonz
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 
+MOST_CHANNELS = 256  # of one program
+
 
 class Merge:
     """`launch` takes a `workspace` and the outputs. It is compiled for `most_splits`, so that no length matters."""
@@ -19,9 +21,10 @@ class Merge:
         batch, queries, heads, v_dim = out.shape
         self._shapes = (batch, queries, heads, splits, v_dim), (batch, heads, queries, splits, 2)
         parts, statistics = self.workspace(out)
+        block_v_dim = min(triton.next_power_of_2(v_dim), MOST_CHANNELS)
         self.launch = merge_splits.prepare(
             out.device,
-            (batch * heads * queries,),
+            (batch * heads * queries, triton.cdiv(v_dim, block_v_dim)),
             parts=view(parts),
             statistics=statistics,
             out=view(out),
@@ -30,7 +33,7 @@ class Merge:
             heads=heads,
             splits=splits,
             V_DIM=v_dim,
-            BLOCK_V_DIM=triton.next_power_of_2(v_dim),
+            BLOCK_V_DIM=block_v_dim,
             BLOCK_SPLITS=most_splits,
             num_warps=max(most_splits // 16, 1),
         )
@@ -57,7 +60,7 @@ def merge_splits(
     follow_previous_kernel(OVERLAP)
     row = tl.program_id(0)
     sequence, head, query = row // queries // heads, row // queries % heads, row % queries
-    split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_V_DIM)
+    split, channel = tl.arange(0, BLOCK_SPLITS), tl.program_id(1) * BLOCK_V_DIM + tl.arange(0, BLOCK_V_DIM)
     maxima = tl.load(statistics + (row * splits + split) * 2, split < splits, other=MINUS_INFINITY)
     totals = tl.load(statistics + (row * splits + split) * 2 + 1, split < splits, other=0.0)
     in_parts = (split[:, None] < splits) & (channel[None, :] < V_DIM)
@@ -69,4 +72,4 @@ def merge_splits(
     merged = tl.div_rn(tl.sum(values * weights[:, None], 0), total)
     tl.store(at(out, (sequence, query, head, channel)), merged, channel < V_DIM)
     if lse is not None:
-        tl.store(lse + row, largest + tl.log(total))
+        tl.store(lse + row, largest + tl.log(total), tl.program_id(1) == 0)
