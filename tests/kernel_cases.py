@@ -5,9 +5,10 @@ import torch
 import tilewright as tw
 from adjust_calls import adjust_call
 from op_calls import WITH_GRADIENTS, calls
+from tilewright.models.attention import Attention
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.kv_cache import KVCache
-from tilewright.models.layers import Attention, Mlp
+from tilewright.models.layers import Mlp
 from tilewright.models.rotary import Rotary
 from tilewright.models.step import Step
 from tilewright.ops.attention import widening

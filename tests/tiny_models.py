@@ -34,13 +34,23 @@ def save(folder, *, family="llama", tokenizer=True, max_shard_size="1GB", **chan
     shape |= {"num_hidden_layers": 2, "vocab_size": 257, "max_position_embeddings": 300, "head_dim": 32}
     config = AutoConfig.for_model(family, **shape | {"bos_token_id": None, "eos_token_id": EOS} | changes)
     capped = {"attn_implementation": "eager"} if family == "gemma2" else {}  # SDPA would leave the scores' cap out
-    model = AutoModelForCausalLM.from_config(config, **capped).eval()
-    for name, parameter in model.requires_grad_(False).named_parameters():
-        parameter.normal_(mean=float("norm" in name and "gemma" not in family), std=0.15)
+    model = randomized(AutoModelForCausalLM.from_config(config, **capped, experts_implementation="eager"))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return model
+
+
+def randomized(model):
+    family = model.config.get_text_config().model_type
+    offset_norms = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    buffers = [each for each in model.named_buffers() if each[0].endswith(("layer_scalar", "correction_bias"))]
+    for name, tensor in [*model.requires_grad_(False).named_parameters(), *buffers]:
+        is_factor = ("norm" in name and not offset_norms) or name.endswith(
+            ("scale", "scalar", "linear_attn.norm.weight")
+        )
+        tensor.normal_(mean=float(is_factor), std=1 if name.endswith("sinks") else 0.15)
+    return model.eval()
 
 
 def edit_json(path, **changes):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
 import tiny_models
-from tilewright.models.layers import Attention
+from tilewright.models.attention import Attention
 
 GREEDY = tw.SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 

@@ -29,9 +29,9 @@ from tilewright.engine.parallel.leader import Leader, Team
 from tilewright.engine.parallel.link import GOODBYE, Link
 from tilewright.engine.runner import Sizes
 from tilewright.engine.settings import Settings
+from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Decoder
-from tilewright.models.layers import Attention
 from tilewright.models.loader import Shard
 
 CPU = torch.device("cpu")

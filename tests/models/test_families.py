@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,7 +28,26 @@ PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 20.0}, {"rope_type": "lin
 MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 MULTIPLIERS = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 GROWTH = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
-FAMILIES = {
+FACTORS = {"short_factor": [1.0, 1.5, 1.1, 2.0, 1.2, 3.0], "long_factor": [2.0, 1.0, 5.0, 9.0, 3.0, 20.0]}
+LONG = {"rope_type": "longrope", "rope_theta": 50.0, "partial_rotary_factor": 0.75} | FACTORS
+LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHARED = QWEN | {"shared_expert_intermediate_size": 32}
+GEMMA4 = MIXED | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
+FAMILIES = {  # a name is a `model_type`, and after any space, which of its sizes
+    "mixtral": LOCAL | {"sliding_window": 3},
+    "qwen2_moe": SHARED | {"mlp_only_layers": [0]},
+    "qwen3_moe": QWEN | {"norm_topk_prob": True, "rope_parameters": YARN},
+    "granitemoe": LOCAL | MULTIPLIERS | {"logits_scaling": 6.0, "tie_word_embeddings": True},
+    "gpt_oss": LOCAL | {"sliding_window": 3, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
+    "phi3 mini": {"head_dim": 16, "partial_rotary_factor": 0.75},
+    "gemma4_text small": GEMMA4
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 257, "use_double_wide_mlp": True}
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": MIXED["layer_types"] * 2},
+    "gemma4_unified_text": MIXED | {"global_head_dim": 64, "attention_k_eq_v": True},
+    "gemma4_text large": GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     "granite": MULTIPLIERS | {"logits_scaling": 8.0, "attention_bias": True, "mlp_bias": True},
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3, "rope_parameters": YARN},
     "phi3": {"sliding_window": 3},
@@ -42,7 +62,13 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 def save(folder, family, **changes):
     settings = copy.deepcopy(FAMILIES.get(family, {}) | changes)
-    return tiny_models.save(folder, family=family, tokenizer=False, pad_token_id=None, **settings)
+    return tiny_models.save(folder, family=family.split()[0], tokenizer=False, pad_token_id=None, **settings)
+
+
+def choosing_every_expert(family):
+    """In half precision, a close choice between experts is a matter of luck, for transformers too."""
+    changes = {"num_experts_per_tok": 4, "top_k_experts": 4, "topk_group": 2}
+    return {key: value for key, value in changes.items() if key in FAMILIES[family]}
 
 
 def assert_close(ours, model, dtype, tokens, prompt_length):
@@ -58,14 +84,16 @@ def assert_same_logits(folder, model, device="cpu", dtype=torch.float32, tokens=
 
 @every_family
 def test_its_logits_are_transformers(tmp_path, fast_device, family, dtype):
-    assert_same_logits(tmp_path, save(tmp_path, family), fast_device, dtype)
+    changes = {} if dtype == torch.float32 else choosing_every_expert(family)
+    assert_same_logits(tmp_path, save(tmp_path, family, **changes), fast_device, dtype)
 
 
 @every_family
 def test_on_the_kernels(tmp_path, kernel_device, family):
     """Small, for the interpreter's sake."""
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = save(tmp_path, family, head_dim=8, vocab_size=16, eos_token_id=0, **shape)
+    shape |= {"hidden_size": 32, "head_dim": 16} if family == "phi3 mini" else {"head_dim": 8}
+    model = save(tmp_path, family, vocab_size=16, eos_token_id=0, **shape | choosing_every_expert(family))
     assert_same_logits(tmp_path, model, kernel_device, torch.float16, [3, 1, 4, 15, 9, 2], prompt_length=5)
 
 
@@ -81,42 +109,59 @@ def test_in_a_batch_with_chunks_and_a_shared_prefix(tmp_path, place, family):
         assert ours.logprobs == pytest.approx(theirs.values.tolist(), abs=1e-4)
 
 
-def logits_on_two_ranks(folder, **options):
+def logits_on_ranks(folder, ranks=2, **options):
     plan = placement.Plan.of(Checkpoint(folder), Settings(folder, max_batch=8, **options))
+    plan.architecture.require_divisible(ranks)
 
     def logits(rank):
-        group = Group(Shard(rank, 2), [torch.device("cpu")] * 2)
+        group = Group(Shard(rank, ranks), [torch.device("cpu")] * ranks)
         runner = plan.load(Checkpoint(folder), torch.device("cpu"), Sizes(4, 64, 1, 64), group)
         group.connect(file_store(str(folder / "store")))
         return tiny_models.runner_logits(runner, TOKENS, 18)
 
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(logits, range(2))
-    assert torch.equal(first, second)
+    with ThreadPoolExecutor(ranks) as pool:
+        first, *others = pool.map(logits, range(ranks))
+    assert all(torch.equal(first, other) for other in others)
     return first
 
 
 @every_family
 def test_on_two_ranks(tmp_path, family):
     model = save(tmp_path, family)
-    assert_close(logits_on_two_ranks(tmp_path), model, torch.float32, TOKENS, 18)
+    assert_close(logits_on_ranks(tmp_path), model, torch.float32, TOKENS, 18)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "olmo2", "phi3"])
+def test_ranks_may_outnumber_the_key_value_heads_and_have_unequal_shares_of_q(tmp_path, family):
+    model = save(tmp_path, family, num_attention_heads=6, hidden_size=96)
+    assert_close(logits_on_ranks(tmp_path, 4), model, torch.float32, TOKENS, 18)
 
 
 @every_family
 def test_quantized_on_two_ranks_it_is_the_model_with_rounded_weights(tmp_path, family):
     model = save(tmp_path, family)
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.copy_(tw.quantize(module.weight.data, "int8").dequantize(torch.float32))
-    assert_close(logits_on_two_ranks(tmp_path, quantize="int8"), model, torch.float32, TOKENS, 18)
+    for name, weight in model.model.layers.named_parameters():
+        if weight.dim() > 1 and not re.search(r"router|\.gate\.|expert_gate|conv1d|kv_b_proj|bias", name):
+            weight = weight.mT if family == "gpt_oss" and "experts" in name else weight
+            weight.copy_(tw.quantize(weight.data, "int8").dequantize(torch.float32))
+    assert_close(logits_on_ranks(tmp_path, quantize="int8"), model, torch.float32, TOKENS, 18)
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("gemma3_text", None), ("phi3", None), ("phi3", "int4")])
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        *(
+            (family, None)
+            for family in ("gemma3_text", "phi3", "mixtral", "granitemoe", "gpt_oss", "gemma4_text large")
+        ),
+        *((family, "int4") for family in ("phi3", "qwen2_moe", "gpt_oss")),
+    ],
+)
 def test_new_weights_act_as_if_they_were_loaded(tmp_path, family, quantize):
     save(tmp_path / "old", family)
     trained = save(tmp_path / "new", family)
     old, new = (tw.LLM(tmp_path / name, device="cpu", quantize=quantize) for name in ("old", "new"))
-    old.update_weights(trained.named_parameters())
+    old.update_weights(trained.state_dict().items())
     assert torch.equal(logits_along(old, TOKENS, 20), logits_along(new, TOKENS, 20))
 
 
@@ -182,8 +227,14 @@ def test_quantization_settings_may_name_a_text_models_layers_in_either_way(tmp_p
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("phi3", {"rope_scaling": {"type": "longrope"}}, "RoPE type 'longrope'"),
-        ("phi3", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ("mistral", {"rope_parameters": LONG | {"partial_rotary_factor": 1}}, "long_factor"),
+        ("mistral", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ("phi3", {"partial_rotary_factor": 0.01}, "partial_rotary_factor"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok 9, but only 8"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
         ("phi3", MIXED, "layer_types"),
         ("granite", {"sliding_window": 9}, "sliding_window"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),

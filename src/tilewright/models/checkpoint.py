@@ -4,10 +4,10 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -27,9 +27,11 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-Region = tuple[slice | list[int], ...]
 
 
 class Checkpoint:
@@ -92,7 +94,9 @@ class Checkpoint:
         """As the files have them. A config class has a default, which in another vocabulary is an ordinary token."""
         tokens: set[int] = set()
         for name in filter(self.has, (GENERATION_CONFIG, CONFIG)):
-            saved = self.read_json(name).get("eos_token_id")
+            settings = self.read_json(name)
+            text = settings.get("text_config") if self.is_multimodal else None
+            saved = settings.get("eos_token_id", (text or {}).get("eos_token_id"))
             ids = saved if isinstance(saved, list) else [saved]
             if any(token is not None and type(token) is not int for token in ids):
                 raise ValueError(
@@ -139,41 +143,6 @@ class Checkpoint:
             with _hub_errors(self.name, f"{name} of {self.name}"):
                 hf_hub_download(self.name, name, revision=self.folder.name)  # the folder is named by its commit
         return self.path(name)
-
-
-class Header(NamedTuple):
-    path: Path
-    key: str  # its name there
-    dtype: str  # as safetensors names it
-    shape: tuple[int, ...]
-
-
-class SavedTensors(dict[str, Header]):
-    """By name, those of all the weight files. `check` is called before each is read, and may raise to give up.
-
-    Of a multimodal checkpoint it has only the text model's, named as they would be in a checkpoint of its own.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, check: Callable[[], None] | None = None) -> None:
-        self.checkpoint, self._check = checkpoint, check
-        is_multimodal = checkpoint.is_multimodal
-        for path in checkpoint.weight_files():
-            with open_weights(path) as file:
-                for key in file.keys():  # noqa: SIM118, it is no dict
-                    if is_multimodal and _VISION.match(key):
-                        continue
-                    name, unread = key.replace("language_model.", "", is_multimodal), file.get_slice(key)
-                    self[name] = Header(path, key, unread.get_dtype(), tuple(unread.get_shape()))
-
-    def read(self, name: str, region: Region = ()) -> torch.Tensor:
-        """Each has a mapping of its own, so that what has been read leaves the process's memory with it."""
-        if self._check is not None:
-            self._check()
-        with open_weights(self[name].path) as file:
-            return file.get_tensor(self[name].key)[region]
-
-    def describe(self, name: str) -> str:
-        return f"{self[name].key} in {self[name].path.name}"
 
 
 @contextmanager

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
-from tilewright.models.layers import Attention, Mlp
-from tilewright.models.rotary import ROPE_TYPES, Rotary
+from tilewright.models.attention import Attention
+from tilewright.models.experts import Experts
+from tilewright.models.layers import Mlp
+from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary
 from tilewright.ops.attention.call import LARGEST_DIM
 
 Config = Any  # transformers', with its defaults filled in
@@ -23,16 +25,29 @@ def attention(config: Config, i: int, norm: str | None = "input_layernorm", **op
         kv_heads=kv_heads,
         head_dim=_head_dim(config),
         window=_window(config, i),
-        rotary=_rotary(config, i),
-        **_layer(config, i, "self_attn", norm, **options),
+        rotary=rotary(config, i, _head_dim(config)),
+        **layer_fields(config, i, "self_attn", norm, **options),
     )
 
 
 def mlp(config: Config, i: int, norm: str | None = "post_attention_layernorm", **options: Any) -> Mlp:
-    return Mlp(intermediate_size=size(config, "intermediate_size"), **_layer(config, i, "mlp", norm, **options))
+    return Mlp(intermediate_size=size(config, "intermediate_size"), **layer_fields(config, i, "mlp", norm, **options))
 
 
-def _layer(
+def experts(config: Config, i: int, count: str, inner: str, **options: Any) -> Experts:
+    """`count` and `inner` are the keys of how many there are, and of the size of one."""
+    return Experts(
+        **expert_sizes(config, count, inner), **layer_fields(config, i, "mlp", "post_attention_layernorm", **options)
+    )
+
+
+def expert_sizes(config: Config, count: str, inner: str, top_k: str = "num_experts_per_tok") -> dict[str, Any]:
+    if size(config, top_k) > size(config, count):
+        raise ValueError(f"config.json has {top_k} {size(config, top_k)}, but only {size(config, count)} {count}")
+    return {"experts": size(config, count), "top_k": size(config, top_k), "intermediate_size": size(config, inner)}
+
+
+def layer_fields(
     config: Config, i: int, name: str, norm: str | None, result_norm: str | None = None, **options: Any
 ) -> dict[str, Any]:
     names = {"name": name, "norm_name": norm, "result_norm_name": result_norm}
@@ -55,29 +70,37 @@ def _window(config: Config, i: int) -> int | None:
     if kinds and kinds[i] not in ("full_attention", "sliding_attention"):
         raise ValueError(f"config.json has {kinds[i]!r} in layer_types; tilewright implements full and sliding layers")
     slides = kinds[i] == "sliding_attention" if kinds else window is not None
-    return window if slides and size(config, "sliding_window") < context_length(config) else None
+    if not slides:
+        return None
+    context = rotary(config, i, _head_dim(config)).context_length(size(config, "max_position_embeddings"))
+    return window if size(config, "sliding_window") < context else None
 
 
-def context_length(config: Config) -> int:
-    """The least of any layer."""
-    rotaries = {_rotary(config, i) for i in range(size(config, "num_hidden_layers"))}
-    return min(rotary.context_length(size(config, "max_position_embeddings")) for rotary in rotaries)
-
-
-def _rotary(config: Config, i: int) -> Rotary:
+def rotary(config: Config, i: int, head_dim: int) -> Rotary:
     parameters, kinds = config.rope_parameters, getattr(config, "layer_types", None)
-    parameters = parameters.get(kinds[i], parameters) if kinds else parameters
-    kind = rope_type(parameters)
-    if parameters.get("partial_rotary_factor") not in (None, 1):
-        raise ValueError("config.json has a partial_rotary_factor; tilewright rotates whole heads")
+    parameters = dict(parameters.get(kinds[i], parameters) if kinds else parameters)
+    kind, share = rope_type(parameters), parameters.get("partial_rotary_factor")
+    share = 1 if share is None else number("partial_rotary_factor", share)
+    dim = head_dim if kind is ProportionalRotary else int(head_dim * share)
+    if share > 1 or dim % 2 or not dim:
+        raise ValueError(
+            f"config.json has partial_rotary_factor {share}; it must give whole pairs of {head_dim} channels"
+        )
+    if kind is LongRotary and not parameters.get("factor"):
+        original = number(key := "original_max_position_embeddings", parameters.get(key))
+        parameters["factor"] = size(config, "max_position_embeddings") / original
     values: dict[str, Any] = {}
     for field in fields(kind)[1:]:
         value = parameters.get(field.name)
         if field.type is bool:
             values[field.name] = bool(parameters.get(field.name, field.default))
+        elif field.type == tuple[float, ...]:
+            if not isinstance(value, list) or len(value) != dim // 2:
+                raise ValueError(f"config.json has {field.name} {value!r:.80}; it must be a list of {dim // 2} numbers")
+            values[field.name] = tuple(float(number(field.name, each)) for each in value)
         elif value or field.default is MISSING:
             values[field.name] = number(field.name, value)
-    return kind(_head_dim(config), **values)
+    return kind(dim, **values)
 
 
 def rope_type(parameters: Any) -> type[Rotary]:

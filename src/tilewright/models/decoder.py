@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.experts import Experts
 from tilewright.models.kv_cache import KVCache
 from tilewright.models.layers import AllReduce, Layer, Rank
 from tilewright.models.loader import WHOLE, Shard, Weights
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.models.step import Step
+from tilewright.models.tensors import Naming
 from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.weight import Weight
 
@@ -30,6 +31,7 @@ class Architecture:
     context_length: int
     dtype: torch.dtype | None  # if the config names one
     quantization: Quantization = PLAIN
+    naming: Naming = Naming()  # noqa: RUF009, it is frozen
     norm_offset: float = 0.0  # is added to the weights of the last norm
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
@@ -39,14 +41,15 @@ class Architecture:
     def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
         return Decoder(self, dtype=dtype, device=torch.device("meta"), max_length=1, shard=shard).weights.nbytes
 
-    def require_divisible(self, ranks: int) -> None:
-        def works(count: int) -> bool:
-            return count <= self.vocab_size and all(layer.splits_over(count) for layer in self.layers)
+    def splits_over(self, ranks: int) -> bool:
+        return ranks <= self.vocab_size and all(layer.splits_over(ranks) for layer in self.layers)
 
-        if not works(ranks):
+    def require_divisible(self, ranks: int) -> None:
+        if not self.splits_over(ranks):
+            sizes = ", ".join(map(str, filter(self.splits_over, range(1, self.hidden_size + 1))))
             raise ValueError(
                 f"tensor_parallel is {ranks}, but the model's key-value heads cannot be shared out among so many "
-                f"ranks; the sizes that work are {', '.join(map(str, filter(works, range(1, self.hidden_size + 1))))}"
+                f"ranks; the sizes that work are {sizes}"
             )
 
 
@@ -67,7 +70,7 @@ class Decoder:
         all_reduce: AllReduce | None = None,
     ) -> None:
         self.architecture, self.dtype, self.device, self.shard = architecture, dtype, device, shard
-        self.weights = weights = Weights(dtype, device, shard, architecture.quantization)
+        self.weights = weights = Weights(dtype, device, shard, architecture.quantization, architecture.naming)
         self._rank = Rank(weights, max_length, all_reduce)
         vocabulary, hidden = architecture.vocab_size, architecture.hidden_size
         self._vocabulary = shard.of(vocabulary)
@@ -89,7 +92,9 @@ class Decoder:
             self.head = Weight(untied.tensor)
 
     def randomize(self) -> None:
-        self.weights.randomize()
+        """Random attention averages, which would soon make a sequence's tokens alike, and give all the same experts."""
+        mixing = 0.05 if any(isinstance(layer, Experts) for layer in self.layers) else 1.0
+        self.weights.randomize(lambda name: mixing if name.endswith(("o_proj.weight", "out_proj.weight")) else 1.0)
 
     def __call__(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
@@ -99,21 +104,13 @@ class Decoder:
     def hidden(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The residual of every token after the last layer."""
         with torch._C._DisableAutocast():
-            residual = self._embed(step.tokens)
+            residual = self._rank.embed(step.tokens, self.embedding, self._vocabulary)
             if self._embedding_scale != 1:
                 residual.mul_(self._embedding_scale)
             steps = step.by_group()
             for layer, group, its_cache in zip(self.layers, cache.groups, cache.tensors, strict=True):
                 residual = layer.forward(residual, steps[group], its_cache)
             return residual
-
-    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        if self._rank.all_reduce is None:
-            return F.embedding(tokens, self.embedding)
-        # One rank has each token's row, and the others add zeros.
-        rows = tokens - self._vocabulary.start
-        held = rows.clamp(0, len(self.embedding) - 1)
-        return self._rank.all_reduce(F.embedding(held, self.embedding).masked_fill_((held != rows)[:, None], 0))
 
     def logits(self, residual: torch.Tensor) -> torch.Tensor:
         with torch._C._DisableAutocast():

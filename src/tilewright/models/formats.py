@@ -1,13 +1,13 @@
 """How each tool saves a quantized projection, and the way from its tensors to our layout."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import torch
 
-from tilewright.models.checkpoint import SavedTensors
+from tilewright.models.tensors import SavedTensors
 from tilewright.ops.linear.quantized import BLOCK_ROWS, RUN, QuantizedWeight, pack
 from tilewright.ops.linear.rounding import round_to_nearest
 from tilewright.ops.linear.weight import Cut, cut_out
@@ -37,6 +37,7 @@ AWQ = Layout("qweight", ("scales",), "qzeros", None, FEATURES, transposed=True, 
 COMPRESSED = Layout("weight", ("weight_scale",), "weight_zero_point", "weight_g_idx")
 COMPRESSED_PACKED = COMPRESSED._replace(codes="weight_packed", packed_along=WIDTH)
 FP8 = Layout("weight", ("weight_scale_inv", "weight_scale"))  # the first multiplies too, despite its name
+MXFP4 = Layout("weight_blocks", ("weight_scales",), packed_along=WIDTH)  # in bytes, a block of 16 to a group
 
 
 class Expected(NamedTuple):
@@ -60,7 +61,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.format == "int4" else 8
+        return 4 if self.format in ("int4", "mxfp4") else 8
 
     def bytes_of(self, cut: Cut) -> int:
         """Near enough: only the files tell the scales' dtype, and how scattered groups fall among the ranks."""
@@ -71,13 +72,14 @@ class Scheme:
             fullest = min(width / groups + 3 * math.sqrt(width / groups), self.group_size)
             width = groups * math.ceil(fullest / RUN) * RUN
         scales = -(-features // (self.block_rows or 1)) * groups
-        return features * width * self.bits // 8 + scales * ((2 if self.bits == 4 else 4) + self.has_zeros)
+        return features * width * self.bits // 8 + scales * (
+            {"mxfp4": 1, "int4": 2}.get(self.format, 4) + self.has_zeros
+        )
 
-    def round(self, whole: torch.Tensor, cut: Cut) -> QuantizedWeight:
-        """All of it is rounded, so that the model is the same however it is split."""
+    def round(self, whole: torch.Tensor) -> QuantizedWeight:
         format = "fp8" if self.format == "fp8-block" and self.block_rows != BLOCK_ROWS else self.format
-        size = min(self.group_size or cut.width, cut.width)
-        return cut_out(round_to_nearest(whole, format, size, symmetric=not self.has_zeros), cut)
+        width = whole.shape[1]
+        return round_to_nearest(whole, format, min(self.group_size or width, width), symmetric=not self.has_zeros)
 
     def expected(self, saved: SavedTensors, name: str, cut: Cut) -> dict[str, Expected]:
         """By their roles, the tensors that the projection must have, and those that it may have and does."""
@@ -93,6 +95,9 @@ class Scheme:
                 shape[packed_along], dtypes = -(-shape[packed_along] // per_word), ("I32",)
             return Expected(f"{name}.{suffix}", dtypes, tuple(shape[:: -1 if layout.transposed else 1]))
 
+        if self.format == "mxfp4":
+            blocks_of_codes = Expected(f"{name}.{layout.codes}", ("U8",), (cut.features, groups, RUN // 2))
+            return {"codes": blocks_of_codes, "scales": matrix(layout.scales[0], ("U8",), [blocks, groups])}
         is_float = self.format.startswith("fp8")
         scales = next((suffix for suffix in layout.scales if f"{name}.{suffix}" in saved), layout.scales[0])
         tensors = {
@@ -110,8 +115,9 @@ class Scheme:
         return tensors
 
     def read(
-        self, saved: SavedTensors, expected: Mapping[str, Expected], cut: Cut, device: torch.device
-    ) -> QuantizedWeight:
+        self, saved: SavedTensors, expected: Mapping[str, Expected], cuts: Sequence[Cut], device: torch.device
+    ) -> list[QuantizedWeight]:
+        cut = cuts[0]
         layout, middle = self.layout, 2 ** (self.bits - 1)
         assert layout is not None
         tensors = {role: saved.read(name).to(device).reshape(shape) for role, (name, _, shape) in expected.items()}
@@ -127,13 +133,13 @@ class Scheme:
 
         require(shape is None or tuple(shape.tolist()) == cut[:2], "shape", f"another shape than {cut[:2]}")
         if layout.packed_along is not None:
-            data = self._unpacked(data, layout.packed_along, cut[:2][layout.packed_along], layout.places)
+            data = self._unpacked(data.flatten(1), layout.packed_along, cut[:2][layout.packed_along], layout.places)
             data = pack(data) if self.bits == 4 else (data ^ 128).view(torch.int8)
         elif data.is_floating_point():  # the highest byte of each sign is NaN
             require(data.view(torch.int8).max() < 127 and data.view(torch.uint8).max() < 255, "codes", "NaN")
-        if scales.itemsize == 1:
-            scales = torch.exp2(scales.view(torch.uint8).float() - 127)
-        require(scales.isfinite().all(), "scales", "NaN or infinity")
+        factors = torch.exp2(scales.view(torch.uint8).float() - 127) if scales.itemsize == 1 else scales
+        require(factors.isfinite().all(), "scales", "NaN or infinity")
+        scales = scales if self.format == "mxfp4" else factors
         if zeros is not None and zeros.dtype == torch.int32:
             if layout.zeros_less_one:  # the 1s were taken from the whole word, so a zero of 0 borrowed from the next
                 zeros = zeros + (2**32 - 1) // (2**self.bits - 1)
@@ -146,9 +152,8 @@ class Scheme:
             require(groups.bincount().max() <= group_size, "groups", f"a group of more than {group_size} columns")
             groups = None if torch.equal(groups, torch.arange(cut.width).to(groups) // group_size) else groups
         zeros = None if zeros is None or (zeros == middle).all() else zeros
-        return cut_out(
-            QuantizedWeight(data, scales, zeros, self.format, cut.width, group_size, block_rows), cut, groups
-        )
+        whole = QuantizedWeight(data, scales, zeros, self.format, cut.width, group_size, block_rows)
+        return [cut_out(whole, each, groups) for each in cuts]
 
     def _unpacked(self, words: torch.Tensor, axis: int, size: int, places: tuple[int, ...]) -> torch.Tensor:
         """As uint8."""

@@ -4,19 +4,18 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.models.loader import Shard, Weights
-from tilewright.models.rotary import QueryGrowth, Rotary
 from tilewright.models.step import Step
 from tilewright.ops.attention.api import ATTENTION
 from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
 from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.reference import UnfusedLinear
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.moe.api import fused_moe_for
 from tilewright.ops.norm.api import RMS_NORM
 
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
@@ -31,18 +30,28 @@ class Rank:
         self.linear, self.attention = fused_linear_for(like), ATTENTION.implementation(like)
         device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
         self.tables = functools.cache(lambda by_position: by_position.tables(max_length, device))
+        self.handed_on: list[torch.Tensor] = []  # within a step, by one layer to later ones
+        self.moe = fused_moe_for(like)
         self._rms_norm = RMS_NORM.implementation(like)
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return self._rms_norm(x, norm.weight, norm.eps, None)[0]
 
-    def rotate(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-        """The epilogue without its projection."""
+    def rotate(self, qkv: torch.Tensor, rotation: Rotation, *, norms_v: bool = False) -> torch.Tensor:
+        """The epilogue without its projection. Only so may the tables rotate just the start of each head."""
         if isinstance(self.linear, UnfusedLinear):
-            return self.linear.rotate_and_cache(qkv, rotation)
+            return self.linear.rotate_and_cache(qkv, rotation, norms_v)
         from tilewright.ops.linear import rotation_kernel  # which needs Triton
 
-        return rotation_kernel.launch(qkv, rotation)
+        return rotation_kernel.launch(qkv, rotation, norms_v)
+
+    def embed(self, tokens: torch.Tensor, table: torch.Tensor, own: slice) -> torch.Tensor:
+        if self.all_reduce is None:
+            return F.embedding(tokens, table)
+        # One rank has each token's row, and the others add zeros.
+        rows = tokens - own.start
+        held = rows.clamp(0, len(table) - 1)
+        return self.all_reduce(F.embedding(held, table).masked_fill_((held != rows)[:, None], 0))
 
     def gather(self, x: torch.Tensor, own: slice, width: int) -> torch.Tensor:
         """All ranks' features. A sum with zeros is exact, and unlike a gather it takes parts of unequal size."""
@@ -106,75 +115,6 @@ class Layer(ABC):
 
 
 @dataclass(kw_only=True)
-class Attention(Layer):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rotary: Rotary
-    qkv_bias: bool = False
-    out_bias: bool = False
-    head_norms: bool = False  # each head of q and k is normed before it is rotated
-    wide_norms: bool = False  # or all the heads of each are, as one vector
-    query_growth: QueryGrowth | None = None
-    scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
-    softcap: float | None = None
-
-    def allocate(self, rank: Rank) -> None:
-        weights, name, hidden, dim = rank.weights, self.name, self.hidden_size, self.head_dim
-        q, kv = self.heads * dim, self.kv_heads * dim
-        super().allocate(rank)
-        if self.saved_stacked:
-            self._qkv = weights.by_rows_of_stack(f"{name}.qkv_proj", (q, kv, kv), width=hidden, unit=dim)
-        else:
-            projections = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-            self._qkv = weights.by_rows(projections, width=hidden, bias=self.qkv_bias, unit=dim)
-        self._head_norms = None
-        if self.head_norms:
-            self._head_norms = self._norm_of(f"{name}.q_norm", dim), self._norm_of(f"{name}.k_norm", dim)
-        if self.wide_norms:
-            self._wide_norms = self._norm_of(f"{name}.q_norm", q), self._norm_of(f"{name}.k_norm", kv)
-        self._out = weights.by_columns(f"{name}.o_proj", features=hidden, width=q, bias=self.out_bias, unit=dim)
-        self._cos, self._sin = rank.tables(self.rotary)
-        self._growth = None if self.query_growth is None else rank.tables(self.query_growth)[0]
-        spellings = "{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale"
-        self._cache_scales = weights.scales(
-            {f"{side}_scale": [f"{name}.{spelling.format(side)}" for spelling in spellings] for side in "kv"}
-        )
-
-    def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
-        k, v = cache
-        scales = self._cache_scales if k.dtype == torch.float8_e4m3fn else {}
-        rotation = Rotation(self._cos, self._sin, step.positions, step.slots, k, v, self._head_norms, **scales)
-        q = self.rank.linear(residual, self._qkv, before=self._norm, then=None if self.wide_norms else rotation)
-        if self.wide_norms:
-            q = self.rank.rotate(self._normed_across_heads(q), rotation)
-        if self._growth is not None:
-            q.mul_(self._growth.index_select(0, step.positions))
-        return self._add_result(residual, self._attend(q, k, v, step, **scales), self._out)
-
-    def splits_over(self, ranks: int) -> bool:
-        return self.kv_heads % ranks == 0
-
-    def page_shapes(self, page_size: int, shard: Shard) -> list[tuple[int, ...]]:
-        return [(page_size, self.kv_heads // shard.ranks, self.head_dim)] * 2
-
-    def _normed_across_heads(self, qkv: torch.Tensor) -> torch.Tensor:
-        rank, normed = self.rank, []
-        kv = self.kv_heads // rank.shard.ranks * self.head_dim
-        *qk, v = qkv.tensor_split([-2 * kv, -kv], 1)
-        for x, norm in zip(qk, self._wide_norms, strict=True):
-            own = rank.shard.of(width := len(norm.weight), self.head_dim)
-            normed.append(rank.norm(rank.gather(x, own, width), norm)[:, own])
-        return torch.cat([*normed, v], 1)
-
-    def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, **scales: Any) -> torch.Tensor:
-        q, left = q.unflatten(1, (-1, self.head_dim)), None if self.window is None else self.window - 1
-        return step.attend(
-            self.rank.attention, q, k=k, v=v, scale=self.scale, left=left, softcap=self.softcap, **scales
-        )
-
-
-@dataclass(kw_only=True)
 class Mlp(Layer):
     intermediate_size: int
     bias: bool = False
@@ -184,20 +124,20 @@ class Mlp(Layer):
         weights, name, hidden, inner = rank.weights, self.name, self.hidden_size, self.intermediate_size
         super().allocate(rank)
         if self.saved_stacked:
-            self._gate_up = weights.by_rows_of_stack(f"{name}.gate_up_proj", (inner, inner), width=hidden)
+            self._gate_up = weights.by_rows({f"{name}.gate_up_proj": (inner, inner)}, width=hidden)
         else:
             projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
             self._gate_up = weights.by_rows(projections, width=hidden, bias=self.bias)
         self._down = weights.by_columns(f"{name}.down_proj", features=hidden, width=inner, bias=self.bias)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
-        project = functools.partial(self.rank.linear, residual, self._gate_up, before=self._norm)
-        if self.gelu:
-            gate, up = project().chunk(2, 1)
-            return self._add_result(residual, F.gelu(gate, approximate="tanh").mul_(up), self._down)
-        if runs_in_fp8(residual, self._down):  # the kernel that rounds to FP8 gates too, which saves a pass
-            return self._add_result(residual, project(), self._down, before=SwiGlu())
-        return self._add_result(residual, project(then=SwiGlu()), self._down)
+        return self.result(residual, added_to=residual)
+
+    def result(self, x: torch.Tensor, added_to: torch.Tensor) -> torch.Tensor:
+        project, gate = functools.partial(self.rank.linear, x, self._gate_up, before=self._norm), SwiGlu(gelu=self.gelu)
+        if runs_in_fp8(x, self._down):  # the kernel that rounds to FP8 gates too, which saves a pass
+            return self._add_result(added_to, project(), self._down, before=gate)
+        return self._add_result(added_to, project(then=gate), self._down)
 
     def splits_over(self, ranks: int) -> bool:
         return ranks <= self.intermediate_size

@@ -1,5 +1,6 @@
 """From a checkpoint's quantization settings, or `quantize=`, to the scheme of each projection."""
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from tilewright.models import formats
 from tilewright.models.checkpoint import CONFIG, QUANTIZE_CONFIGS, Checkpoint
 from tilewright.models.formats import Scheme
+from tilewright.models.tensors import spellings
 
 Settings = dict[str, Any]
 Rule = tuple[str, Scheme | None]  # a pattern for the start of a projection's name; None leaves it plain
@@ -22,12 +24,16 @@ CONVERSIONS = {
 @dataclass(frozen=True)
 class Quantization:
     rules: tuple[Rule, ...] = ()  # the first that matches holds
-    multimodal: bool = False  # then a rule may name a projection as the files do, or as transformers does in memory
 
     def scheme_of(self, name: str) -> Scheme | None:
-        nested = [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
-        names = [name, *nested] if self.multimodal else [name]
-        return next((scheme for pattern, scheme in self.rules for each in names if re.match(pattern, each)), None)
+        names = spellings(name)
+        return next((scheme for pattern, scheme in _compile(self.rules) for each in names if pattern.match(each)), None)
+
+
+@functools.lru_cache(1)
+def _compile(rules: tuple[Rule, ...]) -> list[tuple[re.Pattern[str], Scheme | None]]:
+    """Some checkpoints list more modules than `re` remembers."""
+    return [(re.compile(pattern), scheme) for pattern, scheme in rules]
 
 
 PLAIN = Quantization()
@@ -42,14 +48,13 @@ def read_quantization(checkpoint: Checkpoint, quantize: str | None) -> Quantizat
     if quantize:
         raise ValueError(f"{checkpoint.name} is quantized already, as its {source} says; leave out quantize")
     try:
-        rules = METHODS[_choice(settings, "quant_method", METHODS)](settings)
-        for pattern, _ in rules:
-            re.compile(pattern)
+        rules = tuple(METHODS[_choice(settings, "quant_method", METHODS)](settings))
+        _compile(rules)
     except ValueError as error:
         raise ValueError(f"{checkpoint.name} is quantized, and its {source} {error}") from None
     except (AttributeError, TypeError, re.error) as error:
         raise ValueError(f"{checkpoint.name} has a malformed {source}: {error}") from None
-    return Quantization(tuple(rules), checkpoint.is_multimodal)
+    return Quantization(rules)
 
 
 def _find_settings(checkpoint: Checkpoint) -> tuple[str, Settings]:
@@ -109,6 +114,10 @@ def _fp8(settings: Settings) -> list[Rule]:
     return [*_left_out(settings), (LAYERS, scheme)]
 
 
+def _mxfp4(settings: Settings) -> list[Rule]:
+    return [*_left_out(settings), (r".*\.experts\.", Scheme("mxfp4", layout=formats.MXFP4, group_size=32))]
+
+
 def _left_out(settings: Settings) -> list[Rule]:
     """Each names some whole parts of a module's dotted name, and may be a pattern."""
     names = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
@@ -163,6 +172,7 @@ METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class Rotary:
-    dim: int
+    dim: int  # the channels that rotate, which are the first of a head
     rope_theta: float
 
     def context_length(self, max_position_embeddings: int) -> int:
@@ -16,9 +16,14 @@ class Rotary:
 
     def tables(self, length: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """cos and sin, (length, dim / 2). The angles are rounded to float32, as they were in training."""
-        exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
-        frequencies = self._scaled(1.0 / self.rope_theta**exponents)
-        angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
+        return self._waves(self._scaled(1.0 / self._periods(device)), length)
+
+    def _periods(self, device: torch.device) -> torch.Tensor:
+        """The positions that each pair takes to turn by one radian."""
+        return self.rope_theta ** (torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim)
+
+    def _waves(self, frequencies: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        angles = torch.outer(torch.arange(length, dtype=torch.float32, device=frequencies.device), frequencies)
         return angles.cos() * self._amplitude(), angles.sin() * self._amplitude()
 
     def _amplitude(self) -> float:
@@ -90,6 +95,44 @@ class YarnRotary(Rotary):
 
 
 @dataclass(frozen=True)
+class LongRotary(Rotary):
+    """Slows each wave by a factor of its own: one while a sequence fits the original context, and then another."""
+
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]
+    original_max_position_embeddings: float
+    factor: float
+    attention_factor: float | None = None
+
+    @property
+    def switch(self) -> int:
+        return int(self.original_max_position_embeddings)
+
+    def tables(self, length: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows for short sequences, and from row `switch` on those for long ones."""
+        short, long = (
+            self._waves(1.0 / (torch.tensor(factors, device=device) * self._periods(device)), rows)
+            for factors, rows in ((self.short_factor, self.switch), (self.long_factor, length))
+        )
+        return torch.cat([short[0], long[0]]), torch.cat([short[1], long[1]])
+
+    def _amplitude(self) -> float:
+        return self.attention_factor or math.sqrt(1 + math.log(max(self.factor, 1), max(self.switch, 2)))
+
+
+@dataclass(frozen=True)
+class ProportionalRotary(Rotary):
+    """Only the fastest waves turn."""
+
+    partial_rotary_factor: float = 1.0
+    factor: float = 1.0
+
+    def _scaled(self, frequencies: torch.Tensor) -> torch.Tensor:
+        frequencies[int(self.partial_rotary_factor * self.dim // 2) :] = 0
+        return frequencies / self.factor
+
+
+@dataclass(frozen=True)
 class NoRotary(Rotary):
     """Every angle is 0, so a layer without positions runs on the same kernels as the others."""
 
@@ -110,4 +153,12 @@ class QueryGrowth:
         return (1 + self.llama_4_scaling_beta * contexts.log1p()[:, None],)
 
 
-ROPE_TYPES = {"default": Rotary, "linear": LinearRotary, "llama3": Llama3Rotary, "yarn": YarnRotary}
+ROPE_TYPES = {
+    "default": Rotary,
+    "linear": LinearRotary,
+    "llama3": Llama3Rotary,
+    "yarn": YarnRotary,
+    "longrope": LongRotary,
+    "su": LongRotary,
+    "proportional": ProportionalRotary,
+}

@@ -90,12 +90,14 @@ class UnfusedLinear:
                 return self.rotate_and_cache(out, then)
         return out
 
-    def rotate_and_cache(self, qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    def rotate_and_cache(self, qkv: torch.Tensor, rotation: Rotation, norms_v: bool = False) -> torch.Tensor:
         kv_heads, dim = rotation.k_cache.shape[2:]
         qk, v = qkv.view(qkv.shape[0], -1, dim).tensor_split([-kv_heads], 1)
         if rotation.head_norms:
             parts = zip(qk.tensor_split([-kv_heads], 1), rotation.head_norms, strict=True)
             qk = torch.cat([self._rms_norm(part, norm.weight, norm.eps, None)[0] for part, norm in parts], 1)
+            if norms_v:
+                v = self._rms_norm(v, v.new_ones(dim), rotation.head_norms[0].eps, None)[0]
         q, k = self._rope(qk, rotation.cos, rotation.sin, rotation.positions, False).tensor_split([-kv_heads], 1)
         slots = rotation.slots
         if min(slots.tolist()) < 0:

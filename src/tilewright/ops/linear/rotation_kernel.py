@@ -55,8 +55,9 @@ class RotationView(NamedTuple):
         )
 
 
-def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    (tokens, features), half = qkv.shape, rotation.cos.shape[1]
+def launch(qkv: torch.Tensor, rotation: Rotation, norms_v: bool = False) -> torch.Tensor:
+    """The tables may rotate just the start of each head. `norms_v` goes with `head_norms`, and has no weight."""
+    (tokens, features), half = qkv.shape, rotation.k_cache.shape[3] // 2
     described = RotationView.of(rotation, features)
     q = qkv.new_empty((tokens, described.q_width))
     block_half = triton.next_power_of_2(half)
@@ -66,11 +67,14 @@ def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
         qkv.device,
         (tokens, triton.cdiv(features // (2 * half), block_heads)),
         qkv=qkv,
+        stride=qkv.stride(0),
         q=q,
         rotation=described,
         q_norm=q_norm and q_norm.weight,
         k_norm=k_norm and k_norm.weight,
         eps=q_norm and q_norm.eps,
+        NORMS_V=norms_v,
+        ROTATED=rotation.cos.shape[1],
         HALF=half,
         BLOCK_HALF=block_half,
         BLOCK_HEADS=block_heads,
@@ -81,11 +85,14 @@ def launch(qkv: torch.Tensor, rotation: Rotation) -> torch.Tensor:
 @triton_kernel()
 def rotate_and_cache(
     qkv: tl.tensor,
+    stride: int,
     q: tl.tensor,
     rotation: RotationView,
     q_norm: tl.tensor | None,
     k_norm: tl.tensor | None,
     eps: float | None,
+    NORMS_V: tl.constexpr,
+    ROTATED: tl.constexpr,  # pairs
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -93,19 +100,24 @@ def rotate_and_cache(
 ) -> None:
     token, features = tl.program_id(0), rotation.q_width + 2 * rotation.kv_width
     head_start = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]) * (2 * HALF)
-    channel = tl.arange(0, BLOCK_HALF)[None, :]
-    exists = (head_start < features) & (channel < HALF)
-    looked_up = look_up(rotation, token, channel, HALF)
+    channel, distance = tl.arange(0, BLOCK_HALF)[None, :], HALF
+    in_head = channel < HALF
+    exists = (head_start < features) & in_head
+    cosine, sine, slot = look_up(rotation, token, channel, ROTATED)
+    if ROTATED < HALF:  # the other channels pair up among themselves, and turn by no angle
+        turns = channel < ROTATED
+        cosine, sine = tl.where(turns, cosine, 1.0), tl.where(turns, sine, 0.0)
+        channel, distance = tl.where(turns, channel, channel + ROTATED), tl.where(turns, ROTATED, HALF - ROTATED)
     follow_previous_kernel(OVERLAP)
 
-    source = qkv + token.to(tl.int64) * features + head_start + channel
-    first, second = tl.load(source, exists, other=0.0).to(tl.float32), tl.load(source + HALF, exists, other=0.0)
+    source = qkv + token.to(tl.int64) * stride + head_start + channel
+    first, second = tl.load(source, exists, other=0.0).to(tl.float32), tl.load(source + distance, exists, other=0.0)
     second = second.to(tl.float32)
     if q_norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
-        first *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel, channel < HALF)
-        second *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel + HALF, channel < HALF)
-    rotate_and_store(rotation, looked_up, q, token, head_start, channel, exists, first, second, HALF)
+        first *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel, in_head, NORMS_V)
+        second *= _norm_factor(rotation, q_norm, k_norm, inverse, head_start, channel + distance, in_head, NORMS_V)
+    rotate_and_store(rotation, (cosine, sine, slot), q, token, head_start, channel, exists, first, second, distance)
     report_if_out_of_range(rotation, token)
 
 
@@ -138,7 +150,7 @@ def rotate_and_store(
     exists: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
-    HALF: tl.constexpr,
+    distance: tl.tensor,
 ) -> None:
     cosine, sine, slot = looked_up
     k_start, v_start = rotation.q_width, rotation.q_width + rotation.kv_width
@@ -151,8 +163,8 @@ def rotate_and_store(
     v_cache = View(rotation.v_cache - v_start, (rotation.kv_width, 1))
     cached = exists & ~is_q & (slot >= 0) & (slot < rotation.capacity)
     for side in tl.static_range(2):
-        tl.store(in_q + side * HALF, rotated[side], exists & is_q)
-        index = slot, head_start + channel + side * HALF
+        tl.store(in_q + side * distance, rotated[side], exists & is_q)
+        index = slot, head_start + channel + side * distance
         store(k_cache, v_cache, rotation.scales, index, rotated[side], plain[side], cached & ~is_v, cached & is_v)
 
 
@@ -165,8 +177,10 @@ def _norm_factor(
     head_start: tl.tensor,
     channel: tl.tensor,
     exists: tl.tensor,
+    NORMS_V: tl.constexpr,
 ) -> tl.tensor:
     weight = tl.where(
         head_start < rotation.q_width, tl.load(q_norm + channel, exists), tl.load(k_norm + channel, exists)
     )
-    return tl.where(head_start < rotation.q_width + rotation.kv_width, inverse * weight.to(tl.float32), 1.0)
+    is_v = head_start >= rotation.q_width + rotation.kv_width
+    return tl.where(is_v, inverse if NORMS_V else 1.0, inverse * weight.to(tl.float32))
