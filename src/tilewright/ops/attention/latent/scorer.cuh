@@ -1,0 +1,138 @@
+// The warpgroup that turns each block of the latent into weights.
+#pragma once
+#include "device/mask.cuh"
+#include "device/softmax.cuh"
+#include "latent/layout.cuh"
+
+namespace tw::attention {
+
+struct Scorer {
+  const Problem& problem;
+  SharedMemory& shared;
+  const int warp;  // within the warpgroup
+  const int lane;
+
+  Slice q[HELD_SLICES];
+  Accumulator<BLOCK_N> scores;
+  OnlineSoftmax softmax = OnlineSoftmax::empty();
+
+  TW_DEVICE void run(const StridedView& queries) {
+    load_queries(queries);
+    const int first_block = uniform(shared.tile.first_block);
+    const int blocks = uniform(shared.tile.end_block) - first_block;
+    const Blocks unmasked = mask().whole(shared.tile.row, TILE_QUERIES);
+    const Blocks whole = {uniform(unmasked.first) - first_block, uniform(unmasked.end) - first_block};
+#pragma unroll 1
+    for (int n = 0; n < blocks; ++n) {
+      const u32 stage = shared.latents.wait(n);
+      multiply(shared.latent[stage]);
+      if (n >= whole.end || (WINDOWED && n < whole.first)) hide(first_block + n);
+      weigh(stage);
+      shared.weighted[stage].arrive();
+    }
+    finish(blocks);
+  }
+
+  TW_DEVICE int row(int r) const { return warp * FRAGMENT_ROWS + scores.row(lane, r); }
+  TW_DEVICE Rows rows() const { return {problem, shared.tile}; }
+  TW_DEVICE Mask<BLOCK_N> mask() const { return {problem, shared.tile}; }
+
+  // A quad reads 64 bytes of a row at a time, which are its share of two slices.
+  TW_DEVICE void load_queries(const StridedView& queries) {
+    constexpr int READS = QK_DIM / (2 * SLICE_COLUMNS);
+    Slice slices[2 * READS];
+    uint4 chunks[ROWS_PER_LANE][READS];
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      const uint4* const own = reinterpret_cast<const uint4*>(queries.at(rows().position(row(r)))) + lane % 4;
+      const bool present = row(r) < rows().count();
+      __builtin_assume(__isGlobal(own));
+#pragma unroll
+      for (int read = 0; read < READS; ++read) {
+        chunks[r][read] = present ? own[4 * read] : uint4{};
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+#pragma unroll
+      for (int read = 0; read < READS; ++read) {
+        const uint4 chunk = chunks[r][read];
+        u32 pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+        quad_transpose(pairs, lane);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          slices[2 * read + i / 2].pairs[i % 2 * ROWS_PER_LANE + r] = pairs[i];
+        }
+      }
+    }
+    slices[HELD_SLICES].store(shared.q_slice.slice_address(warp * FRAGMENT_ROWS, 0, lane));
+#pragma unroll
+    for (int slice = 0; slice < QK_DIM / SLICE_COLUMNS; ++slice) {
+      if (slice < HELD_SLICES) q[slice] = slices[slice];
+      if (slice < VALUE_SLICES) continue;
+      slices[slice].store(shared.q_tail.slice_address(warp * FRAGMENT_ROWS, slice - VALUE_SLICES, lane));
+    }
+    store_fence();
+    sync_named(SCORES_READ, WARPGROUP_SIZE);
+  }
+
+  TW_DEVICE void multiply(const LatentBuffer& latent) {
+    wgmma::mma(scores, q, transposed(TilePart<LatentBuffer, BLOCK_N, HELD_SLICES * SLICE_COLUMNS>{latent}), false);
+    wgmma::mma(scores, shared.q_slice, transposed(column_part<SLICE_COLUMNS>(latent, HELD_SLICES)));
+    wgmma::mma(scores, shared.q_tail, transposed(column_part<TAIL>(latent, V_DIM / TAIL)));
+    wgmma::wait<0>(scores);
+  }
+
+  TW_DEVICE void hide(int block) {
+    const int origin = block * BLOCK_N + scores.column(lane, 0);
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      const int from = mask().begin(rows().query(row(r))) - origin;
+      const int to = mask().end(rows().query(row(r))) - origin;
+#pragma unroll
+      for (int i = 0; i < scores.PER_ROW; ++i) {
+        const int column = scores.column(0, i);
+        if (column >= to || (WINDOWED && column < from)) scores.at(r, i) = minus_infinity();
+      }
+    }
+  }
+
+  TW_DEVICE void weigh(u32 stage) {
+    Accumulator<8> corrections = {1.f, 1.f, 1.f, 1.f};  // stands in for the sums, and so learns what they need
+    softmax.settle<false>(scores, corrections, problem);
+    softmax.absorb(scores, problem);
+    sync_named(SCORES_READ, WARPGROUP_SIZE);  // each warp's product reads all of the tail
+#pragma unroll
+    for (int slice = 0; slice < scores.SLICES; ++slice) {
+      const u32 address = shared.latent[stage].slice_address(warp * FRAGMENT_ROWS, VALUE_SLICES + slice, lane);
+      scores.rounded<Element>(slice).store(address);
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      if (lane % 4 == 0) shared.factors[stage][row(r)] = corrections.at(r, 0);
+    }
+    store_fence();
+  }
+
+  TW_DEVICE void finish(int blocks) {
+    const u32 stage = shared.latents.acquire(blocks);
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      const OnlineSoftmax::Row sums = softmax.finish(r, minus_infinity(), problem);
+      if (lane % 4 > 0) continue;
+      shared.factors[stage][row(r)] = sums.factor();
+      if (row(r) >= rows().count()) continue;
+      const Position at = rows().position(row(r));
+      const i64 index = (i64(at.batch) * HEADS + at.head) * problem.queries + at.row;
+      if constexpr (SPLIT) {
+        const float2 statistics = {sums.total == 0.f ? minus_infinity() : sums.reference, sums.total};
+        reinterpret_cast<float2*>(problem.statistics)[index * problem.splits + shared.tile.split] = statistics;
+      } else if (problem.lse) {
+        problem.lse[index] = sums.lse();
+      }
+    }
+    shared.weighted[stage].arrive();
+  }
+};
+
+}  // namespace tw::attention
