@@ -31,6 +31,7 @@ HOPPER_ONLY = {
     "hopper_attention",
     "hopper_attention_backward",
     "hopper_gemm",
+    "latent_attention",
     "hopper_backward_prepare",
     "hopper_backward_finish",
 }
@@ -98,7 +99,8 @@ class Card:
             self.faults.append(f"{binary.kernel} needs {used.registers} registers for each of {threads} threads")
         # Consumers that ask for more than the block was launched with would wait for ever.
         if trades := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):
-            wanted = WARPGROUP * int(trades["dec"]) + (threads - WARPGROUP) * int(trades["inc"])
+            givers = WARPGROUP * (2 if binary.kernel == "latent_attention" else 1)
+            wanted = givers * int(trades["dec"]) + (threads - givers) * int(trades["inc"])
             if wanted > used.registers * threads:
                 self.faults.append(f"{binary.kernel} trades {wanted} registers, and has {used.registers * threads}")
 

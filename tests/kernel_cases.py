@@ -4,6 +4,7 @@ import torch
 
 import tilewright as tw
 from adjust_calls import adjust_call
+from latent_calls import store_call
 from op_calls import WITH_GRADIENTS, calls
 from tilewright.models.attention import Attention
 from tilewright.models.decoder import Architecture, Decoder
@@ -16,6 +17,8 @@ from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import backward
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import DIMS, Layout
+from tilewright.ops.attention.latent import forward as latent
+from tilewright.ops.attention.latent.store import STORE_LATENT
 from tilewright.ops.attention.mma import config as mma_configs
 from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
@@ -28,7 +31,7 @@ from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
 
-HALF, FLOAT = torch.bfloat16, torch.float32
+HALF, FLOAT, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 
 def every_op(dtype=HALF, length=20):
@@ -51,7 +54,10 @@ def each_kernel(gpu, record):
     _fp8_cache()
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
+    STORE_LATENT(*store_call("cpu", HALF))
     if gpu.is_hopper:
+        variant = Variant(HALF, latent.QK_DIM, latent.V_DIM, causal=True, ragged=True, page_size=16)
+        record(latent.build(variant, heads=128), latent.THREADS, latent.SHARED_BYTES)
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
         config = gemm.default_config(call)
         record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
@@ -74,6 +80,9 @@ def other_tiles(gpu, record):
         _general(dim, HALF, mask=True, backward=dim == 64)  # the larger ones' are in `largest_tiles`
         _general(dim, FLOAT, mask=True, backward=dim != 128)  # which has the tiles of 256
         tw.attention_cached(*_paged(dim), block_table=torch.zeros(1, 64, dtype=torch.int32))
+    for queries, dtype, cache_dtype in ((1, HALF, HALF), (9, HALF, HALF), (9, HALF, FP8), (1, FLOAT, FLOAT)):
+        q, cache = torch.zeros(1, queries, 4, 576, dtype=dtype), torch.zeros(1, 16, 1, 576, dtype=cache_dtype)
+        tw.attention_cached(q, cache, cache[..., :512], torch.ones(1, dtype=torch.int32))
     every_op(FLOAT)
     rows = torch.zeros(2, 8192, dtype=HALF, requires_grad=True)
     tw.rms_norm(rows, rows[0]).sum().backward()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 import tilewright as tw
-from random_cases import attention, layers, reductions, tma
+from random_cases import attention, latent, layers, reductions, tma
 from random_cases.case import CASES_PER_VARIANT, Case
 from random_cases.pool import Pool
 
@@ -33,6 +33,7 @@ OPS = {
     "attention_varlen": Op(attention.varlen, 18),
     "attention_cached": Op(attention.cached, 18),
     "attention_paged": Op(attention.paged, 24),
+    "attention_latent": Op(latent.latent, 8),
     "attention_dropout": Op(attention.dropout, 5),
     "append_to_cache": Op(attention.append, 12),
     "deformable": Op(layers.deformable, 8),

@@ -12,6 +12,8 @@ import torch
 import tilewright as tw
 from adjust_calls import adjust_call
 from attention_kernels import forced
+from latent_calls import store_call
+from tilewright.ops.attention.latent.store import STORE_LATENT
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
@@ -61,6 +63,15 @@ def ragged_attention(kernel):
         pages, table = [floats(9, 16, 1, 64) for _ in "kv"], integers([[8, 1, 5, 0, 7, 3], [2, -1, -1, -1, -1, -1]])
         mask = (torch.rand(2, 1, 19, 96) < 0.8).to(DEVICE)
         tw.attention_cached(floats(2, 19, 2, 64), *pages, integers([91, 7]), block_table=table, mask=mask)
+
+
+def latent_attention():
+    pages, table = floats(9, 64, 1, 576), integers([[8, 1, 5, 0, 7], [2, -1, -1, -1, -1]])
+    for sms in (on_two_sms, nullcontext):  # on all of them its keys are split
+        with sms():
+            q, lengths = floats(2, 2, 20, 576), integers([300, 7])
+            tw.attention_cached(q, pages, pages[..., :512], lengths, block_table=table, causal=True, return_lse=True)
+    STORE_LATENT(*store_call(DEVICE, torch.bfloat16))
 
 
 def pinned_attention(config):
@@ -188,5 +199,5 @@ WORKLOADS = {
     "quantized": quantized_projections,
     "hopper_gemm": hopper_projections,
     "two_tokens": partial(projections, 2),
-    **{work.__name__: work for work in (layers, reductions, sort, topk, sample, tma)},
+    **{work.__name__: work for work in (latent_attention, layers, reductions, sort, topk, sample, tma)},
 }

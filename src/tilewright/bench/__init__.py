@@ -16,6 +16,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "training": "Attention forward and backward against PyTorch's SDPA, on the shapes of nine models.",
     "options": "Attention with each option against plain attention, and on small shapes against SDPA, at dim 128.",
     "cached": "Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128.",
+    "latent": "Decoding with latent attention, 576/512, from 16 to 128 heads.",
     "ablation": "The mma attention kernel from its plainest config to its best, one field at a time, at dim 128.",
     "deformable": "Deformable attention in float16, against deformops if it is installed.",
     "tma": "The TMA operations on 512 MB, against torch's copies.",
