@@ -9,6 +9,7 @@ from tilewright.ops.attention import api, cuda, reference, widening
 from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper import forward as hopper
+from tilewright.ops.attention.latent import forward as latent
 from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.cache import layout
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
@@ -20,13 +21,15 @@ from tilewright.runtime.tuning.tunable import Bucket, Config, Explanation, round
 #   drawback(call)            why a later one would be faster
 #   copies(call)              the tensors that it cannot read as they lie, by name, each with the copy that it can
 #   default_config(call), candidates(call), misfit(call, config), split_count(call, config), prepare(call, config)
-BACKENDS: tuple[ModuleType, ...] = (hopper, mma, general)
+BACKENDS: tuple[ModuleType, ...] = (latent, hopper, mma, general)
 
 
 def best_backend(call: AttentionCall) -> tuple[ModuleType | None, str]:
     """And why not the one before it. None is plain PyTorch."""
     reason = "it is the fastest kernel on this card, and takes all of this call"
     for backend in BACKENDS:
+        if backend is not general and (backend is latent) != (call.q.shape[3] == latent.QK_DIM):
+            continue  # its objection would tell the reader nothing
         objection = _refusal(backend, call) or backend.drawback(call)
         if objection is None and call.fp8 and backend is not general:
             objection = widening.drawback(call)
