@@ -122,7 +122,9 @@ class Operator:
         return results
 
     def _run_under_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
-        def stacked(value: Any, axis: int | None) -> Any:
+        def stacked(value: Any, axis: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(stacked, value, axis or [None] * len(value)))
             if not isinstance(value, Tensor):
                 return value
             return value.expand(info.batch_size, *value.shape) if axis is None else value.movedim(axis, 0)
