@@ -1,8 +1,11 @@
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import tilewright as tw
+from tilewright.runtime import libraries
 from tilewright.runtime.compiler import CompileError, Source, compile_kernel
 
 TEXT = """extern "C" __global__ void reverse(float* data) {
@@ -110,3 +113,67 @@ def test_a_byte_order_mark_is_dropped_from_the_source_and_named_in_a_header(tmp_
     (tmp_path / "size.h").write_text("#define SIZE 8\n", encoding="utf-8-sig")
     with pytest.raises(CompileError, match="byte-order mark"):
         tw.Kernel(f'#include "{tmp_path}/size.h"\n{TEXT}', "reverse").resources("a100")
+
+
+@pytest.mark.parametrize(
+    ("start", "keywords"),
+    [
+        ("#include <size.h>", {"include_dirs": ["my headers"]}),
+        ("#include <size.h>", {"options": ["-Imy headers"]}),
+        ("#include <size.h>", {"options": ["--include-path", "my headers"]}),
+        ("", {"options": ["-include", "my headers/size.h"]}),
+        ("", {"options": ["--pre-include=size.h"], "include_dirs": [Path("my headers")]}),
+    ],
+)
+def test_a_header_that_a_folder_or_an_option_brings_is_in_the_key(start, keywords, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my headers").mkdir()
+    for size in (32, 96, 32):
+        (tmp_path / "my headers/size.h").write_text(f"#define SIZE {size}\n")
+        assert tw.Kernel(f"{start}\n{TEXT}", "reverse", **keywords).resources("a100").shared_bytes == 4 * size
+    assert caplog.text.count("Compiling") == 2
+
+
+def test_options_template_arguments_and_the_libraries_releases_are_in_the_key(monkeypatch, caplog):
+    def ptx(name="f<2>", *options):
+        source = "template <int N> __global__ void f(float* x) { x[N] = sinf(*x) + __cplusplus; }"
+        return tw.Kernel(source, name, options=options).ptx("a100")
+
+    assert len({ptx(), ptx(), ptx("f<3>"), ptx("f<2>", "--use_fast_math"), ptx("f<2>", "-std=c++20")}) == 4
+    installed = libraries.installed
+    monkeypatch.setattr(libraries, "installed", lambda cuda: replace(installed(cuda), releases=("newer",)))
+    ptx()
+    assert caplog.text.count("Compiling") == 5
+
+
+def test_pytorchs_half_bfloat16_and_fp8_headers_compile():
+    source = """#include <cuda_bf16.h>
+    #include <cuda_fp16.h>
+    #include <cuda_fp8.h>
+    #include <cuda_runtime.h>
+    __global__ void f(half* a, __nv_bfloat16* b, __nv_fp8_e4m3* c) { *c = __nv_fp8_e4m3(float(*a) + float(*b)); }"""
+    assert "e4m3x2" in tw.Kernel(source, "f").ptx("h100")
+
+
+def test_a_header_of_the_extra_names_it(monkeypatch):
+    monkeypatch.setattr(libraries, "installed", lambda _: libraries.Libraries())
+    for header in ("cstdint", "stdint.h", "cute/layout.hpp"):
+        with pytest.raises(CompileError, match=r"tilewright\[headers\]"):
+            tw.Kernel(f"#include <{header}>", "f").ptx("h100")
+
+
+@pytest.mark.skipif(not find_spec("cutlass_library"), reason="needs the `headers` extra")
+def test_the_standard_library_and_cute_compile_and_are_cached(tmp_path, caplog):
+    (tmp_path / "math.h").write_text("constexpr int MINE = 1000;\n")
+    source = """#include <cfloat>
+    #include <cstdint>
+    #include <limits>
+    #include <type_traits>
+    #include <cuda.h>
+    #include <cute/layout.hpp>
+    #include "math.h"
+    static_assert(std::is_same_v<std::uint8_t, uint8_t> && std::numeric_limits<float>::max() == FLT_MAX);
+    __global__ void f(int* x) { *x = MINE + cute::make_layout(cute::make_shape(4, 8))(3, 2); }"""
+    for _ in range(2):
+        assert ", 1011;" in tw.Kernel(source, "f", include_dirs=[tmp_path]).ptx("h100")
+    assert caplog.text.count("Compiling") == 1

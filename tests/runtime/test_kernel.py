@@ -44,7 +44,7 @@ def test_the_header_has_every_cache_hint_and_refuses_an_older_card():
       tw::tma_load(nullptr, map, tw::Coord<1>{0}, done, tw::CacheHint(hint));
       tw::tma_reduce_add(map, tw::Coord<1>{0}, nullptr);
     }"""
-    ptx = tw.Kernel(source, "f")._build(tw.planner.GPUS["h100"]).ptx
+    ptx = tw.Kernel(source, "f").ptx("h100")
     assert all(f"L2::evict_{hint}" in ptx for hint in ("normal", "first", "last"))
     with pytest.raises(RuntimeError, match=r"TMA needs compute capability 9\.0"):
         tw.Kernel(source, "f").resources("a100")
@@ -60,8 +60,74 @@ def test_a_compile_error_shows_the_users_line():
 
 
 def test_a_kernel_that_is_not_there_lists_those_that_are():
-    with pytest.raises(ValueError, match=r'no extern "C" __global__ function f; its kernels: f\(\)'):
-        tw.Kernel("__global__ void f() {}", "f").resources("h100")
+    with pytest.raises(ValueError, match=r"no __global__ function g; its kernels: f\(\)"):
+        tw.Kernel("__global__ void f() {}", "g").resources("h100")
+
+
+NAMED = """#include <tilewright/tile.cuh>
+namespace ops {
+template <int N, class T> __global__ void __launch_bounds__(N) fill(T* x) { x[threadIdx.x] = N; }
+extern "C" __global__ void __launch_bounds__(32) plain() {}
+}
+static __global__ void __launch_bounds__(64) __cluster_dims__(2) local() {}
+template <int N> __global__ void bare() {}"""
+
+
+@pytest.mark.parametrize(("name", "threads"), [("ops::fill<96, unsigned char>", 96), ("plain", 32), ("local", 64)])
+def test_a_kernel_is_named_as_in_cpp(name, threads):
+    kernel = tw.Kernel(NAMED, name)
+    fitting = [kernel.occupancy(block, gpu="h100").blocks_per_sm > 0 for block in (threads, threads + 32)]
+    assert fitting == [True, False]
+    assert f"Used {kernel.resources('h100').registers} registers" in kernel.log("h100")
+
+
+@pytest.mark.parametrize("name", ["bare", "ops::fill<1>", "ops::absent"])
+def test_a_name_that_means_no_one_kernel_is_an_error(name):
+    with pytest.raises(RuntimeError, match=name.split("<")[0].split(":")[-1]):
+        tw.Kernel(NAMED, name).ptx("h100")
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_template_launches_and_within_its_bounds():
+    x, kernel = torch.zeros(96, device="cuda"), tw.Kernel(NAMED, "ops::fill<96, float>")
+    again = kernel.launch(1, 96, x)
+    x.zero_()
+    again()
+    assert (x == 96).all()
+    with pytest.raises(ValueError, match="at most 96 threads"):
+        kernel.launch(1, 128, x)
+    with pytest.raises(ValueError, match=r"__cluster_dims__\(2, 1, 1\)"):
+        tw.Kernel(NAMED, "local").launch(4, 64, cluster=4)
+
+
+@pytest.mark.parametrize(
+    ("card", "target", "instruction"),
+    [
+        ("b200", "sm_100a", "tcgen05.fence::before_thread_sync;"),
+        ("rtx5090", "sm_120a", "setmaxnreg.dec.sync.aligned.u32 24;"),
+    ],
+)
+def test_blackwell_gets_its_own_instructions(card, target, instruction):
+    source = f'__global__ void __launch_bounds__(128, 1) f() {{ asm volatile("{instruction}"); }}'
+    assert f".target {target}" in tw.Kernel(source, "f").ptx(card)
+    with pytest.raises(RuntimeError, match="wgmma needs a Hopper GPU"):
+        tw.Kernel("#include <tilewright/wgmma.cuh>", "f").ptx(card)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"include_dirs": "."}, "must be a list"),
+        ({"options": "--use_fast_math"}, "must be a list"),
+        ({"include_dirs": ["no such folder"]}, "not a folder"),
+        ({"options": ["-arch=sm_80"]}, "the target follows the card"),
+        ({"options": ["-O7"]}, "unrecognized option -O7"),
+    ],
+)
+def test_bad_folders_and_options_are_named(keywords, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        tw.Kernel("__global__ void f() {}", "f", **keywords).ptx("h100")
 
 
 @pytest.mark.parametrize("card", ["a100", "h100"])
@@ -142,8 +208,3 @@ def test_scalars_of_every_size_and_large_shared_memory_from_a_new_thread():
 def test_arguments_that_the_kernel_would_misread_are_refused(scalars, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         echo.launch(1, 32, torch.zeros(1, dtype=torch.float64, device="cuda"), *scalars, **options)
-
-
-def test_a_block_past_the_launch_bounds_does_not_fit():
-    kernel = tw.Kernel('extern "C" __global__ void __launch_bounds__(128) f() {}', "f")
-    assert [kernel.occupancy(block, gpu="h100").blocks_per_sm > 0 for block in (128, 256)] == [True, False]

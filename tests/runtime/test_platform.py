@@ -101,7 +101,7 @@ def test_an_nvrtc_that_does_not_know_the_card(monkeypatch):
     assert tw.Kernel(EMPTY, "nothing").resources("h100").target == "sm_90a"
     with pytest.raises(compiler.CompileError, match="sm_70; install PyTorch's build for an older CUDA"):
         tw.Kernel(EMPTY, "nothing").resources("v100")
-    assert_says(command_line.run(*PLAN), "cannot compile for sm_120; install PyTorch's build for a newer CUDA")
+    assert_says(command_line.run(*PLAN), "cannot compile for sm_120a; install PyTorch's build for a newer CUDA")
 
 
 @pytest.mark.parametrize("module", ["tilewright.hardware.driver", "tilewright.runtime.compiler"])

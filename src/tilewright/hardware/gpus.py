@@ -66,8 +66,8 @@ class Gpu:
 
     @property
     def target(self) -> str:
-        """What the compiler calls it. Hopper's own instructions, such as wgmma, need the suffix."""
-        return "sm_{}{}{}".format(*self.capability, "a" if self.is_hopper else "")
+        """What the compiler calls it. From Hopper on, a card's own instructions, such as wgmma, need the suffix."""
+        return "sm_{}{}{}".format(*self.capability, "a" if self.capability >= (9, 0) else "")
 
 
 GPUS = {

@@ -1,17 +1,19 @@
 """Compiles CUDA C++ with NVRTC. Needs neither a GPU nor a driver."""
 
 import functools
+import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tilewright.hardware.packages import gpu_packages
 from tilewright.planner.ptxas import Resources, parse_report
 from tilewright.runtime import cache
+from tilewright.runtime.libraries import Libraries
 from tilewright.runtime.terminal import visible
 
 with gpu_packages():
@@ -23,6 +25,9 @@ _INCLUDE = re.compile(
     rb"(?:(?:#|%:)(?:\s|/\*(?:[^*]|\*(?!/))*\*/)*include|__has_include)\w*"
     rb'[ \t(]*(?:"([^"\n]+)"|<([^>\n]+)>)?'
 )
+# In options that stand one to a line. A value may also be the next option.
+_FOLDER_OPTION = re.compile(r"^\s*(?:-I|--include-path)[=\s]*(.+)", re.MULTILINE)
+_HEADER_OPTION = re.compile(r"^\s*(?:-include|--pre-include)[=\s]+(.+)", re.MULTILINE)
 
 
 class CompileError(RuntimeError):
@@ -31,32 +36,38 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Source:
-    """A translation unit and the `extern "C"` kernel in it."""
+    """A translation unit and a kernel in it, which is `extern "C"` unless `expression` names it in C++."""
 
     kernel: str
     text: str
     file_name: str  # NVRTC looks for headers beside it, so a bare name means in the working directory
     include_dirs: tuple[Path, ...] = (INCLUDE_DIR,)
+    options: tuple[str, ...] = ()
+    libraries: Libraries = field(default_factory=Libraries)
+    expression: str | None = None
 
     @classmethod
     def from_file(cls, kernel: str, path: Path, *, include_dir: Path | None = None) -> "Source":
         return cls(kernel, path.read_text(encoding="utf-8"), str(path), (INCLUDE_DIR, include_dir or path.parent))
 
-    def headers(self, macros: str = "") -> list[tuple[bytes, int, bytes]] | None:
-        """Each file that it could include, however deeply: the name used, which folder has it, and its content.
+    def headers(self, options: Sequence[str] = ()) -> list[tuple[bytes, int, bytes]] | None:
+        """Each file that it could include, however deeply: the name used, which folder has it, and its digest.
 
-        None if that cannot be known, because a macro names a header. `macros` is the text of those defined outside it.
+        None if that cannot be known, because a macro names a header. The libraries' own files are left out.
         """
-        home = Path(self.file_name).parent
-        pending, seen, found = [(home, f"{self.text}\n{macros}".encode())], set(), []
+        home, command = Path(self.file_name).parent, "\n".join(options)
+        folders = (home, *map(Path, _FOLDER_OPTION.findall(command)), *self.include_dirs)
+        first = _HEADER_OPTION.sub(r'#include "\1"', command)
+        pending, seen, found = [(home, f"{first}\n{self.text}".encode())], set(), []
         for folder, text in pending:  # which grows
             for quoted, bracketed in _INCLUDE.findall(re.sub(rb"\\\s*\n", b"", text)):
                 if not (name := quoted or bracketed):
                     return None
-                for index, root in enumerate((folder, home, *self.include_dirs)):
+                for index, root in enumerate((folder, *folders)):
                     path = root / os.fsdecode(name)
                     with suppress(OSError, ValueError):  # there is no such file
-                        found.append((name, index, content := path.read_bytes()))
+                        content = path.read_bytes()
+                        found.append((name, index, hashlib.sha256(content).digest()))
                         if (place := (path.parent.resolve(), path.name)) not in seen:
                             seen.add(place)
                             pending.append((path.parent, content))
@@ -65,7 +76,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Binary:
-    kernel: str
+    kernel: str  # its symbol, which is mangled unless it is `extern "C"`
     cubin: bytes
     ptx: str
     log: str
@@ -90,23 +101,27 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernel(source: Source, target: str, defines: Mapping[str, object]) -> Binary:
     """The kernel's machine code for `target` (such as "sm_90a"), from the disk cache if it is there."""
     _require_target(target)
-    options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v"]
+    options = [f"--gpu-architecture={target}", "--ptxas-options=-v", *source.options]
+    if not any(option.startswith(("-std", "--std")) for option in source.options):
+        options.append("--std=c++17")
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the resource report
-    compile_once = functools.cache(lambda: _run_nvrtc(source, options))
+    headers = source.headers(options)
+    own = {os.fsdecode(name) for name, _, _ in headers or ()}  # such as a "math.h", which one in memory would hide
+    in_memory = {name: text for name, text in source.libraries.standard_headers.items() if name not in own}
+    compile_once = functools.cache(lambda: _run_nvrtc(source, options, in_memory))
 
     def compile_in(folder: Path) -> dict[str, bytes]:
         if not any(folder.iterdir()):
             for name, content in compile_once().items():
                 (folder / name).write_bytes(content)
-        return {name: (folder / name).read_bytes() for name in ("cubin", "ptx", "log")}
+        return {name: (folder / name).read_bytes() for name in ("cubin", "symbol", "ptx", "log")}
 
-    headers = source.headers(macros="\n".join(options))
-    key = (source.text, headers, options, nvrtc_version())
+    key = (source.text, source.expression, headers, in_memory, source.libraries.releases, options, nvrtc_version())
     files = compile_once() if headers is None else cache.build(source.kernel, key, compile_in, in_memory=compile_once)
-    ptx, log = (files[name].decode(errors="replace") for name in ("ptx", "log"))
-    return Binary(kernel=source.kernel, cubin=files["cubin"], ptx=ptx, log=log)
+    symbol, ptx, log = (files[name].decode(errors="replace") for name in ("symbol", "ptx", "log"))
+    return Binary(kernel=symbol, cubin=files["cubin"], ptx=ptx, log=log)
 
 
 def _require_target(target: str) -> None:
@@ -120,9 +135,10 @@ def _require_target(target: str) -> None:
         )
 
 
-def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
+def _run_nvrtc(source: Source, options: list[str], headers: dict[str, str]) -> dict[str, bytes]:
     text = source.text.removeprefix("\ufeff").encode()
-    program = _check(nvrtc.nvrtcCreateProgram(text, os.fsencode(source.file_name), 0, [], []))
+    names, texts = [name.encode() for name in headers], [header.encode() for header in headers.values()]
+    program = _check(nvrtc.nvrtcCreateProgram(text, os.fsencode(source.file_name), len(names), texts, names))
 
     def output(kind: str) -> bytes:
         content = bytearray(_check(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
@@ -130,14 +146,20 @@ def _run_nvrtc(source: Source, options: list[str]) -> dict[str, bytes]:
         return bytes(content)
 
     try:
-        arguments = [option.encode() for option in options] + [os.fsencode(f"-I{path}") for path in source.include_dirs]
+        if source.expression:
+            _check(nvrtc.nvrtcAddNameExpression(program, source.expression.encode()))
+        folders = [f"-I{path}" for path in (*source.include_dirs, *source.libraries.folders)]
+        arguments = list(map(os.fsencode, options + folders))
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
         log = output("ProgramLog").rstrip(b"\0")
         if failure:
             said = visible(log.decode(errors="replace").replace("\r\n", "\n"))  # it quotes the source's lines
             said = said.replace("\ufeff", "<a byte-order mark: save the file without it>")
             raise CompileError(f"{source.kernel} did not compile ({failure.name}):\n{said}")
-        return {"cubin": output("CUBIN"), "ptx": output("PTX").rstrip(b"\0"), "log": log}
+        symbol = source.kernel.encode()
+        if source.expression:
+            symbol = _check(nvrtc.nvrtcGetLoweredName(program, source.expression.encode()))
+        return {"cubin": output("CUBIN"), "symbol": symbol, "ptx": output("PTX").rstrip(b"\0"), "log": log}
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -1,6 +1,7 @@
 """Has the driver turn a `TensorMap` into the 128 bytes that a kernel takes."""
 
 import ctypes
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tilewright.hardware.driver import check
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import DeviceContext
 from tilewright.runtime.tensor_map import Descriptor, TensorMap, require_tma
+from tilewright.runtime.tile_map import row_ends
 
 _DESCRIPTOR_BYTES, _ALIGNMENT = 128, 64
 # On Blackwell, drivers can set bit 85 in the map of a small tensor, and its loads then fault now and then. NVIDIA's
@@ -63,8 +65,16 @@ class EncodedMap:
             self._clear_faulty_bit()
 
     @classmethod
-    def of(cls, tensor_map: TensorMap) -> "EncodedMap":
-        return cls(tensor_map.tensor, tensor_map._descriptor)
+    def of(cls, tensor_map: TensorMap, *, as_tiles: bool = False) -> "EncodedMap":
+        """The map's own, encoded once. `as_tiles` gives the `TileMap` of tile.cuh."""
+        if as_tiles not in tensor_map._encoded:
+            tensor, whole, rest = tensor_map.tensor, tensor_map._descriptor, b""
+            if as_tiles:
+                columns, ends = row_ends(tensor)
+                trimmed = replace(whole, shape=(*whole.shape[:-1], columns or 1))  # with no columns it is not used
+                rest = cls(tensor, trimmed).argument.raw + ends
+            tensor_map._encoded[as_tiles] = cls(tensor, whole, followed_by=rest)
+        return tensor_map._encoded[as_tiles]
 
     def point_at(self, address: int) -> None:
         """Moves the map to another tensor of the same shape and strides, which is far cheaper than a new map."""

@@ -1,54 +1,74 @@
 """A CUDA kernel from source to launch: for users' own, and for ours that need no prepared plan."""
 
-import ctypes
 import functools
 import logging
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from tilewright import planner
 from tilewright.hardware.gpus import STATIC_SHARED_BYTES, Gpu
 from tilewright.planner import advice
-from tilewright.planner.budget import Footprint
+from tilewright.planner.budget import Footprint, LaunchBounds
 from tilewright.planner.cards import require_at_least
 from tilewright.planner.ptxas import (
     Overflow,
     Resources,
     demangle,
-    parse_bounds,
     parse_losses,
     parse_overflows,
     parse_report,
 )
-from tilewright.runtime.compiler import Binary, CompileError, Source, compile_kernel
+from tilewright.runtime import libraries, tile_map
+from tilewright.runtime.compiler import Binary, CompileError, Source, compile_kernel, nvrtc_version
 from tilewright.runtime.device import gpu_of
-from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.launch import Launch, LoadedKernel
+from tilewright.runtime.signature import Signature
 from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tile_map import LARGEST_CLUSTER
 
 Extent = int | Sequence[int]
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-LARGEST_CLUSTER = 8
+_NAME = re.compile(r"(?:\w+::)*([A-Za-z_]\w*) ?(?:<[^\n;]*>)?", re.ASCII)
+_OF_THE_NAME = "__nv_name_map"  # the file that NVRTC blames for a name that the source lacks
 
 
 class Kernel:
-    """`name` is an `extern "C" __global__` function in `source`. It compiles on first use for each kind of card."""
+    """`name` is a `__global__` function in `source`, as C++ would name it: "fill", or "ops::gemm<128, true>".
 
-    def __init__(self, source: str | Source, name: str, *, defines: Mapping[str, object] | None = None) -> None:
+    It compiles on first use for each kind of card. `options` are NVRTC's.
+    """
+
+    def __init__(
+        self,
+        source: str | Source,
+        name: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include_dirs: Sequence[str | os.PathLike[str]] = (),
+        options: Sequence[str] = (),
+    ) -> None:
         if not isinstance(source, str | Source):
             raise TypeError(f"source must be CUDA C++ as a string, not {type(source).__name__}")
-        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-            raise ValueError(f"name is {name!r}; it must be the name of a function")
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ValueError(f"name is {name!r}; it must be the name of a function, with any template arguments")
         self.name, self._defines = name, dict(defines or {})
-        self._source = Source(name, source, f"{name}.cu") if isinstance(source, str) else source
+        self._source, self._options = source, _options(include_dirs, options)
         self._binaries: dict[Gpu, Binary] = {}
-        self._loaded: dict[torch.device, tuple[LoadedKernel, list[tuple[str, int]]]] = {}
+        self._loaded: dict[torch.device, tuple[LoadedKernel, Signature]] = {}
+
+    def ptx(self, gpu: str | Gpu = "current") -> str:
+        return self._binary(planner.find_gpu(gpu)).ptx
+
+    def log(self, gpu: str | Gpu = "current") -> str:
+        """The compiler's warnings and the assembler's report, which `tilewright plan ptxas` explains."""
+        return self._binary(planner.find_gpu(gpu)).log
 
     def resources(self, gpu: str | Gpu = "current") -> Resources:
         """`.registers`, `.shared_bytes` (static) and `.spill_bytes`. Given a card's name, it needs no GPU."""
@@ -57,7 +77,7 @@ class Kernel:
     def occupancy(self, block: Extent, *, shared_bytes: int = 0, gpu: str | Gpu = "current") -> planner.Occupancy:
         card = planner.find_gpu(gpu)
         binary = self._binary(card)
-        used, bounds = binary.resources, parse_bounds(binary.ptx, card.target)[self.name]
+        used, bounds = binary.resources, Signature.of(binary, card).bounds
         footprint = Footprint(math.prod(_extent("block", block)), used.registers, used.shared_bytes + shared_bytes)
         return planner.occupancy(gpu, **footprint._asdict(), barriers=used.barriers, bounds=bounds)
 
@@ -66,29 +86,30 @@ class Kernel:
     ) -> Launch | None:
         """On the tensors' device and its current stream. `shared_bytes` is dynamic, and opted in to as needed.
 
-        Returns the launch, for an op to repeat without these checks; None if the grid was empty.
+        Returns a function that repeats the launch without these checks, on the same memory; None for an empty grid.
         """
         blocks, threads = _extent("grid", grid, lowest=0), _extent("block", block)
         clusters = None if cluster is None else _extent("cluster", cluster)
         require_at_least(0, shared_bytes=shared_bytes)
         _check_grid(blocks, clusters)
         device = _device_of(arguments)
+        gpu = gpu_of(device)
         if device not in self._loaded:
-            binary = self._binary(gpu_of(device))
-            room = gpu_of(device).sm.shared_bytes_per_block - binary.resources.shared_bytes
-            self._loaded[device] = LoadedKernel(binary, device.index, room), _parameters(binary)
-        kernel, parameters = self._loaded[device]
+            binary = self._binary(gpu)
+            room = gpu.sm.shared_bytes_per_block - binary.resources.shared_bytes
+            self._loaded[device] = LoadedKernel(binary, device.index, room), Signature.of(binary, gpu)
+        kernel, signature = self._loaded[device]
 
-        footprint = Footprint(
-            math.prod(threads), kernel.resources.registers, kernel.resources.shared_bytes + shared_bytes
-        )
-        if planner.occupancy(gpu_of(device), **footprint._asdict()).blocks_per_sm == 0:
-            raise ValueError(f"{self.name} cannot launch. {' '.join(advice.on_block(gpu_of(device), footprint))}")
-        if clusters and gpu_of(device).capability < (9, 0):
-            raise ValueError(f"cluster needs compute capability 9.0, which {gpu_of(device).name} lacks")
-        if len(arguments) != len(parameters):
-            raise TypeError(f"{self.name} takes {len(parameters)} arguments, and got {len(arguments)}")
-        values = [_as_argument(i, value, *parameters[i]) for i, value in enumerate(arguments)]
+        used, bounds = kernel.resources, signature.bounds
+        footprint = Footprint(math.prod(threads), used.registers, used.shared_bytes + shared_bytes)
+        if not _fits(gpu, footprint, bounds):
+            raise ValueError(f"{self.name} cannot launch. {' '.join(advice.on_block(gpu, footprint, bounds=bounds))}")
+        if clusters and gpu.capability < (9, 0):
+            raise ValueError(f"cluster needs compute capability 9.0, which {gpu.name} lacks")
+        if clusters and signature.cluster not in (None, clusters):
+            raise ValueError(f"cluster is {clusters}, but {self.name} has __cluster_dims__{signature.cluster}")
+        _check_grid(blocks, signature.cluster)
+        values = signature.convert(arguments, math.prod(clusters or signature.cluster or (1,)))
         if 0 in blocks:
             return None
         launch = Launch(kernel, blocks, threads, values, shared_bytes=shared_bytes, cluster=clusters)
@@ -102,26 +123,70 @@ class Kernel:
 
     def _build(self, gpu: Gpu) -> Binary:
         try:
-            binary = compile_kernel(self._source, gpu.target, self._defines)
+            binary = self._compile(gpu.target)
         except CompileError as error:
             raise _with_remedies(str(error), parse_overflows(str(error)), gpu) from None
         names = [kernel.name for kernel in parse_report(binary.log).kernels]
-        if self.name not in names:
+        if binary.kernel not in names:
             found = ", ".join(map(demangle, names)) or "none"
-            raise ValueError(f'the source has no extern "C" __global__ function {self.name}; its kernels: {found}')
+            raise ValueError(f"the source has no __global__ function {self.name}; its kernels: {found}")
         static = binary.resources.shared_bytes
-        # Only Hopper's own target lets this pass, and the kernel would run nowhere else.
+        # Only a card's own target, such as sm_90a, lets this pass, and the kernel would run nowhere else.
         if static > STATIC_SHARED_BYTES:
             overflow = Overflow(self.name, static, STATIC_SHARED_BYTES)
             raise _with_remedies(f"{self.name} uses too much shared data ({static:#x} bytes)", [overflow], gpu)
         for loss in parse_losses(binary.log):
-            if loss.function == self.name or loss.function not in names:  # not another kernel's in the same source
+            if loss.function == binary.kernel or loss.function not in names:  # not another kernel's in the same source
                 logging.getLogger("tilewright").warning("%s: %s", self.name, advice.on_loss(loss))
         return binary
+
+    def _compile(self, target: str) -> Binary:
+        if isinstance(self._source, Source):
+            return compile_kernel(self._source, target, self._defines)
+        function = self.name.partition("<")[0].strip().rpartition(":")[2]
+        installed = libraries.installed(nvrtc_version()[0])
+        plain = Source(function, self._source, f"{function}.cu", options=self._options, libraries=installed)
+        text = f'{plain.text}\n\n#line 1 "{_OF_THE_NAME}"\n{tile_map.describing(self.name)}'
+        try:
+            return compile_kernel(replace(plain, text=text, expression=self.name), target, self._defines)
+        except CompileError as error:
+            if not (self.name.isidentifier() and re.search(rf"{_OF_THE_NAME}\(\d+\): error", str(error))):
+                raise
+            if "undefined" not in str(error):  # as for a template with no arguments
+                raise
+        # One that is extern "C" has this name in any namespace. If there is none, this lists the kernels.
+        return compile_kernel(plain, target, self._defines)
+
+
+def _options(include_dirs: Sequence[str | os.PathLike[str]], options: Sequence[str]) -> tuple[str, ...]:
+    for name, values in (("include_dirs", include_dirs), ("options", options)):
+        if isinstance(values, str | os.PathLike):
+            raise TypeError(f"{name} is {values!r}; it must be a list")
+    folders, options = [Path(folder).expanduser().absolute() for folder in include_dirs], tuple(options)
+    for folder in folders:
+        if not folder.is_dir():
+            raise ValueError(f"include_dirs has {folder}, which is not a folder")
+    for option in options:
+        if not isinstance(option, str):
+            raise TypeError(f"options has {option!r}; each must be a string")
+        if option.startswith(("-arch", "--gpu-architecture", "-gencode")):
+            raise ValueError(f"options has {option}; leave it out, since the target follows the card")
+    # Headers such as CUTLASS's have functions that are not marked __device__, which NVRTC would refuse.
+    return ("--device-as-default-execution-space", *(f"-I{folder}" for folder in folders), *options)
+
+
+@functools.lru_cache
+def _fits(gpu: Gpu, block: Footprint, bounds: LaunchBounds) -> bool:
+    return planner.occupancy(gpu, **block._asdict(), bounds=bounds).blocks_per_sm > 0
 
 
 def _with_remedies(message: str, overflows: list[Overflow], gpu: Gpu) -> CompileError:
     remedies = [line for overflow in overflows for line in advice.on_overflow(gpu, overflow)]
+    if re.search(
+        r'open source file "(?:\w+"|std\w+\.h|(?:math|float|limits|assert)\.h|(?:cuda|cute|cutlass|cub|nv|crt)/)',
+        message,
+    ):
+        remedies.append(libraries.EXTRA)
     return CompileError("\n".join([message.rstrip(), *remedies]))
 
 
@@ -159,42 +224,3 @@ def _device_of(arguments: Sequence[Any]) -> torch.device:
         where = " and ".join(sorted(map(str, devices))) or "no GPU"
         raise ValueError(f"the arguments are on {where}; a launch needs them all on one GPU")
     return devices.pop()
-
-
-def _parameters(binary: Binary) -> list[tuple[str, int]]:
-    """The kind ("f" for a float) and the bytes of each, from the kernel's signature in the PTX."""
-    signature = re.search(rf"\.entry {binary.kernel}\((.*?)\)", binary.ptx, re.DOTALL)
-    found = re.findall(
-        r"\.param(?: \.align \d+)? \.([a-z])(\d+)[^,\[]*(?:\[(\d+)\])?", signature[1] if signature else ""
-    )
-    return [(kind, int(bits) // 8 * int(count or 1)) for kind, bits, count in found]
-
-
-def _as_argument(place: int, value: Any, kind: str, size: int) -> Any:
-    """A ctypes object. The driver would take the wrong size or kind, and the kernel would read garbage."""
-    argument: Any
-    if isinstance(value, torch.Tensor) or value is None:
-        argument = ctypes.c_void_p(None if value is None else value.data_ptr())
-    elif isinstance(value, TensorMap):
-        encoded = EncodedMap.of(value)
-        argument = type(encoded.argument).from_buffer_copy(encoded.argument)
-    elif isinstance(value, np.generic):
-        argument = ctypes.create_string_buffer(value.tobytes(), value.nbytes)
-    elif isinstance(value, int):
-        if not -(2**31) <= value < 2**31:
-            raise ValueError(f"argument {place} is {value:,}, too large for an int; pass a numpy.int64 or uint32")
-        argument = ctypes.c_bool(value) if isinstance(value, bool) and size == 1 else ctypes.c_int(value)
-    elif isinstance(value, float):
-        argument = ctypes.c_float(value)
-    elif isinstance(value, ctypes.Structure | ctypes.Array):
-        argument = value
-    else:
-        raise TypeError(f"argument {place} is a {type(value).__name__}; it must be a tensor, a TensorMap or a number")
-    mixes_kinds = kind != "b" and (kind == "f") != isinstance(value, float | np.floating)
-    if ctypes.sizeof(argument) != size or mixes_kinds:
-        wanted = {"f": "a float", "b": "a value"}.get(kind, "an integer or pointer")
-        raise TypeError(
-            f"argument {place} is a {type(value).__name__} of {ctypes.sizeof(argument)} bytes, "
-            f"where the kernel takes {wanted} of {size}; NumPy scalars have every size"
-        )
-    return argument

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from tilewright.runtime.device import gpu_of
+from tilewright.runtime.tile_map import TileLayout
 
 ALIGNMENT = 16  # bytes
 MOST_AXES = 5
@@ -120,6 +121,8 @@ class TensorMap:
     the tensor. `data_type` is one of the driver's, such as "tfloat32"; by default it follows the dtype.
     """
 
+    _tiles: TileLayout | None = None
+
     def __init__(
         self,
         tensor: torch.Tensor,
@@ -132,8 +135,7 @@ class TensorMap:
         fill: Literal["zero", "nan"] = "zero",
         data_type: str | None = None,
     ) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+        _require_tensor(tensor)
         if fill not in ("zero", "nan"):
             raise ValueError(f"fill is {fill!r}; it must be 'zero' or 'nan'")
         if tensor.dim() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
@@ -156,9 +158,36 @@ class TensorMap:
         if rule := self._descriptor.broken_rule():
             raise ValueError(f"TMA cannot serve this: {rule}")
         self.tensor, self.box, self.box_bytes = tensor, self._descriptor.box, self._descriptor.box_bytes
+        self._encoded: dict[bool, Any] = {}  # see `EncodedMap.of`
+
+    @classmethod
+    def for_tile(
+        cls,
+        tensor: torch.Tensor,
+        tile_shape: Sequence[int],
+        cluster: int = 1,
+        *,
+        swizzle: int | None = None,
+        l2_promotion: int = 128,
+        fill: Literal["zero", "nan"] = "zero",
+    ) -> "TensorMap":
+        """For a kernel's `tw::TileMap`: cuts the last two axes into tiles of (rows, columns), which `cluster` blocks
+        load together. The box, and by default the swizzle, are those that `tw::Tile` expects."""
+        _require_tensor(tensor)
+        tiles = TileLayout.of(tensor, _integers("tile_shape", tile_shape), cluster, swizzle)
+        tensor_map = cls(
+            tensor, tiles.box(LONGEST_BOX_SIDE), swizzle=tiles.swizzle, l2_promotion=l2_promotion, fill=fill
+        )
+        tensor_map._tiles = tiles
+        return tensor_map
 
     def __repr__(self) -> str:
         return f"TensorMap({self.tensor.dtype}, shape={tuple(self.tensor.shape)}, box={self.box})"
+
+
+def _require_tensor(tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
 
 
 def _byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -6,22 +6,27 @@
 // since the arrival is what orders their reads before the next write. The buffers lie apart, since their alignment
 // would pad each ring's barriers to a kilobyte.
 #pragma once
-#include <tilewright/detail/barrier.cuh>
+#include <tilewright/detail/cluster.cuh>
+#include <tilewright/detail/threads.cuh>
 
 namespace tw {
 
-template <int STAGES>
+// Where the CLUSTER blocks of a cluster multicast to each other, a stage is free once all their consumers have let go.
+template <int STAGES, int CLUSTER = 1>
 struct Pipeline {
+  static_assert(STAGES >= 1 && CLUSTER >= 1, "a pipeline has at least one stage, in at least one block");
+
   Barrier full_barriers[STAGES];
   Barrier empty_barriers[STAGES];
 
   static TW_DEVICE u32 stage(u32 n) { return n % STAGES; }
   static TW_DEVICE u32 parity(u32 n) { return n / STAGES % 2; }
 
-  TW_DEVICE void init(int releases, int producers = 1) {
+  // For each item, the calls of `release` in one block, and the arrivals at `full`.
+  TW_DEVICE void init(int releases, int loads = 1) {
     for (int i = 0; i < STAGES; ++i) {
-      full_barriers[i].init(producers);
-      empty_barriers[i].init(releases);
+      full_barriers[i].init(loads);
+      empty_barriers[i].init(releases * CLUSTER);
     }
   }
 
@@ -37,7 +42,16 @@ struct Pipeline {
     return stage(n);
   }
 
-  TW_DEVICE void release(u32 n, bool in_this_lane = true) { empty_barriers[stage(n)].arrive(in_this_lane); }
+  TW_DEVICE void release(u32 n, bool in_this_lane = true) {
+    if constexpr (CLUSTER == 1) {
+      empty_barriers[stage(n)].arrive(in_this_lane);
+    } else if (in_this_lane) {
+#pragma unroll
+      for (int rank = 0; rank < CLUSTER; ++rank) {
+        arrive_in(rank, empty_barriers[stage(n)]);
+      }
+    }
+  }
 };
 
 }  // namespace tw

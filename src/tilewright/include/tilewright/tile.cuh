@@ -1,78 +1,110 @@
-// A matrix in shared memory, in the layout that TMA writes and wgmma reads.
+// Tiles in shared memory, and TMA's copies between them and a tensor. docs/kernels.md lists what is public.
 #pragma once
-#include <tilewright/detail/fragment.cuh>
-#include <tilewright/detail/numeric.cuh>
+#include <tilewright/detail/tile_layout.cuh>
+#include <tilewright/detail/tile_map.cuh>
+#include <tilewright/tma.cuh>
 
 namespace tw {
 
-// The widest swizzle, and what a panel then holds of halves.
-constexpr int PANEL_ROW_BYTES = 128;
-constexpr int PANEL_COLUMNS = PANEL_ROW_BYTES / HALF_BYTES;
-constexpr int PANEL_SLICES = PANEL_COLUMNS / SLICE_COLUMNS;
-constexpr int SWIZZLE_ROWS = 8;
+// A tensor of RANK axes, whose last two are cut into tiles. CLUSTER blocks share the loading of each.
+// Made by `TensorMap.for_tile`, and taken as a `const __grid_constant__` parameter. tile_map.py mirrors it.
+template <class Tile_, int CLUSTER = 1, int RANK = 2>
+struct TileMap {
+  using Tile = Tile_;
+  using Element = typename Tile::Element;
+  static_assert(RANK >= 2 && RANK <= 5, "a tiled tensor has 2 to 5 axes");
+  static_assert(Tile::COLUMNS % Tile::PANEL_WIDTH == 0, "the swizzle must divide the bytes of a tile's row");
+  static_assert(CLUSTER >= 1 && CLUSTER <= 8 && Tile::ROWS % (CLUSTER * SWIZZLE_ROWS) == 0,
+                "up to 8 blocks share a tile, and each loads a multiple of 8 rows");
 
-namespace detail {
+  static constexpr int SLICE_ROWS = Tile::ROWS / CLUSTER;
+  static constexpr int BOX_ROWS = detail::box_side(SLICE_ROWS, SWIZZLE_ROWS);
+  static constexpr detail::MapLayout LAYOUT = {
+      detail::kind_of<Element>(), sizeof(Element), Tile::ROWS, Tile::COLUMNS, Tile::SWIZZLE, CLUSTER, RANK};
 
-// tile_layout.py mirrors these two.
-TW_DEVICE constexpr int widest_swizzle(int row_bytes) {
-  return row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : row_bytes % 32 == 0 ? 32 : 0;
-}
+  TensorMap whole;
+  TensorMap trimmed;  // to a multiple of 16 bytes a row, since a store would write on to the next one
+  detail::RowEnds<Element, RANK> ends;
 
-// The longest side of a box that divides `side`, in multiples of `unit`.
-TW_DEVICE constexpr int box_side(int side, int unit) {
-  int box = 256;
-  while (box > unit && side % box != 0)
-    box -= unit;
-  return box;
-}
+  // Counts tiles along the last two axes, and elements along any before them.
+  struct Place {
+    Coord<RANK> origin;
 
-}  // namespace detail
+    template <class... Index>
+    TW_DEVICE Place(Index... indices) : origin{int(indices)...} {
+      static_assert(sizeof...(Index) == RANK, "a tile's coordinate has an index for each of the tensor's axes");
+      origin[RANK - 2] *= Tile::ROWS;
+      origin[RANK - 1] *= Tile::COLUMNS;
+    }
+  };
 
-// Panels of SWIZZLE bytes a row lie one after another. Within a panel's row, the 16-byte chunks are permuted by the
-// row's number, so that the same chunk of eight rows falls in eight different groups of banks. The default swizzle
-// divides the rows, so nothing is padded. With one that does not, the last panel is partly unused.
-template <class T, int ROWS_, int COLUMNS_, int SWIZZLE_ = detail::widest_swizzle(COLUMNS_ * sizeof(T))>
-struct alignas(SWIZZLE_ ? SWIZZLE_ROWS * SWIZZLE_ : 128) Tile {
-  using Element = T;
-  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, SWIZZLE = SWIZZLE_;
-  static_assert(sizeof(T) <= 8 && 8 % sizeof(T) == 0, "a tile's elements have 1, 2, 4 or 8 bytes");
-  static_assert(ROWS > 0 && ROWS % SWIZZLE_ROWS == 0, "a tile has a multiple of 8 rows");
-  static_assert(COLUMNS > 0 && COLUMNS * sizeof(T) % 16 == 0, "a tile's rows are a multiple of 16 bytes");
-  static_assert(SWIZZLE == detail::widest_swizzle(SWIZZLE) || SWIZZLE == 0, "the swizzle is 0, 32, 64 or 128 bytes");
-
-  static constexpr int PANEL_WIDTH = SWIZZLE ? SWIZZLE / sizeof(T) : detail::box_side(COLUMNS, 16 / sizeof(T));
-  static constexpr int PANELS = ceil_div(COLUMNS, PANEL_WIDTH);
-  static constexpr int ROW_BYTES = PANEL_WIDTH * sizeof(T);  // of a panel
-  static constexpr int PANEL_BYTES = ROWS * ROW_BYTES;
-
-  char panels[PANELS][PANEL_BYTES];
-
-  TW_DEVICE T& operator()(u32 row, u32 column) { return *reinterpret_cast<T*>(panels[0] + offset(row, column)); }
-  TW_DEVICE const T& operator()(u32 row, u32 column) const { return const_cast<Tile&>(*this)(row, column); }
-
-  // What this lane passes to `Slice::load` or `Slice::store` for the 16 rows from `first_row` on.
-  TW_DEVICE u32 slice_address(int first_row, int slice, int lane) const {
-    constexpr int SLICES = ROW_BYTES / SLICE_BYTES;
-    static_assert(ROW_BYTES % SLICE_BYTES == 0, "a fragment takes 32 bytes of a row at a time");
-    const int row = first_row + lane % FRAGMENT_ROWS;
-    const int chunk = slice % SLICES * 2 + lane / FRAGMENT_ROWS;
-    return shared_address(panels[slice / SLICES]) + row * ROW_BYTES + (chunk ^ permutation(lane)) * 16;
-  }
-
-  // In bytes, before the swizzle.
-  static TW_DEVICE constexpr int column_offset(int column) {
-    return column / PANEL_WIDTH * PANEL_BYTES + column % PANEL_WIDTH * sizeof(T);
-  }
-
- private:
-  static TW_DEVICE int permutation(int row) { return SWIZZLE ? row % SWIZZLE_ROWS * SWIZZLE / 128 : 0; }
-  static TW_DEVICE u32 offset(u32 row, u32 column) {
-    const u32 in_row = column % PANEL_WIDTH * sizeof(T) ^ permutation(row % SWIZZLE_ROWS) * 16;
-    return column / PANEL_WIDTH * PANEL_BYTES + row * ROW_BYTES + in_row;
+  // Calls `copy(offset in the tile, origin in the tensor)` for each box of ROWS rows from `first_row` on.
+  template <int ROWS, class Copy>
+  static TW_DEVICE void for_each_box(Place at, int first_row, Copy copy) {
+#pragma unroll
+    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+#pragma unroll
+      for (int row = 0; row < ROWS; row += BOX_ROWS) {
+        Coord<RANK> origin = at.origin;
+        origin[RANK - 2] += first_row + row;
+        origin[RANK - 1] += panel * Tile::PANEL_WIDTH;
+        copy(panel * Tile::PANEL_BYTES + (first_row + row) * Tile::ROW_BYTES, origin);
+      }
+    }
   }
 };
 
-template <class T, int ROWS, int COLUMNS>
-using PaddedTile = Tile<T, ROWS, COLUMNS, PANEL_ROW_BYTES>;
+// One thread calls each of these.
+
+// Brings the tile, with the map's fill outside the tensor. It is one arrival at `done`, complete with the last byte.
+// With a CLUSTER, each block in the mask `blocks` makes the same call, and sends its slice of the rows to them all.
+template <class Map>
+TW_DEVICE void load_tile(typename Map::Tile& tile, const Map& map, typename Map::Place at, Barrier& done, u32 blocks,
+                         CacheHint hint = CacheHint::NORMAL) {
+  constexpr bool IS_SHARED = Map::LAYOUT.cluster > 1;
+  const int slice = IS_SHARED ? __popc(blocks & (1 << cluster_rank()) - 1) : 0;
+  done.arrive_expecting(sizeof(tile));
+  Map::template for_each_box<Map::SLICE_ROWS>(at, slice * Map::SLICE_ROWS, [&](int offset, auto origin) {
+    if constexpr (IS_SHARED) {
+      tma_load_multicast(tile.panels[0] + offset, map.whole, origin, done, blocks, hint);
+    } else {
+      tma_load(tile.panels[0] + offset, map.whole, origin, done, hint);
+    }
+  });
+}
+
+// The same, among blocks of consecutive ranks.
+template <class Map>
+TW_DEVICE void load_tile(typename Map::Tile& tile, const Map& map, typename Map::Place at, Barrier& done,
+                         CacheHint hint = CacheHint::NORMAL) {
+  constexpr int CLUSTER = Map::LAYOUT.cluster;
+  load_tile(tile, map, at, done, (1 << CLUSTER) - 1 << cluster_rank() / CLUSTER * CLUSTER, hint);
+}
+
+// Leaves out what lies past the tensor's end. It is one group for `store_wait`.
+template <class Map>
+TW_DEVICE void store_tile(const Map& map, typename Map::Place at, const typename Map::Tile& tile) {
+  Map::template for_each_box<Map::Tile::ROWS>(at, 0, [&](int offset, auto origin) {
+    if (map.ends.first_column > 0) tma_store(map.trimmed, origin, tile.panels[0] + offset);
+  });
+  store_commit();
+  map.ends.for_each(tile, at.origin, [](auto& to, const auto& value) { to = value; });
+}
+
+// A store that combines each element, atomically, with the one that is there.
+template <Reduction HOW = Reduction::ADD, class Map>
+TW_DEVICE void reduce_tile(const Map& map, typename Map::Place at, const typename Map::Tile& tile) {
+  constexpr int KIND = Map::LAYOUT.kind, BYTES = Map::LAYOUT.element_bytes;
+  constexpr bool HALVES = IS_AMONG<Number<typename Map::Element>, Float16, BFloat16>;
+  static_assert(HOW != Reduction::ADD || HALVES || (BYTES == 4 && KIND != '?') || (BYTES == 8 && KIND == 'u'),
+                "TMA adds float16, bfloat16, float32, int32, uint32 and uint64; view int64 as uint64");
+  static_assert(HOW == Reduction::ADD || HALVES || (BYTES >= 4 && (KIND == 'i' || KIND == 'u')),
+                "TMA has min and max for float16, bfloat16 and integers of 32 or 64 bits");
+  Map::template for_each_box<Map::Tile::ROWS>(at, 0, [&](int offset, auto origin) {
+    if (map.ends.first_column > 0) tma_reduce<HOW>(map.trimmed, origin, tile.panels[0] + offset);
+  });
+  store_commit();
+  map.ends.for_each(tile, at.origin, [](auto& to, const auto& value) { detail::reduce<HOW>(to, value); });
+}
 
 }  // namespace tw

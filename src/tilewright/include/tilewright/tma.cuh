@@ -1,6 +1,6 @@
 // The TMA unit's copies of boxes between a tensor and shared memory, for compute capability 9.0 and later.
 //
-// This is tilewright's one public header: what docs/tma.md lists of it keeps working.
+// What docs/tma.md lists of it is public.
 #pragma once
 #include <tilewright/detail/barrier.cuh>
 

@@ -3,6 +3,10 @@
 #include <tilewright/detail/wgmma_instruction.cuh>
 #include <tilewright/tile.cuh>
 
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#error "wgmma needs a Hopper GPU: compute capability 9.0, and no later one"
+#endif
+
 namespace tw {
 
 // ROWS x COLUMNS of a tile, as an operand of `mma`. With TRANSPOSED, the operand is their transpose.
@@ -127,6 +131,10 @@ TW_DEVICE auto in_shared(TilePart<Whole, R, C, TRANSPOSED> part) {
 template <class Other, int SLICES>
 TW_DEVICE auto left_operand(const Slice (&slices)[SLICES]) {
   return InRegisters<Other, SLICES>{slices};
+}
+template <class Other, class T, int COLUMNS>
+TW_DEVICE auto left_operand(const Fragment<T, COLUMNS>& fragment) {
+  return left_operand<Number<T>>(fragment.slices);
 }
 template <class Other, class Matrix>
 TW_DEVICE auto left_operand(const Matrix& matrix) {

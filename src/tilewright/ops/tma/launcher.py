@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 
 from tilewright.hardware.gpus import KB
 from tilewright.ops.tma import layout, reference
+from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.kernel import Kernel, shipped_kernel
-from tilewright.runtime.tensor_map import require_tma
+from tilewright.runtime.launch import Launch
+from tilewright.runtime.prepared import Prepared
+from tilewright.runtime.tensor_map import TensorMap, require_tma
 
 STAGES = 4
 CLUSTER = 4
@@ -44,26 +48,68 @@ def gather_kernel(rank: int, element_bytes: int) -> Kernel:
     return shipped_kernel(_HERE / "gather.cu", rank=rank, element=_RAW[element_bytes])
 
 
-def move(src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
-    require_tma(src.device)
-    layout.require_apart(src, dst)
-    unsigned = dst.dtype == torch.int64 and op == "add"  # the hardware adds only those, to the same bits
-    transfers, ends = layout.transfers(src, dst.expand_as(src), data_type="uint64" if unsigned else None)
-    for end in ends:
-        reference.combine(*end, op)
-    for source, target in transfers:
-        tiles = layout.tile_count(target.tensor.shape, target.box)
-        move_kernel(len(target.box), op).launch(
-            -(-tiles // TILES_PER_BLOCK),
-            1,
-            source,
-            target,
-            _coord(target.tensor.shape),
-            _coord(target.box),
-            target.box_bytes,
-            tiles,
-            shared_bytes=STAGES * layout.STAGE_BYTES + BARRIER_ROOM,
-        )
+class _Move:
+    """Launches in full once. After that it only moves its maps to the tensors' addresses."""
+
+    def __init__(self, src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
+        require_tma(src.device)
+        self._spans = layout.span_bytes(src), layout.span_bytes(dst)
+        self._launches: list[tuple[Launch, list[tuple[EncodedMap, int]]]] | None = None
+        self._ends: list[list[tuple[torch.Size, tuple[int, ...], int]]] = []
+        self._lock = threading.Lock()  # the driver reads the maps with the GIL released
+
+    def __call__(self, src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
+        addresses = src.data_ptr(), dst.data_ptr()
+        if self._launches is None or -self._spans[1] < addresses[1] - addresses[0] < self._spans[0]:
+            layout.require_apart(src, dst)
+        with self._lock:
+            if self._launches is None:
+                self._launch_in_full(src, dst, op)
+            else:
+                for launch, maps in self._launches:
+                    for (encoded, offset), address in zip(maps, addresses, strict=True):
+                        encoded.point_at(address + offset)
+                    launch()
+        for views in self._ends:
+            source, target = (
+                whole.as_strided(shape, strides, whole.storage_offset() + offset)
+                for whole, (shape, strides, offset) in zip((src, dst), views, strict=True)
+            )
+            reference.combine(source, target, op)
+
+    def _launch_in_full(self, src: torch.Tensor, dst: torch.Tensor, op: str) -> None:
+        def offset(part: torch.Tensor, whole: torch.Tensor) -> int:
+            return int(part.storage_offset() - whole.storage_offset())
+
+        unsigned = dst.dtype == torch.int64 and op == "add"  # the hardware adds only those, to the same bits
+        transfers, ends = layout.transfers(src, dst.expand_as(src), data_type="uint64" if unsigned else None)
+        launches = []
+        for transfer in transfers:
+            if launch := _move(*transfer, op):
+                maps = zip(transfer, (src, dst), strict=True)
+                launches.append((launch, [(EncodedMap.of(m), offset(m.tensor, x) * x.itemsize) for m, x in maps]))
+        self._ends = [
+            [(y.shape, y.stride(), offset(y, x)) for y, x in zip(end, (src, dst), strict=True)] for end in ends
+        ]
+        self._launches = launches
+
+
+move = Prepared(_Move)
+
+
+def _move(source: TensorMap, target: TensorMap, op: str) -> Launch | None:
+    tiles = layout.tile_count(target.tensor.shape, target.box)
+    return move_kernel(len(target.box), op).launch(
+        -(-tiles // TILES_PER_BLOCK),
+        1,
+        source,
+        target,
+        _coord(target.tensor.shape),
+        _coord(target.box),
+        target.box_bytes,
+        tiles,
+        shared_bytes=STAGES * layout.STAGE_BYTES + BARRIER_ROOM,
+    )
 
 
 def broadcast(src: torch.Tensor, copies: int, multicast: bool = True) -> torch.Tensor:

@@ -23,6 +23,13 @@ def tile_count(shape: torch.Size | tuple[int, ...], box: tuple[int, ...]) -> int
     return math.prod(-(-size // side) for size, side in zip(shape, box, strict=True))
 
 
+def span_bytes(view: torch.Tensor) -> int:
+    """From its first byte to its last."""
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    ) * view.itemsize
+
+
 def require_apart(src: torch.Tensor, dst: torch.Tensor) -> None:
     """Boxes move in no fixed order. Overlaps between views whose strides differ are found only if both are dense."""
     if dst.numel() == 0 or src.numel() == 0:

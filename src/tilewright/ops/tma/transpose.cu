@@ -1,6 +1,6 @@
 // Swaps the last two axes. A block loads a few square boxes, 128 bytes wide and swizzled, turns each in place, and
 // stores it at the mirrored origin. A box is 8 x 8 cells of 16-byte rows; a thread turns one cell in its registers.
-#include <tilewright/tma.cuh>
+#include <tilewright/tile.cuh>
 
 using namespace tw;
 
@@ -17,11 +17,9 @@ struct alignas(16) CellRow {
   Element at[CELL];
 };
 
-struct alignas(1024) Box {
-  CellRow chunks[SIDE][CELLS];
+using Box = Tile<Element, SIDE, SIDE>;
 
-  TW_DEVICE CellRow& at(int row, int cell) { return chunks[row][cell ^ row % 8]; }
-};
+TW_DEVICE CellRow& at(Box& box, int row, int cell) { return reinterpret_cast<CellRow&>(box(row, cell * CELL)); }
 
 struct SharedMemory {
   Box boxes[BOXES];  // each belongs to 64 threads
@@ -54,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(BOXES * CELLS * CELLS)
   CellRow cell[CELL];
 #pragma unroll
   for (int i = 0; i < CELL; ++i) {
-    cell[i] = box.at(down * CELL + i, across);
+    cell[i] = at(box, down * CELL + i, across);
   }
   __syncthreads();
 #pragma unroll
@@ -64,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(BOXES * CELLS * CELLS)
     for (int i = 0; i < CELL; ++i) {
       turned.at[i] = cell[i].at[j];
     }
-    box.at(across * CELL + j, down) = turned;
+    at(box, across * CELL + j, down) = turned;
   }
   store_fence();
   __syncthreads();

@@ -2,6 +2,7 @@
 //
 // A quad of four neighbouring lanes shares two rows, eight apart. Of every eight columns, each lane holds two.
 #pragma once
+#include <tilewright/detail/numeric.cuh>
 #include <tilewright/detail/threads.cuh>
 
 namespace tw {
@@ -10,6 +11,10 @@ constexpr int FRAGMENT_ROWS = 16;
 constexpr int ROWS_PER_LANE = 2;
 constexpr int SLICE_BYTES = 32;    // the depth of one tensor-core instruction
 constexpr int SLICE_COLUMNS = 16;  // the same in halves
+
+// Four warps together hold 64 rows. These are this thread's lane, and the first of its warp's rows.
+TW_DEVICE u32 lane_in_warp() { return thread_in_block() % WARP_SIZE; }
+TW_DEVICE u32 row_of_warp() { return thread_in_block() / WARP_SIZE % WARPGROUP_WARPS * FRAGMENT_ROWS; }
 
 // 16 x 16 halves, in pairs.
 struct Slice {
@@ -28,6 +33,14 @@ struct Slice {
                  :
                  : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
+  }
+
+  // That address, for a warpgroup's slices whose corner is at this place in a tile.
+  template <class Tile>
+  static TW_DEVICE u32 address_in(const Tile& tile, u32 row, u32 column) {
+    constexpr u32 CHUNK = SLICE_BYTES / 2 / sizeof(typename Tile::Element);
+    const u32 lane = lane_in_warp();
+    return shared_address(&tile(row + row_of_warp() + lane % FRAGMENT_ROWS, column + lane / FRAGMENT_ROWS * CHUNK));
   }
 };
 
@@ -65,6 +78,90 @@ struct Accumulator {
       result.pairs[i] = Element::pack(values[slice * 8 + i * 2], values[slice * 8 + i * 2 + 1]);
     }
     return result;
+  }
+
+  // The rest is for the four warps of a warpgroup, and counts rows from 0 to 63.
+
+  // Replaces each value with `change(value, row, column)`.
+  template <class Change>
+  TW_DEVICE void map(Change change) {
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) {
+      const int r = i % ROWS_PER_LANE, n = i / ROWS_PER_LANE;
+      at(r, n) = change(at(r, n), int(row_of_warp()) + row(lane_in_warp(), r), column(lane_in_warp(), n));
+    }
+  }
+
+  // Rounds them to the tile's type. `first_column` is a multiple of 8.
+  template <class Tile>
+  TW_DEVICE void store(Tile& tile, u32 first_row = 0, u32 first_column = 0) const {
+    using Element = Number<typename Tile::Element>;
+    static_assert(IS_AMONG<Element, Float32, Float16, BFloat16, Float8, Float8E5M2>,
+                  "an accumulator is stored as float32, float16, bfloat16 or FP8");
+    static_assert(Tile::ROWS >= WARPGROUP_WARPS * FRAGMENT_ROWS && Tile::COLUMNS >= COLUMNS,
+                  "the tile is smaller than the accumulator");
+    if constexpr (sizeof(Element) == HALF_BYTES && COLUMNS % SLICE_COLUMNS == 0) {
+#pragma unroll
+      for (int slice = 0; slice < SLICES; ++slice) {
+        rounded<Element>(slice).store(Slice::address_in(tile, first_row, first_column + slice * SLICE_COLUMNS));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < SIZE; i += 2) {
+        auto pair = Element::pack(values[i], values[i + 1]);
+        const u32 own_row = row_of_warp() + row(lane_in_warp(), i / 2 % ROWS_PER_LANE);
+        reinterpret_cast<decltype(pair)&>(tile(first_row + own_row, first_column + column(lane_in_warp(), i / 4 * 2))) =
+            pair;
+      }
+    }
+  }
+};
+
+// A warpgroup's 64 x COLUMNS values of type T, as the left operand of `wgmma::mma`.
+template <class T, int COLUMNS>
+struct Fragment {
+  static_assert(IS_AMONG<Number<T>, Float16, BFloat16, Float8, Float8E5M2>,
+                "a fragment holds float16, bfloat16 or FP8");
+  static_assert(COLUMNS * sizeof(T) % SLICE_BYTES == 0, "a fragment has a multiple of 16 columns, or of 32 in FP8");
+  static constexpr int SLICES = COLUMNS * sizeof(T) / SLICE_BYTES;
+
+  Slice slices[SLICES];
+
+  Fragment() = default;
+
+  TW_DEVICE explicit Fragment(const Accumulator<COLUMNS>& sums) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      if constexpr (sizeof(T) == HALF_BYTES) {
+        slices[slice] = sums.template rounded<Number<T>>(slice);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          slices[slice].pairs[i] = four_bytes(sums.values + slice * 16 + i / 2 * 8 + i % 2 * 2);
+        }
+      }
+    }
+  }
+
+  // `first_column` is a multiple of 16 bytes.
+  template <class Tile>
+  TW_DEVICE void load(const Tile& tile, u32 first_row = 0, u32 first_column = 0) {
+    static_assert(IS_AMONG<Number<typename Tile::Element>, Number<T>>, "the tile and the fragment differ in type");
+    static_assert(Tile::ROWS >= WARPGROUP_WARPS * FRAGMENT_ROWS && Tile::COLUMNS >= COLUMNS,
+                  "the tile is smaller than the fragment");
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      slices[slice].load(Slice::address_in(tile, first_row, first_column + slice * (COLUMNS / SLICES)));
+    }
+  }
+
+ private:
+  // Of 16 columns, a lane has two pairs, eight apart. In FP8 it needs four neighbours, which two lanes have.
+  static TW_DEVICE u32 four_bytes(const float* row) {
+    const u32 own = Number<T>::pack(row[0], row[1]) | u32(Number<T>::pack(row[4], row[5])) << 16;
+    const u32 lane = lane_in_warp(), first = lane % 2 * 2;
+    const u32 low = __shfl_sync(ALL_LANES, own, first, 4), high = __shfl_sync(ALL_LANES, own, first + 1, 4);
+    return __byte_perm(low, high, lane & 2 ? 0x7632 : 0x5410);
   }
 };
 

@@ -15,6 +15,7 @@ struct Float32 {
 
   TW_DEVICE float widened() const { return value; }
   static TW_DEVICE Float32 rounded(float value) { return {value}; }
+  static TW_DEVICE float2 pack(float low, float high) { return {low, high}; }
 };
 
 // Arithmetic on pairs of halves. bfloat16 has it from compute capability 9.0 on.
@@ -106,6 +107,14 @@ template <class T, class... Others> constexpr bool IS_AMONG = (IS_AMONG<T, Other
 template <class T, class Other> constexpr bool IS_AMONG<T, Other> = false;
 template <class T> constexpr bool IS_AMONG<T, T> = true;
 // clang-format on
+
+template <class To, class From>
+TW_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
 
 // The low half of a pair, or the high one.
 template <class Element>

@@ -9,6 +9,8 @@ constexpr int WARPGROUP_WARPS = 4;
 constexpr int WARPGROUP_SIZE = WARPGROUP_WARPS * WARP_SIZE;
 constexpr u32 ALL_LANES = 0xffffffff;
 
+TW_DEVICE u32 thread_in_block() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+
 // The same value, now known to the compiler to be equal across the warp, so it can live in a uniform register.
 TW_DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
@@ -24,6 +26,10 @@ TW_DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;"
 TW_DEVICE void arrive_named(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+
+// The number of this thread's warpgroup in the block, and a barrier for its threads, which is named number + 1.
+TW_DEVICE int warpgroup() { return uniform(thread_in_block() / WARPGROUP_SIZE); }
+TW_DEVICE void warpgroup_sync() { sync_named(thread_in_block() / WARPGROUP_SIZE + 1, WARPGROUP_SIZE); }
 
 // A warpgroup hands registers to the block's pool, or takes them from it, until each thread has REGISTERS.
 template <int REGISTERS>

@@ -1,0 +1,93 @@
+"""What a compiled kernel asks of a launch, read from its PTX, and the arguments in the form that it takes them."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tilewright.hardware.gpus import Gpu
+from tilewright.planner.budget import LaunchBounds
+from tilewright.planner.ptxas import demangle, parse_bounds
+from tilewright.runtime.compiler import Binary
+from tilewright.runtime.encoded_map import EncodedMap
+from tilewright.runtime.tensor_map import TensorMap
+from tilewright.runtime.tile_map import TileLayout, layouts_in
+
+
+class Signature(NamedTuple):
+    symbol: str
+    parameters: list[tuple[str, int]]  # the kind ("f" for a float) and the bytes of each
+    tile_maps: dict[int, TileLayout]  # by their places among those
+    bounds: LaunchBounds
+    cluster: tuple[int, ...] | None  # its __cluster_dims__
+
+    @classmethod
+    def of(cls, binary: Binary, gpu: Gpu) -> "Signature":
+        header = "".join(re.findall(rf"\.entry {re.escape(binary.kernel)}\(([^{{;]*)", binary.ptx)[:1])
+        found = re.findall(r"\.param(?: \.align \d+)? \.([a-z])(\d+)[^,\[]*(?:\[(\d+)\])?", header)
+        cluster = re.search(r"\.reqnctapercluster (\d+), (\d+), (\d+)", header)
+        return cls(
+            symbol=binary.kernel,
+            parameters=[(kind, int(bits) // 8 * int(count or 1)) for kind, bits, count in found],
+            tile_maps=layouts_in(binary.ptx),
+            bounds=parse_bounds(binary.ptx, gpu.target)[binary.kernel],
+            cluster=tuple(map(int, cluster.groups())) if cluster else None,
+        )
+
+    def convert(self, arguments: Sequence[Any], cluster_blocks: int) -> list[Any]:
+        if len(arguments) != len(self.parameters):
+            raise TypeError(f"{demangle(self.symbol)} takes {len(self.parameters)} arguments, and got {len(arguments)}")
+        for place, wanted in self.tile_maps.items():
+            _check_tiles(place, arguments[place], wanted, cluster_blocks)
+        return [
+            EncodedMap.of(value, as_tiles=True).argument
+            if i in self.tile_maps
+            else _as_argument(i, value, *self.parameters[i])
+            for i, value in enumerate(arguments)
+        ]
+
+
+def _check_tiles(place: int, value: Any, wanted: TileLayout, cluster_blocks: int) -> None:
+    """With another layout the kernel would read garbage, or wait for ever for its bytes."""
+    given = value._tiles if isinstance(value, TensorMap) else None
+    if given is None:
+        raise TypeError(f"argument {place} must come from TensorMap.for_tile: the kernel takes {wanted}")
+    if not wanted.takes(given):
+        raise ValueError(f"argument {place} has {given}, but the kernel takes {wanted}")
+    if cluster_blocks % wanted.cluster:
+        raise ValueError(
+            f"{wanted.cluster} blocks share each tile of argument {place}, but a cluster has {cluster_blocks}; "
+            f"launch with cluster={wanted.cluster}"
+        )
+
+
+def _as_argument(place: int, value: Any, kind: str, size: int) -> Any:
+    """A ctypes object. The driver would take the wrong size or kind, and the kernel would read garbage."""
+    argument: Any
+    if isinstance(value, torch.Tensor) or value is None:
+        argument = ctypes.c_void_p(None if value is None else value.data_ptr())
+    elif isinstance(value, TensorMap):
+        argument = EncodedMap.of(value).argument
+    elif isinstance(value, np.generic):
+        argument = ctypes.create_string_buffer(value.tobytes(), value.nbytes)
+    elif isinstance(value, int):
+        if not -(2**31) <= value < 2**31:
+            raise ValueError(f"argument {place} is {value:,}, too large for an int; pass a numpy.int64 or uint32")
+        argument = ctypes.c_bool(value) if isinstance(value, bool) and size == 1 else ctypes.c_int(value)
+    elif isinstance(value, float):
+        argument = ctypes.c_float(value)
+    elif isinstance(value, ctypes.Structure | ctypes.Array):
+        argument = value
+    else:
+        raise TypeError(f"argument {place} is a {type(value).__name__}; it must be a tensor, a TensorMap or a number")
+    mixes_kinds = kind != "b" and (kind == "f") != isinstance(value, float | np.floating)
+    if ctypes.sizeof(argument) != size or mixes_kinds:
+        wanted = {"f": "a float", "b": "a value"}.get(kind, "an integer or pointer")
+        raise TypeError(
+            f"argument {place} is a {type(value).__name__} of {ctypes.sizeof(argument)} bytes, "
+            f"where the kernel takes {wanted} of {size}; NumPy scalars have every size"
+        )
+    return argument
