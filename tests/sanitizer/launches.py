@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+import tile_kernels
 import tilewright
 from kernel_names import kernels_in
 from sanitizer.workloads import WORKLOADS, past_the_end
@@ -16,7 +17,7 @@ from tilewright.runtime.triton_kernel import TritonKernel
 
 CONTROL = past_the_end.__name__
 REPORT = "launched "
-KERNELS = kernels_in(Path(tilewright.__file__).parent)
+KERNELS = kernels_in(Path(tilewright.__file__).parent) | tile_kernels.KERNELS
 
 
 def launched_by(workload):

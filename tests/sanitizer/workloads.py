@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+import tile_kernels
 import tilewright as tw
 from adjust_calls import adjust_call
 from attention_kernels import forced
@@ -197,6 +198,7 @@ WORKLOADS = {
     "deformable_crowded": partial(deformable, 130),
     "one_token": partial(projections, 1),
     "quantized": quantized_projections,
+    "users_tiles": tile_kernels.under_sanitizer,
     "hopper_gemm": hopper_projections,
     "two_tokens": partial(projections, 2),
     **{work.__name__: work for work in (latent_attention, layers, reductions, sort, topk, sample, tma)},
