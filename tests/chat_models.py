@@ -83,6 +83,7 @@ class Actor:
         self.family, self.llm = family, tw.LLM(save(folder, family, template), device="cpu", **settings)
         self.engine, self.backend = self.llm._engine, self.llm._engine.tokenizer.required()
         self.model, self.engine.loop.model = self.engine.loop.model, self
+        self.engine.loop.speculator = None
         self.script, self.prompt = [], ""
 
     def will_write(self, *parts):

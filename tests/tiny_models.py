@@ -71,6 +71,8 @@ def as_on_a_gpu(llm):
 
     runner._uses_graphs, runner.sampler.draw = True, draw_and_copy
     runner.graphs = runner.sampler.graphs = SimpleNamespace(run=lambda key, work, *arguments: work(*arguments))
+    if draft := getattr(getattr(llm._loop.speculator, "proposer", None), "runner", None):
+        draft._uses_graphs, draft.graphs = True, runner.graphs
     llm._loop.model = SimpleNamespace(runs_ahead=True, launch=runner.launch)
     return llm
 

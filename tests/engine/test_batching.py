@@ -82,7 +82,7 @@ def test_threads_share_their_steps(tmp_path, fast_device):
     llm = tw.LLM(tmp_path, device=fast_device)
     runner, sizes = llm._loop.model, []
     launch = runner.launch
-    runner.launch = lambda pieces: (sizes.append(len(pieces)), launch(pieces))[1]
+    runner.launch = lambda pieces, drafts: (sizes.append(len(pieces)), launch(pieces, drafts))[1]
     params = replace(GREEDY, max_tokens=100)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda prompt: llm.generate(prompt, params)[0], "abcd"))

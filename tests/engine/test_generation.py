@@ -46,7 +46,7 @@ def test_tokens_logprobs_and_the_likeliest_are_transformers(model, folder, devic
 
 
 def test_a_dead_model_fails_every_request_from_then_on(llm, monkeypatch):
-    def fault(pieces):
+    def fault(*step):
         raise EngineError("the GPU has failed")
 
     running = llm.stream("one", GREEDY)

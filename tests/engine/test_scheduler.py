@@ -47,7 +47,7 @@ class Bookkeeper:
         words = most_words(groups, tokens=2 * ROWS, sequences=ROWS, pages=self.pages)
         self.buffer = torch.zeros(ROWS + words, dtype=torch.int32)
 
-    def launch(self, pieces):
+    def launch(self, pieces, drafts):
         tokens = sum(piece.size for piece in pieces)
         shape = Shape(tokens + 2 if tokens % 2 else None, self.pages)
         batch, rows = pack(pieces, shape, self.groups, ROWS, self.rows)
@@ -186,7 +186,7 @@ class Echo:
 
     runs_ahead, computed = True, 0
 
-    def launch(self, pieces):
+    def launch(self, pieces, drafts):
         self.computed += sum(piece.size for piece in pieces)
         return lambda: [(piece.job, 1, 0.0, None) for piece in pieces if piece.samples]
 

@@ -89,7 +89,7 @@ def test_a_step_that_hangs_shows_until_it_ends(tmp_path, monkeypatch):
     tiny_models.save(tmp_path)
     llm, stuck, freed = tw.LLM(tmp_path, device="cpu"), threading.Event(), threading.Event()
     launch = llm._loop.model.launch
-    llm._loop.model.launch = lambda pieces: (stuck.set(), freed.wait(60), launch(pieces))[2]
+    llm._loop.model.launch = lambda *step: (stuck.set(), freed.wait(60), launch(*step))[2]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(llm.generate, "a", GREEDY)
         stuck.wait(60)

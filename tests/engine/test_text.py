@@ -67,7 +67,7 @@ class Scripted:
         self.backend, self.llm = backend, load(folder)
         self.llm._engine.loop.model, self.tokenizer = self, self.llm._engine.tokenizer
 
-    def launch(self, pieces):
+    def launch(self, pieces, drafts):
         return lambda: [(job, self.script[stop - job.prompt_length], -1.0, None) for job, _, stop, _ in pieces]
 
     def ids(self, *parts):
@@ -89,7 +89,7 @@ class Scripted:
 
 def load(folder, **config):
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
-    return tw.LLM(folder, weights="random", device="cpu")
+    return tw.LLM(folder, weights="random", device="cpu", speculate=False)
 
 
 def user(content, **fields):

@@ -28,7 +28,7 @@ def served(checkpoint):
 
 
 def parrot_engine(checkpoint):
-    engine = Engine(Settings(checkpoint, device="cpu", max_batch=2))
+    engine = Engine(Settings(checkpoint, device="cpu", max_batch=2, speculate=False))
     engine.loop.model = Parrot()
     return engine
 

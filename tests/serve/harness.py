@@ -29,7 +29,7 @@ class Parrot:
         likeliest = {(token + rank) % 256: -1.0 - rank for rank in range(job.params.top_logprobs)}
         return job, token, -1.0, likeliest or None
 
-    def launch(self, pieces):
+    def launch(self, pieces, drafts):
         def results():
             time.sleep(0.001)
             if self.error:

@@ -17,7 +17,7 @@ SCORED = {"messages": [{"role": "user", "content": "abc"}], "logprobs": True, "t
 
 def test_a_prefix_is_shared_only_within_a_key_user_and_salt(parrot):
     launch, computed = parrot.loop.model.launch, []
-    parrot.loop.model.launch = lambda pieces: computed.extend(piece.size for piece in pieces) or launch(pieces)
+    parrot.loop.model.launch = lambda pieces, _: computed.extend(piece.size for piece in pieces) or launch(pieces, _)
 
     def is_cached(key, **labels):
         computed.clear()

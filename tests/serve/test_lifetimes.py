@@ -49,7 +49,7 @@ def test_when_the_engine_dies_everyone_is_told(parrot, error):
 
 def test_a_step_that_fails_costs_one_request(parrot):
     with serving(parrot) as served:
-        parrot.loop.model.launch = lambda pieces: 1 / 0
+        parrot.loop.model.launch = lambda *step: 1 / 0
         status, body = served.ask({"prompt": "a"})
         assert (status, body["error"]["message"]) == (500, "generation failed: division by zero")
         del parrot.loop.model.launch
@@ -94,7 +94,7 @@ def test_the_metrics_count_cached_prompts_and_gaps(parrot):
 
 def test_health_notices_a_step_that_hangs(parrot, monkeypatch):
     launch, may_end = parrot.loop.model.launch, threading.Event()
-    parrot.loop.model.launch = lambda pieces: may_end.wait(PATIENCE) and launch(pieces)
+    parrot.loop.model.launch = lambda *step: may_end.wait(PATIENCE) and launch(*step)
     monkeypatch.setitem(core.HANG_SECONDS, "cpu", 0.05)
     with serving(parrot) as served, served.sending({"prompt": "a"}) as stuck:
         wait_until(lambda: served.ask(path="/health")[1].get("error", {}).get("code") == "engine_stalled")

@@ -99,8 +99,13 @@ def _stream(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> None:
     assert stream.completion is not None
     tokens, first = len(stream.completion.token_ids), first or end
     rate = f", then {(tokens - 1) / (end - first):,.1f} tokens/s" if tokens > 1 and end > first else ""
+    drafts = _acceptance(stream.completion.accepted_tokens, stream.completion.drafted_tokens)
     cut_short = "; cut off at the length limit" if stream.completion.finish_reason == "length" else ""
-    note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{cut_short}")
+    note(f"{tokens} tokens on {llm.device}: the first text after {first - start:.2f} s{rate}{drafts}{cut_short}")
+
+
+def _acceptance(accepted: int, drafted: int) -> str:
+    return f"; {accepted:,} of {drafted:,} drafted tokens accepted ({accepted / drafted:.0%})" if drafted else ""
 
 
 def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[prompt_file.Entry], "Prompt"]) -> None:
@@ -114,7 +119,8 @@ def _answer_all(llm: "LLM", entries: list[prompt_file.Entry], encode: Callable[[
         if "error" in record:
             failed.append(record)
     rate, answered = tokens / (time.perf_counter() - start), len(entries) - len({record["line"] for record in failed})
-    note(f"{answered:,} prompts answered on {llm.device}: {tokens:,} tokens, {rate:,.1f} tokens/s")
+    drafts = _acceptance(llm._loop.scheduler.accepted_tokens, llm._loop.scheduler.drafted_tokens)
+    note(f"{answered:,} prompts answered on {llm.device}: {tokens:,} tokens, {rate:,.1f} tokens/s{drafts}")
     if failed:
         raise ValueError(f"{len(failed):,} failed, such as line {failed[0]['line']}: {failed[0]['error']}")
 

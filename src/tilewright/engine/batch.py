@@ -36,13 +36,15 @@ class Shape(NamedTuple):
     top_logprobs: bool = False
     adjusted: bool = False  # by penalties, biases or masks
     prompt_logprobs: bool = False  # never in a graph
+    width: int = 1  # over 1, every piece is decoded, and is padded in front to so many tokens
 
 
 class Rows:
-    """A step's pieces as columns. The tokens to decode come first, each a sequence of its own; then the chunks."""
+    """A step's pieces as columns. The tokens to decode come first, and then the chunks."""
 
     def __init__(self, pieces: list[Piece], shape: Shape, origin: int, previous: Mapping[Job, int]) -> None:
-        self.chunks = [] if shape.rows else [piece for piece in pieces if piece.stop - piece.start > 1]
+        width = shape.width
+        self.chunks = [] if shape.rows or width > 1 else [piece for piece in pieces if piece.stop - piece.start > 1]
         if self.chunks:
             pieces = [piece for piece in pieces if piece.stop - piece.start == 1] + self.chunks
         self.pieces, self.shape = pieces, shape
@@ -54,9 +56,13 @@ class Rows:
         row = 0
         for job, position, stop, samples in pieces:
             known, count = job.tokens, len(job.tokens)
+            if width > 1:
+                padding = [0] * (width - (stop - position))
+                tokens, positions, sources = tokens + padding, positions + padding, sources + [origin] * len(padding)
+                row += len(padding)
             while position < stop:
                 tokens.append(known[position] if position < count else 0)
-                sources.append(origin + row if position < count else previous[job])
+                sources.append(origin + row if position < count else previous[job] + (width > 1) * (position - count))
                 positions.append(position + job.shift)
                 position, row = position + 1, row + 1
             if samples:
@@ -66,13 +72,18 @@ class Rows:
         spare = [0] * self.spare
         self.tokens, self.sources, self.positions = tokens + spare, sources + [origin] * len(spare), positions + spare
 
-        # A graph has logits for every token, and any other step only for those wanted.
-        self.wanted = [] if shape.rows else list(sampled.values())
-        self.logits_row = sampled if shape.rows else {job: row for row, job in enumerate(sampled)}
-        self.drawing = drawing = [_NOBODY] * (shape.rows or len(sampled))
+        # A graph or a step with drafts has logits for every token, and any other only for those wanted.
+        self.wanted = [] if shape.rows else list(range(row) if width > 1 else sampled.values())
+        self.logits_row = sampled if shape.rows or width > 1 else {job: row for row, job in enumerate(sampled)}
+        self.drawing = drawing = [_NOBODY] * (shape.rows or len(self.wanted))
         self.offsets = offsets = [0] * len(drawing)
         for job, row in self.logits_row.items():
             drawing[row], offsets[row] = job, positions[sampled[job]] + 1 - job.shift - job.prompt_length
+        for job, _, stop, _ in pieces if width > 1 else ():  # its row is its last token's, and its drafts' follow
+            last = sampled[job]
+            first = sampled[job] = last - (stop - len(job.tokens))
+            for row in range(first, last):
+                drawing[row], offsets[row] = job, offsets[last] - (last - row)
         self.params: list[Any] = [job.params for job in drawing]  # with nothing left out
         self.scored = [] if shape.rows else [row for row, params in enumerate(self.params) if params.wants_logprobs]
 
@@ -87,28 +98,30 @@ class Rows:
         """The `PAGED_FIELDS` of one group of layers. Under a window, a table starts at the first page that is seen."""
         shape, pages = self.shape, self.shape.pages
         if window is not None:
-            longest = shape.rows or 1 << max([piece.size for piece in self.chunks], default=1).bit_length()
+            longest = shape.rows or 1 << max([piece.size for piece in self.chunks], default=shape.width).bit_length()
             pages = min(pages, pages_for(window + longest) + 1)
         slots: list[int] = []
         lengths: list[int] = []
         tables: list[bytes] = []
-        size, first, is_flat = pages * WORD, 0, shape.rows is not None
+        size, first, is_flat = pages * WORD, 0, shape.rows is not None and shape.width == 1
         for job, position, stop, _ in self.pieces:
             table = job.pages[number]
             if window is not None:
                 first = first_seen(position, window)
             entries = table[first : first + pages].tobytes().ljust(size, b"\0")
+            if shape.width > 1:
+                slots += [-1] * (shape.width - (stop - position))
             while position < stop:
                 slots.append(table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
                 position += 1
                 if is_flat or position == stop:
                     tables.append(entries)
                     lengths.append(position - first * PAGE_SIZE)
-        decoding = len(lengths) - len(self.chunks)
+        decoding, spare = len(lengths) - len(self.chunks), self.spare // shape.width
         return {
             "slots": slots + [-1] * self.spare,
-            "block_table": b"".join(tables) + bytes(size * self.spare),
-            "lengths": lengths[:decoding] + [0] * self.spare,
+            "block_table": b"".join(tables) + bytes(size * spare),
+            "lengths": lengths[:decoding] + [0] * spare,
             "key_bounds": [0, *accumulate(lengths[decoding:])],
         }
 
@@ -165,13 +178,13 @@ class Batch(NamedTuple):
             sequences = len(group["lengths"]) + len(group["key_bounds"]) - 1
             group["block_table"] = group["block_table"].view(sequences, -1)
         views |= groups[0]
-        return Step(**views, prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
+        return Step(**views, width=self.shape.width, prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
 
 
 def pack(
     pieces: list[Piece], shape: Shape, groups: Sequence[Group], origin: int, previous: Mapping[Job, int]
 ) -> tuple[Batch, Rows]:
-    """`previous` has each sampling job's row of logits in the step before."""
+    """`previous` has each sampling job's row of logits in the step before, or the word where its drafts begin."""
     rows, words, spans = Rows(pieces, shape, origin, previous), bytearray(), {}
     fields = [(name, code, values(rows)) for name, (code, values) in (FIELDS if shape.rows else EAGER_FIELDS).items()]
     for number, (window, _) in enumerate(groups):

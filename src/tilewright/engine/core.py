@@ -4,9 +4,11 @@ import contextlib
 import copy
 import logging
 import operator
+import os
 import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -14,6 +16,7 @@ import torch
 from tilewright.engine import placement
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.chat import ChatPrompt
+from tilewright.engine.draft_model import DraftModel, require_same_vocabulary
 from tilewright.engine.grammar import Grammars
 from tilewright.engine.loop import EngineError, Loop
 from tilewright.engine.parallel.follower import follow_unless_first
@@ -24,6 +27,7 @@ from tilewright.engine.request import Caller, Job
 from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.settings import Settings
+from tilewright.engine.speculation import Cost, Lookup, Proposer, Speculator
 from tilewright.engine.text import PromptTooLongError, Tokenizer
 from tilewright.engine.warm_up import warm_up
 from tilewright.models.checkpoint import GENERATION_CONFIG, Checkpoint
@@ -100,7 +104,7 @@ class Engine:
         with contextlib.suppress(ValueError, FileNotFoundError):  # a request with a grammar will be told why
             self.grammars.load()
         if self.device.type == "cuda":
-            self.loop.between_steps(lambda: warm_up(self._runner))
+            self.loop.between_steps(lambda: warm_up(self._runner, self.loop.speculator))
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         tensors = dict(named_tensors)
@@ -135,6 +139,9 @@ class Engine:
         self.tokenizer = Tokenizer(checkpoint, settings.chat_template)
         self.grammars = Grammars(self.tokenizer, self.vocabulary)
         self.sampling_defaults = _sampling_defaults(checkpoint)
+        draft_checkpoint = None
+        if settings.speculate and settings.speculate != "lookup":
+            draft_checkpoint, plan = self._plan_draft(settings.speculate, plan)
 
         if leader is None:
             runner = plan.load(checkpoint, self.device, plan.fit(self.device))
@@ -142,7 +149,28 @@ class Engine:
             runner = leader.load(plan, checkpoint, self.device)
         self.max_length, self.cache_tokens = runner.sizes.max_length, runner.sizes.pages * PAGE_SIZE
         paging = runner.paging(prefix_caching=settings.prefix_caching)
-        self.loop = Loop(leader or runner, Scheduler(paging, max_batch=runner.sizes.max_batch))
+        scheduler, speculator = Scheduler(paging, max_batch=runner.sizes.max_batch), None
+        if settings.speculate:
+            cost, proposer = Cost(runner.decoder), cast(Proposer, Lookup())
+            if plan.draft is not None and draft_checkpoint is not None:
+                length = min(self.max_length, plan.draft.architecture.context_length)
+                draft = plan.draft.load(draft_checkpoint, self.device, runner.sizes._replace(max_length=length))
+                proposer = DraftModel(draft, cost, vocabulary=self.vocabulary, prefix_caching=settings.prefix_caching)
+            speculator = Speculator(scheduler, proposer, cost)
+        self.loop = Loop(leader or runner, scheduler, speculator)
+
+    def _plan_draft(self, name: str | os.PathLike[str], plan: placement.Plan) -> tuple[Checkpoint, placement.Plan]:
+        """`revision` and `quantize` are the model's alone."""
+        try:
+            checkpoint = Checkpoint(name)
+            draft = placement.Plan.of(checkpoint, replace(plan.settings, quantize=None))
+            tokenizer = Tokenizer(checkpoint)
+        except (ValueError, OSError) as error:
+            kind = ValueError if isinstance(error, ValueError) else type(error)
+            raise kind(f"speculate must be 'lookup', off or a draft model, but {error}") from None
+        sizes = draft.architecture.vocab_size, self.vocabulary
+        require_same_vocabulary(checkpoint.name, tokenizer, self.tokenizer, sizes)
+        return checkpoint, replace(plan, draft=draft)
 
     def _completed(self, params: SamplingParams | None) -> SamplingParams:
         """Checked against the model, and with nothing left out."""

@@ -1,5 +1,6 @@
 """Structured output: llguidance compiles a request's grammar, and says before each draw which tokens may come next."""
 
+import copy
 import functools
 import itertools
 import json
@@ -82,6 +83,15 @@ class Guide:
     def is_complete(self) -> bool:
         """Whether the text may end here."""
         return self.matcher is not None and self.matcher.is_accepting()
+
+    def after(self, token: int, mask: Masks) -> "Guide | None":
+        """A copy that has taken a draft, which must be allowed, and has written the next mask. None if it failed."""
+        assert self.matcher is not None
+        ahead, matcher = copy.copy(self), self.matcher.deep_copy()
+        ahead.matcher = matcher
+        matcher.consume_token(token)
+        mask[:] = numpy.frombuffer(matcher.compute_bitmask(), numpy.int32)[: len(mask)]
+        return None if matcher.is_error() else ahead
 
     def fresh(self) -> "Guide":
         return Guide(self.grammar, self.grammars)

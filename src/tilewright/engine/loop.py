@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from tilewright.engine.request import OVERFLOW, Draw, Job, Piece
+from tilewright.engine.request import OVERFLOW, Drafts, Draw, Job, Piece
 from tilewright.engine.scheduler import Scheduler
+from tilewright.engine.speculation import Speculator
 
 Results = Callable[[], list[Draw]]  # waits for the step
 LONGEST_WAIT = 0.02  # seconds; a thread that was interrupted wakes nobody
@@ -28,13 +29,13 @@ class Undrawn(NamedTuple):
 class Model(Protocol):
     runs_ahead: bool  # whether `launch` returns before the work is done
 
-    def launch(self, pieces: list[Piece]) -> Results | Undrawn: ...
+    def launch(self, pieces: list[Piece], drafts: Drafts | None) -> Results | Undrawn: ...
 
 
 class Loop:
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, speculator: Speculator | None = None) -> None:
         self.model: Model | None = model
-        self.scheduler = scheduler
+        self.scheduler, self.speculator = scheduler, speculator
         self.failure: EngineError | None = None
         self.step_started: float | None = None  # by `time.monotonic`, while one is being taken
         self.on_token_gap: Callable[[float, int], None] | None = None  # so many tokens came so long after their last
@@ -84,11 +85,14 @@ class Loop:
 
     def close(self) -> None:
         with self._lock:
-            self.model = self._in_flight = None
+            self.model = self.speculator = self._in_flight = None
 
     def _step(self) -> None:
-        """Launches a step before it commits the one before, so that the GPU never waits for the host."""
-        runs_ahead, pieces = self._open_model().runs_ahead, self.scheduler.schedule()
+        """Launches a step before it commits the one before, so that the GPU waits for the host only around drafts."""
+        runs_ahead = self._open_model().runs_ahead
+        if self.speculator and self._in_flight and self.speculator.needs_tokens():
+            self._commit_in_flight()
+        pieces = self.scheduler.schedule()
         try:
             results = self._launch(pieces) if pieces else None
         except Exception as error:
@@ -99,7 +103,10 @@ class Loop:
             self._commit(results())
 
     def _launch(self, pieces: list[Piece]) -> Results:
-        launched = self._open_model().launch(pieces)
+        drafts = None
+        if self.speculator and not self._in_flight:
+            pieces, drafts = self.speculator.extend(pieces)
+        launched = self._open_model().launch(pieces, drafts)
         if not isinstance(launched, Undrawn):
             return launched
         self._commit_in_flight()  # the GPU is busy with the forward pass meanwhile
@@ -160,13 +167,17 @@ class Loop:
     def _start_over(self) -> None:
         self._in_flight = None
         self.scheduler.start_over()
+        if self.speculator:
+            self.speculator.start_over()
 
 
 def _report_gaps(draws: list[Draw], report: Callable[[float, int], None]) -> None:
-    now, jobs = time.monotonic(), [draw[0] for draw in draws if not draw[0].is_over]
+    now, jobs = time.monotonic(), {draw[0] for draw in draws if not draw[0].is_over}
     for then, count in Counter([job.last_token_at for job in jobs]).items():
         if then is not None:
             report(now - then, count)
+    if len(draws) > len(jobs) and (together := sum(not draw[0].is_over for draw in draws) - len(jobs)):
+        report(0, together)  # they came with a draft
     for job in jobs:
         job.last_token_at = now
 

@@ -81,16 +81,17 @@ class Paging:
             self.publish(job)
             for number, (window, _) in enumerate(self.groups):
                 self._give_back(job, number, first_seen(job.computed, window))
-        ends = self._ends(job.computed, length)
-        missing = [max(end - len(table), 0) for end, table in zip(ends, job.pages, strict=True)]
-        if sum(missing) > self.pool.free_pages:
+        if not self._take(job, length):
             return False
-        for table, count, (_, stride) in zip(job.pages, missing, self.groups, strict=True):
-            table.extend([page * stride for page in self.pool.take(count)])
-        job.room = min(min(map(len, job.pages)) * PAGE_SIZE, self.longest(job))
+        job.room = self._capacity(job)
         if self._slides and length > job.computed + PAGE_SIZE:  # so that it comes back when its prompt is done
             job.room = min(job.room, length)
         return True
+
+    def reserve(self, job: Job, length: int) -> int:
+        """Takes pages for drafts if they are free. The length that it then has room for."""
+        self._take(job, length)
+        return self._capacity(job)
 
     def publish(self, job: Job) -> None:
         """Even for the step being scheduled, in which every layer writes all its keys before it reads any."""
@@ -107,6 +108,18 @@ class Paging:
             self._give_back(job, number, len(table))
         job.pages = []
         job.computed = job.published = job.room = 0
+
+    def _take(self, job: Job, length: int) -> bool:
+        ends = self._ends(job.computed, length)
+        missing = [max(end - len(table), 0) for end, table in zip(ends, job.pages, strict=True)]
+        if sum(missing) > self.pool.free_pages:
+            return False
+        for table, count, (_, stride) in zip(job.pages, missing, self.groups, strict=True):
+            table.extend([page * stride for page in self.pool.take(count)])
+        return True
+
+    def _capacity(self, job: Job) -> int:
+        return min(min(map(len, job.pages)) * PAGE_SIZE, self.longest(job))
 
     def _ends(self, computed: int, length: int) -> list[int]:
         """How far each table must reach. Under a window, a prompt gets its pages a chunk at a time."""

@@ -75,6 +75,7 @@ class Plan:
     architecture: Architecture
     dtype: torch.dtype
     settings: Settings  # without what only rank 0 needs, or each rank has of its own
+    draft: "Plan | None" = None  # rank 0 holds all of it, with a cache of as many tokens
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Plan":
@@ -86,7 +87,7 @@ class Plan:
         elif name not in DTYPES:
             raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
         return cls(
-            architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None)
+            architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None, speculate=False)
         )
 
     @property
@@ -99,6 +100,13 @@ class Plan:
         sizes, weight_bytes, cache_bytes = self._needs(device, free, shard)
         if weight_bytes + cache_bytes <= free:
             return sizes
+        if self.draft is not None:
+            replace(self, draft=None).fit(device, group)  # raises if the draft is not the trouble
+            raise MemoryError(
+                f"the draft does not fit beside the model: their weights take {weight_bytes / 1e9:,.2f} GB and their "
+                f"caches {cache_bytes / 1e9:,.2f} GB, of {free / 1e9:,.2f} GB free; "
+                "use a smaller draft or speculate='lookup', or quantize the model, or lower max_length and cache_tokens"
+            )
         where = gpu_of(device).name if device.type == "cuda" else "this machine"
         precision = self.settings.quantize or str(self.dtype).removeprefix("torch.")
         needs = f"the model's weights take {weight_bytes / 1e9:,.2f} GB"
@@ -143,6 +151,9 @@ class Plan:
             raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least {enough}")
 
         weight_bytes, page_bytes = architecture.weight_bytes(self.dtype, shard), layout.page_bytes(self.cache_dtype)
+        if (draft := self.draft) is not None and shard.rank == 0:
+            weight_bytes += draft.architecture.weight_bytes(draft.dtype)
+            page_bytes += Layout(draft.architecture.layers, PAGE_SIZE).page_bytes(draft.cache_dtype)
         affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes))
         wanted = min(pages_for(BATCH_TOKENS[device.type]), int(affordable * BATCH_SHARE / CACHE_SHARE))
         if settings.gpu_memory_share is not None and device.type == "cuda":

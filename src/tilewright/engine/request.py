@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from tilewright.engine.params import SamplingParams
 
 if TYPE_CHECKING:
+    import torch
+
     from tilewright.engine.grammar import Guide
     from tilewright.engine.reply import ReplyForm
 
@@ -39,6 +41,8 @@ class Completion:
     index: int = field(default=0, compare=False)  # among its prompt's n
     reasoning: str | None = None  # a chat's thought
     tool_calls: list[ToolCall] = field(default_factory=list)
+    drafted_tokens: int = field(default=0, compare=False)  # that speculation proposed
+    accepted_tokens: int = field(default=0, compare=False)  # of those, the ones that were right
 
     @property
     def message(self) -> dict[str, Any]:
@@ -78,6 +82,15 @@ class Job:
     last_token_at: float | None = None  # kept only while the loop reports the gaps
     serial: int = field(default_factory=itertools.count().__next__)  # names it without keeping it alive
 
+    # Speculation's.
+    drafted: int = 0
+    accepted: int = 0
+    hits: float = 0  # drafts accepted and rounds cut short, of which the older count less
+    misses: float = 0
+    pause: int = 0  # tokens from its last round to `trial_at`
+    trial_at: int = 0  # the length from which it may draft whatever its misses
+    spelling: str = ""  # a character for each token, to search in
+
     # The scheduler's, which can all be thrown away and worked out again from `tokens`.
     pages: "list[array[int]]" = field(default_factory=list)  # while it runs, a block table for each group of layers
     first_pages: list[int] = field(default_factory=list)  # where in each its own begin: a window leaves some behind
@@ -116,6 +129,8 @@ class Job:
             prompt_top_logprobs=list(map(self.top_logprobs.get, prompt)) if ranks_prompt else None,
             cached_tokens=self.cached_tokens or 0,
             index=self.index,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
             **text,
         )
 
@@ -133,11 +148,18 @@ class Piece(NamedTuple):
     job: Job
     start: int
     stop: int
-    samples: bool  # it ends on the job's last token, so its logits choose the next
+    samples: bool  # it ends on the job's last token, or on drafts after it, so its logits choose the next
 
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+
+class Drafts(NamedTuple):
+    """Guesses at the next tokens of some jobs."""
+
+    depths: dict[Job, int]  # how many each has
+    tokens: "torch.Tensor"  # a row for each, at least that long; on the host, or on their way on the device
 
 
 # A token that a step sampled, its score, and the likeliest tokens if they are wanted. The score is its log-probability

@@ -3,18 +3,19 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from tilewright.engine.adjuster import Adjustment
-from tilewright.engine.batch import Batch, Rows, Shape, most_words, pack
+from tilewright.engine.batch import WORD, Batch, Rows, Shape, most_words, pack
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.engine.loop import EngineError, Results, Undrawn
 from tilewright.engine.paging import Paging
 from tilewright.engine.parallel.group import Group
-from tilewright.engine.request import Draw, Job, Piece
+from tilewright.engine.request import Drafts, Draw, Job, Piece
 from tilewright.engine.sampler import Sampled, Sampler
+from tilewright.engine.speculation import DEPTHS, MOST_ROWS
 from tilewright.models.decoder import Decoder
 from tilewright.models.kv_cache import KVCache
 from tilewright.runtime.graph import Graphs
@@ -23,6 +24,7 @@ from tilewright.runtime.graph import Graphs
 # these limits that is quicker than launching the kernels one by one.
 GRAPHED_TOKENS, GRAPHED_PROMPT_KEYS = 256, 65536
 NARROWEST_TABLE = 512 // PAGE_SIZE  # attention does not split so few keys; each wider table is four times the last
+Result = TypeVar("Result")
 
 
 class Sizes(NamedTuple):
@@ -38,7 +40,7 @@ class Ranks(Protocol):
     def call_all(self, method: str, *arguments: Any, own: tuple[Any, ...] = ()) -> Any:
         """Calls a method of every rank's runner. Rank 0's gets the `own` arguments too, and gives the result."""
 
-    def call(self, work: Callable[[], Any]) -> Any: ...
+    def call(self, work: Callable[[], Result]) -> Result: ...
 
 
 class Runner:
@@ -67,9 +69,10 @@ class Runner:
         self._most_rows = rows = _graph_rows(max(sizes.max_batch, GRAPHED_TOKENS))
         self._logits_rows: dict[Job, int] = {}  # in the step last packed
 
-        self._origin = 2 * rows  # the sampler's results come first, and then the batch
+        self._origin = 2 * rows + MOST_ROWS  # the sampler's results come first, then any drafts, and then the batch
         words = most_words(self.groups, tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
         self._buffer = torch.zeros(self._origin + words, dtype=torch.int32, device=self.device)
+        self._drafts = self._buffer[2 * rows : self._origin]
         vocabulary = decoder.architecture.vocab_size
         self.sampler = Sampler(
             self._buffer, most_rows=rows, max_batch=sizes.max_batch, vocabulary=vocabulary, group=group
@@ -97,14 +100,17 @@ class Runner:
 
     # On rank 0
 
-    def launch(self, pieces: list[Piece], shape: Shape | None = None) -> Results | Undrawn:
+    def launch(self, pieces: list[Piece], drafts: Drafts | None = None, shape: Shape | None = None) -> Results | Undrawn:
+        guesses: Callable[[], dict[Job, list[int]]] = dict
+        if drafts is not None:
+            guesses, shape = self._receive(drafts), shape or self.shape_of(pieces, max(drafts.depths.values()))
         batch, rows = self.pack(pieces, shape)
         if not batch.shape.adjusted:
-            return functools.partial(self._draws, self._call_all("run", batch), rows)
+            return functools.partial(self._draws, self._call_all("run", batch), rows, guesses)
 
         def draw() -> Results:
-            adjustment = self.sampler.adjuster.prepare(rows.logits_row, rows.offsets)
-            return functools.partial(self._draws, self._call_all("draw", batch, own=(adjustment,)), rows)
+            adjustment = self.sampler.adjuster.prepare(rows.logits_row, rows.offsets, self._wait_for(guesses) if drafts else {})
+            return functools.partial(self._draws, self._call_all("draw", batch, own=(adjustment,)), rows, guesses)
 
         self._call_all("run_undrawn", batch)
         return Undrawn(draw) if any(job.guide for job in rows.logits_row) else draw()
@@ -115,7 +121,8 @@ class Runner:
         self._logits_rows = rows.logits_row
         return batch, rows
 
-    def shape_of(self, pieces: list[Piece]) -> Shape:
+    def shape_of(self, pieces: list[Piece], depth: int = 0) -> Shape:
+        """`depth` is the most drafts that any of them ends on."""
         tokens = prompt_keys = longest = 0
         logprobs = top_logprobs = adjusted = scoring = False
         for job, start, stop, samples in pieces:  # in one pass, since the GPU may be waiting
@@ -125,14 +132,17 @@ class Runner:
                 longest = stop
             if not job.is_plain:
                 scores = start < job.prompt_length - 1 and job.is_scoring
-                is_early = stop - job.prompt_length < job.min_tokens
+                is_early = (start + 1 if depth else stop) - job.prompt_length < job.min_tokens
                 scoring |= scores
                 logprobs |= samples and job.params.wants_logprobs
                 top_logprobs |= (samples or scores) and job.params.top_logprobs > 0
                 adjusted |= samples and (job.is_penalized or is_early or job.guide is not None)
         graphed = self._uses_graphs and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS and not scoring
-        rows = _graph_rows(tokens) if graphed else None
-        return Shape(rows, self._table_width(longest), logprobs, top_logprobs, adjusted, scoring)
+        rows, width = _graph_rows(tokens) if graphed else None, depth + 1
+        if depth and self._uses_graphs:
+            width = _graph_depth(depth) + 1
+            rows = _graph_rows(len(pieces)) * width
+        return Shape(rows, self._table_width(longest), logprobs, top_logprobs, adjusted, scoring, width)
 
     def update_weights(self, tensors: dict[str, torch.Tensor]) -> None:
         """They have been checked. Once it returns, the caller may change them."""
@@ -150,12 +160,70 @@ class Runner:
             return getattr(self, method)(*arguments, *own)
         return self.ranks.call_all(method, *arguments, own=own)
 
-    def _draws(self, sampled: Sampled, rows: Rows) -> list[Draw]:
-        def draws() -> list[Draw]:
-            with _faults():
-                return sampled.draws(rows)
+    def _receive(self, drafts: Drafts) -> Callable[[], dict[Job, list[int]]]:
+        """Puts them where the next step finds its tokens. The function that it returns waits for the host's copy."""
+        tokens, start = drafts.tokens, self._origin - MOST_ROWS
+        self._logits_rows = {job: start + row * tokens.shape[1] for row, job in enumerate(drafts.depths)}
+        with torch.inference_mode(), self._one_stream(), _faults():
+            self._drafts[: tokens.numel()].copy_(tokens.flatten(), non_blocking=True)
+            on_host = tokens.to("cpu", non_blocking=True)
+            done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
-        return draws() if self.ranks is None else self.ranks.call(draws)
+        @functools.cache
+        def guesses() -> dict[Job, list[int]]:
+            if done is not None:
+                done.synchronize()
+            return {job: row[:depth] for (job, depth), row in zip(drafts.depths.items(), on_host.tolist(), strict=True)}
+
+        return guesses
+
+    def _draws(self, sampled: Sampled, rows: Rows, guesses: Callable[[], dict[Job, list[int]]]) -> list[Draw]:
+        return self._wait_for(lambda: sampled.draws(rows, guesses()))
+
+    def _wait_for(self, work: Callable[[], Result]) -> Result:
+        def guarded() -> Result:
+            with _faults():
+                return work()
+
+        return guarded() if self.ranks is None else self.ranks.call(guarded)
+
+    # As a draft model, on rank 0 alone
+
+    def prefill(self, pieces: list[Piece]) -> None:
+        shape = self.shape_of(pieces)
+        batch, _ = self.pack(pieces, Shape(shape.rows, shape.pages))
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
+            self.forward(batch)
+
+    def draft(self, steps: list[list[Piece]], last_token: int, pages: int | None = None) -> torch.Tensor:
+        """Takes all the steps in one graph. A step's jobs are the first of those before. Their tokens, a row each."""
+        count, longest = len(steps[0]), max([piece.stop for pieces in steps for piece in pieces])
+        sequences, pages = _graph_rows(count) if self._uses_graphs else 0, pages or self._table_width(longest)
+        if sequences:  # there are graphs for only a few depths
+            steps = steps + [[]] * (_graph_depth(len(steps)) - len(steps))
+        batches, origin = [], self._origin
+        previous = {piece.job: origin - MOST_ROWS + row * len(steps) for row, piece in enumerate(steps[0])}
+        for number, pieces in enumerate(steps):
+            width = max([piece.size for piece in pieces], default=1)
+            sources = {job: word + number - 1 for job, word in previous.items()}
+            batch, _ = pack(pieces, Shape(sequences * width or None, pages, width=width), self.groups, origin, sources)
+            batches.append(batch)
+            origin += len(batch.words) // WORD
+        drafts = self._drafts[: (sequences or count) * len(steps)].view(-1, len(steps))
+
+        def take_steps() -> None:
+            for number, batch in enumerate(batches):
+                width = batch.shape.width
+                tokens = self.sampler.sample(self._logits(batch), batch)[width - 1 :: width]
+                drafts[: len(tokens), number] = tokens.clamp(max=last_token)
+
+        with torch.inference_mode(), self._one_stream(), _faults(), memory_errors("drafting"):
+            self._upload(bytearray().join([batch.words for batch in batches]))
+            if sequences:
+                self.graphs.run(tuple([batch.shape for batch in batches]), take_steps)
+            else:
+                take_steps()
+        return drafts[:count]
 
     # On all the ranks together
 
@@ -187,11 +255,11 @@ class Runner:
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits, which last until the next call. On a GPU it returns before they are computed."""
-        words = torch.frombuffer(batch.words, dtype=torch.int32)
-        words = words.pin_memory() if self.runs_ahead else words
-        self._buffer[self._origin : self._origin + len(words)].copy_(words, non_blocking=True)
+        self._upload(batch.words)
+        if batch.shape.width > 1 and self._group is not None:
+            self._group.broadcast(self._drafts)
         if batch.shape.rows:
-            return self.graphs.run((batch.shape.rows, batch.shape.pages), self._logits, batch)
+            return self.graphs.run((batch.shape.rows, batch.shape.pages, batch.shape.width), self._logits, batch)
         return self._logits(batch)
 
     def wait(self) -> None:
@@ -208,6 +276,11 @@ class Runner:
     def forget_graphs(self) -> None:
         self.graphs.clear()
         self.sampler.graphs.clear()
+
+    def _upload(self, data: bytearray) -> None:
+        words = torch.frombuffer(data, dtype=torch.int32)
+        words = words.pin_memory() if self.runs_ahead else words
+        self._buffer[self._origin : self._origin + len(words)].copy_(words, non_blocking=True)
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         step = batch.step(self._buffer)
@@ -253,6 +326,10 @@ def _faults() -> Iterator[None]:
         except torch.AcceleratorError as lasting:
             raise EngineError(f"the GPU has failed: {str(lasting).splitlines()[0]}") from lasting
         raise
+
+
+def _graph_depth(drafts: int) -> int:
+    return next(depth for depth in DEPTHS if depth >= drafts)
 
 
 def _graph_rows(tokens: int) -> int:

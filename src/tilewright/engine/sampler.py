@@ -1,7 +1,7 @@
 """Turns a step's logits into tokens. They stay on the device for the next step, and a copy sets out for the host."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from tilewright.engine.adjuster import Adjuster, Adjustment
 from tilewright.engine.batch import Batch, Rows
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.params import MOST_TOP_LOGPROBS
-from tilewright.engine.request import OVERFLOW, Draw
+from tilewright.engine.request import OVERFLOW, Draw, Job
 from tilewright.ops.sample.api import SAMPLE
 from tilewright.ops.sort.api import TOPK
 from tilewright.runtime.graph import Graphs
@@ -27,15 +27,21 @@ class Sampled(NamedTuple):
     prompt: torch.Tensor | None  # for each token that is scored: itself, and then the likeliest if any job wants them
     done: torch.cuda.Event | None
 
-    def draws(self, rows: Rows) -> list[Draw]:
-        """Waits for them. The scores of prompts go straight to their jobs."""
+    def draws(self, rows: Rows, drafts: Mapping[Job, list[int]]) -> list[Draw]:
+        """Waits for them. The scores of prompts go straight to their jobs. A draw counts if the drafts before it do."""
         if self.done is not None:
             self.done.synchronize()
         if self.prompt is not None:
             _give_prompt_scores(self.prompt, rows)
         tokens, scores = (part.tolist() for part in _split(self.tokens_and_scores))
+        drawn = list(rows.logits_row.items())
+        for job, guesses in drafts.items():
+            for row, guess in enumerate(guesses, rows.logits_row[job]):
+                if tokens[row] != guess:
+                    break
+                drawn.append((job, row + 1))
         if self.likeliest is None:
-            return [(job, tokens[row], scores[row], None) for job, row in rows.logits_row.items()]
+            return [(job, tokens[row], scores[row], None) for job, row in drawn]
         ids, their_scores = _split(self.likeliest)
 
         def first(count: int, row: int) -> dict[int, float] | None:
@@ -43,7 +49,6 @@ class Sampled(NamedTuple):
                 return None
             return dict(zip(ids[row, :count].tolist(), their_scores[row, :count].tolist(), strict=True))
 
-        drawn = rows.logits_row.items()
         return [(job, tokens[row], scores[row], first(job.params.top_logprobs, row)) for job, row in drawn]
 
 
@@ -75,6 +80,11 @@ class Sampler:
         done = torch.cuda.current_stream().record_event() if logits.is_cuda else None
         return Sampled(results, likeliest, prompt, done)
 
+    def sample(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Only the tokens, and only on the device."""
+        tokens: torch.Tensor = self._sample(logits, *(batch.field(name, self._buffer) for name in _SETTINGS))
+        return tokens
+
     def score_prompts(self, residual: torch.Tensor, head: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> None:
         """For the draw that follows to send on."""
         rows, targets = (batch.field(name, self._buffer) for name in ("prompt_rows", "prompt_targets"))
@@ -101,10 +111,9 @@ class Sampler:
     def _draw(self, logits: torch.Tensor, batch: Batch) -> None:
         """A graph's shapes are fixed, so it scores every row. Any other step scores only those that ask."""
         shape, count = batch.shape, len(logits)
-        settings = (batch.field(name, self._buffer) for name in _SETTINGS)
-        tokens = self._sample(self.adjuster.apply(logits) if shape.adjusted else logits, *settings)
+        tokens = self.sample(self.adjuster.apply(logits, shape.width) if shape.adjusted else logits, batch)
         if shape.adjusted:
-            self.adjuster.count(tokens)
+            self.adjuster.count(tokens, shape.width)
         drawn, scores = (part[:count] for part in _split(self._results))
         drawn.copy_(tokens)
         if not (shape.rows and shape.logprobs):

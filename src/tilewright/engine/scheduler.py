@@ -23,7 +23,7 @@ class Scheduler:
     def __init__(self, paging: Paging, *, max_batch: int) -> None:
         self.jobs: list[Job] = []
         self.paging = paging
-        self.steps = self.preemptions = 0  # so far
+        self.steps = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0  # so far
         self.prefix_query_tokens = self.prefix_hit_tokens = 0  # of the prompts admitted, and of those the ones found
         self._max_batch, self._budget = max_batch, paging.prefill_chunk
         self.start_over()
@@ -31,6 +31,10 @@ class Scheduler:
     @property
     def pool(self) -> BlockPool:
         return self.paging.pool
+
+    @property
+    def is_decoding(self) -> bool:
+        return not self._prefilling
 
     def schedule(self) -> list[Piece]:
         """One token of each job that is decoding, and up to `prefill_chunk` tokens of those that are prefilling."""
@@ -57,9 +61,16 @@ class Scheduler:
         return pieces
 
     def commit(self, job: Job, token: int) -> None:
-        """Gives a job what a step sampled for it, unless it has come to its end."""
-        job.awaited -= 1
+        """Gives a job what a step sampled for it, unless it has come to its end.
+
+        A token beyond the one awaited follows a draft that was right. Only now does that draft count as computed.
+        """
+        is_awaited = job.awaited > 0
+        job.awaited -= is_awaited
         if not job.is_over:
+            if not is_awaited:
+                job.computed, job.accepted = job.computed + 1, job.accepted + 1
+                self.accepted_tokens += 1
             job.tokens.append(token)
 
     def sweep(self) -> None:

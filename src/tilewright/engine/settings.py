@@ -79,10 +79,19 @@ class Settings:
     prefill_chunk: Annotated[int, Option(int, "The most tokens of prompts in a step.", 1)] = 4096
     prefix_caching: Annotated[bool, Option(bool, "Reuse the starts of prompts that are still in the cache.")] = True
     tensor_parallel: Annotated[int, Option(int, "Split the model over this many GPUs, or processes on a CPU.", 1)] = 1
+    speculate: Annotated[
+        str | os.PathLike[str] | Literal[False] | None,
+        Option(str, "Guess tokens ahead: lookup, a draft model's name or folder, or off."),
+    ] = "lookup"
 
     def __post_init__(self) -> None:
         check_options(self)
         if self.cache_dtype not in ("auto", "fp8"):
             raise ValueError(f"cache_dtype is {self.cache_dtype!r}; it must be 'auto' or 'fp8'")
+        if self.speculate is None or str(self.speculate).lower() in ("off", "false"):
+            object.__setattr__(self, "speculate", False)
+        elif not isinstance(self.speculate, str | os.PathLike) or self.speculate == "":
+            kind = ValueError if self.speculate == "" else TypeError
+            raise kind(f"speculate is {self.speculate!r:.60}; it must be 'lookup', a draft model, or False")
         if self.weights not in ("checkpoint", "random"):
             raise ValueError(f"weights is {self.weights!r}; it must be 'checkpoint' or 'random'")

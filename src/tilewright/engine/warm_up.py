@@ -5,11 +5,15 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from tilewright.engine.batch import Shape
 from tilewright.engine.block_pool import pages_for
+from tilewright.engine.draft_model import DraftModel
 from tilewright.engine.params import NEUTRAL, SamplingParams
-from tilewright.engine.request import Job, Piece
+from tilewright.engine.request import Drafts, Job, Piece
 from tilewright.engine.runner import Runner, Sizes
+from tilewright.engine.speculation import DEPTHS, Speculator
 
 _DRAWS: list[dict[str, Any]] = [
     scores | penalty
@@ -19,11 +23,35 @@ _DRAWS: list[dict[str, Any]] = [
 _SCORING: dict[str, Any] = {"prompt_logprobs": True, "top_logprobs": 1}
 
 
-def warm_up(runner: Runner) -> None:
+def warm_up(runner: Runner, speculator: Speculator | None) -> None:
     """Every token goes to the cache's first page, so no request may hold or find that afterwards."""
     for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
-        runner.launch(pieces, shape)
+        runner.launch(pieces, None, shape)
+    if speculator is not None and runner.graph_rows:
+        counts = [count for count in runner.graph_rows if count in speculator.costs and count < 2 * runner.sizes.max_batch]
+        rounds = [(count, depth) for count in counts for depth in speculator.costs[count]]
+        _check_drafts(runner, rounds)
+        if isinstance(speculator.proposer, DraftModel) and speculator.proposer.runner.sizes.max_length > max(DEPTHS):
+            _draft(speculator.proposer, rounds)
     runner.wait_for_all_ranks()
+
+
+def _check_drafts(runner: Runner, rounds: list[tuple[int, int]]) -> None:
+    for (count, depth), pages, options in itertools.product(rounds, runner.table_widths, _DRAWS):
+        piece = _piece(runner, 1, options)._replace(stop=2)
+        shape = runner.shape_of([piece] * count, depth)._replace(pages=pages)
+        runner.launch([piece], Drafts({piece.job: 1}, torch.zeros(1, 1, dtype=torch.int32, device="cpu")), shape)
+
+
+def _draft(model: DraftModel, rounds: list[tuple[int, int]]) -> None:
+    runner = model.runner
+    for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
+        if not (shape.logprobs or shape.adjusted or shape.prompt_logprobs):
+            runner.launch(pieces, None, shape)
+    for (count, depth), pages, behind in itertools.product(rounds, runner.table_widths, (1, 2)):
+        first = [_piece(runner, behind, {}) for _ in range(count)]
+        later = [[Piece(piece.job, at, at + 1, True) for piece in first] for at in range(behind, behind + depth - 1)]
+        runner.draft([first, *later], model.last_token, pages)
 
 
 def _graphed(runner: Runner) -> Iterator[tuple[list[Piece], Shape]]:

@@ -63,6 +63,8 @@ class _StepMetrics(Collector):
             ("prefix_query_tokens", "Tokens of prompts that were sought in the prefix cache."),
             ("prefix_hit_tokens", "Tokens of prompts that were found in the prefix cache."),
             ("preemptions", "Times that a completion gave its pages up before its end."),
+            ("drafted_tokens", "Tokens that speculation proposed."),
+            ("accepted_tokens", "Tokens that speculation proposed, and that were right."),
         ):
             yield CounterMetricFamily(f"tilewright_{name}", meaning, getattr(self._scheduler, name))
         buckets = list(zip([*map(str, GAP_SECONDS), "+Inf"], itertools.accumulate(self._gaps), strict=True))

@@ -21,7 +21,7 @@ from tilewright.engine import placement
 from tilewright.engine.loop import EngineError, Results, Undrawn
 from tilewright.engine.parallel.group import GRACE, Group, LostContactError, Store, file_store
 from tilewright.engine.parallel.link import GOODBYE, Link, World, accept_followers, rank_error, torchrun_store
-from tilewright.engine.request import Piece
+from tilewright.engine.request import Drafts, Piece
 from tilewright.engine.runner import Runner, Sizes
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.loader import Shard
@@ -72,9 +72,9 @@ class Leader:
         self.call(functools.partial(group.connect, store))
         return self.runner
 
-    def launch(self, pieces: list[Piece]) -> Results | Undrawn:
+    def launch(self, pieces: list[Piece], drafts: Drafts | None) -> Results | Undrawn:
         """The jobs are read on this thread, since after Ctrl-C they would change under the other."""
-        return self.runner.launch(pieces)
+        return self.runner.launch(pieces, drafts)
 
     def call_all(self, method: str, *arguments: Any, own: tuple[Any, ...] = ()) -> Any:
         def tell_and_do() -> Any:

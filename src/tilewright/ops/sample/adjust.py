@@ -19,11 +19,14 @@ class AdjustCall(NamedTuple):
     seen: torch.Tensor  # (seats, vocabulary), int32
     biases: torch.Tensor  # likewise, float32
     masks: torch.Tensor  # int32; token t is allowed if word t // 32 has bit t % 32
+    drafts: torch.Tensor | None = None  # (rows, depth): tokens that count as written too; negative for none
 
 
 def reference(*arguments: Any) -> torch.Tensor:
     call = AdjustCall(*arguments)
     logits, seen = call.logits.float(), call.seen[call.seats]
+    if call.drafts is not None:
+        seen.scatter_add_(1, call.drafts.clamp(min=0).long(), WRITTEN * (call.drafts >= 0).int())
     repetition, presence, frequency = call.penalties[:, :, None].unbind(1)
     logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     logits += call.biases[call.seats] - presence * (seen >= WRITTEN) - frequency * (seen // WRITTEN)
@@ -35,7 +38,7 @@ def reference(*arguments: Any) -> torch.Tensor:
 
 ADJUST = Operator(
     "adjust_logits(Tensor logits, Tensor seats, Tensor mask_rows, Tensor penalties, Tensor seen, Tensor biases,"
-    " Tensor masks) -> Tensor",
+    " Tensor masks, Tensor? drafts=None) -> Tensor",
     outputs=lambda logits, *_: logits.new_empty(logits.shape, dtype=torch.float32),
     reference=reference,
     kernel="tilewright.ops.sample.adjust_kernel:launch",

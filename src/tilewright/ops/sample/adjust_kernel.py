@@ -19,7 +19,8 @@ def launch(*arguments: Any) -> torch.Tensor:
     count, length = call.logits.shape
     out = call.logits.new_empty((count, length), dtype=torch.float32)
     tensors = call._asdict() | {"logits": rows(call.logits), "out": out}
-    adjust_logits.launch(out.device, (triton.cdiv(length, BLOCK), count), **tensors, length=length, BLOCK=BLOCK)
+    grid, depth = (triton.cdiv(length, BLOCK), count), 0 if call.drafts is None else call.drafts.shape[1]
+    adjust_logits.launch(out.device, grid, **tensors, length=length, DEPTH=depth, BLOCK=BLOCK)
     return out
 
 
@@ -32,8 +33,10 @@ def adjust_logits(
     seen: tl.tensor,
     biases: tl.tensor,
     masks: tl.tensor,
+    drafts: tl.tensor | None,
     out: tl.tensor,
     length: tl.tensor,
+    DEPTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -47,6 +50,9 @@ def adjust_logits(
 
     values = tl.load(row_of(logits, row, (tokens,)), inside, other=0.0).to(tl.float32)
     counts = tl.load(seen + entries, inside, other=0)
+    if drafts is not None:
+        for place in tl.static_range(DEPTH):
+            counts += tl.where(tokens == tl.load(drafts + row * DEPTH + place), WRITTEN, 0)
     values = tl.where(counts > 0, tl.where(values > 0, values / repetition, values * repetition), values)
     penalty = tl.where(counts >= WRITTEN, presence, 0.0) + frequency * (counts // WRITTEN).to(tl.float32)
     values += tl.load(biases + entries, inside, other=0.0) - penalty
