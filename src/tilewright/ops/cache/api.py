@@ -7,9 +7,9 @@ from tilewright.runtime.registration import Operator
 
 def append_to_cache(
     k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    v_cache: torch.Tensor | None,
     k: torch.Tensor,
-    v: torch.Tensor,
+    v: torch.Tensor | None,
     starts: torch.Tensor | int,
     *,
     block_table: torch.Tensor | None = None,
@@ -24,8 +24,14 @@ def append_to_cache(
     a `ValueError`. Indices on a GPU cannot be read without a stall, so there it comes from a later call of any op.
 
     Caches in `torch.float8_e4m3fn` take `k / k_scale` and `v / v_scale`, which saturate at 448.
+    For latent attention, whose values are part of its keys, `v_cache` and `v` are both None.
     """
     checks.require_tensor("k_cache", k_cache, (*checks.FLOATS, layout.FP8))
+    if v_cache is None or v is None:
+        if v_cache is not v:
+            raise TypeError("v_cache and v go together: pass both, or None for both")
+        checks.require_tensor("k", k, checks.FLOATS)
+        v_cache, v = (x.new_empty((*x.shape[:-1], 0)) for x in (k_cache, k))
     checks.require_beside("v_cache", v_cache, "k_cache", k_cache)
     for name, tensor in (("k", k), ("v", v)):
         checks.require_beside(name, tensor, "k_cache", k_cache, checks.FLOATS if k_cache.dtype == layout.FP8 else ())
