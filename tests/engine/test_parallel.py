@@ -90,6 +90,17 @@ def assert_same_completions(llm, alone):
         )
 
 
+@pytest.mark.parametrize("speculate", ["lookup", "draft"])
+def test_drafts_reach_every_rank(folder, ranks_in_threads, speculate):
+    prompts, params = ["a", "bc"], [replace(SAMPLED, regex="(abc){4}"), SAMPLED]
+    with tw.LLM(folder, device="cpu", tensor_parallel=2, speculate=folder if speculate == "draft" else speculate) as llm:
+        found = llm.generate(prompts[:1], params[:1]) + llm.generate(prompts[1:], params[1:])
+    for ours, plain in zip(found, tw.LLM(folder, device="cpu", speculate=False).generate(prompts, params), strict=True):
+        assert ours.token_ids == plain.token_ids
+        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    assert sum(ours.accepted_tokens for ours in found) > 2
+
+
 def test_grammars_penalties_scores_and_new_weights_on_two_ranks(folder, ranks_in_threads, tmp_path):
     heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
     trained = tiny_models.save(tmp_path, hidden_size=96, attention_bias=True, mlp_bias=True, **heads)

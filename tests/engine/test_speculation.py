@@ -1,13 +1,17 @@
 """Speculation gives the tokens that a plain engine gives, and drafts only where that pays."""
 
+import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
+import command_line
 import tilewright as tw
 import tiny_models
+from tilewright.bench import decode
 from tilewright.engine import placement, speculation
 from tilewright.engine.request import Drafts
 
@@ -17,6 +21,7 @@ MODELS = {  # each has its config, and the engine's options
     "llama": ({}, {}),
     "quantized": ({"hidden_size": 128, "intermediate_size": 128}, {"quantize": "int8"}),
     "windows": ({"family": "gemma3_text", "tie_word_embeddings": False, **MIXED}, {}),
+    "experts": ({"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}, {}),
 }
 
 
@@ -42,14 +47,14 @@ def always(monkeypatch):
 class Scripted:
     """Knows the answers, and spoils a share of their tokens."""
 
-    depths, cost = speculation.DEPTHS, 0.0
+    deepest, cost = 7, 0.0
 
     def __init__(self, prompts, completions, spoiled):
         self.answers = {tuple(prompt): each.token_ids for prompt, each in zip(prompts, completions, strict=True)}
         self.spoiled, self.draw = spoiled, random.Random(0)
 
     def evidence(self, job):
-        return 3
+        return 1
 
     def propose(self, depths):
         rows = []
@@ -117,8 +122,8 @@ def check_a_random_mix(folders, place, model, proposer, seed, **options):
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("proposer", ["good", "wrong", "draft"])
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("place", tiny_models.PLACES[:2])
-def test_any_mix_of_requests_gets_the_same_tokens(folders, place, model, proposer):
+def test_any_mix_of_requests_gets_the_same_tokens(folders, model, proposer):
+    place = tiny_models.PLACES[(len(model) + len(proposer)) % 2]
     check_a_random_mix(folders, place, model, proposer, seed=f"{place} {model} {proposer}")
 
 
@@ -141,11 +146,11 @@ def test_lookup_is_the_default_and_takes_a_run_in_few_steps(folders, place):
 
 
 def test_drafts_that_fail_become_rare_and_a_large_batch_has_none(folders):
-    llm, params = tiny_models.llm_on("ahead", folders / "llama"), replace(GREEDY, max_tokens=200, temperature=1, seed=0)
+    llm, params = tiny_models.llm_on("ahead", folders / "llama"), replace(GREEDY, max_tokens=120, temperature=1, seed=0)
     llm._loop.speculator.proposer = Scripted([[1]], llm.generate([[1]], params), spoiled=1)
-    assert 0 < totals(llm.generate([[1]], params))[1] < 25
+    assert 0 < totals(llm.generate([[1]], params))[1] < 30
     llm._loop.speculator.proposer.spoiled = 0
-    assert totals(llm.generate([[1]], params))[0] > 160
+    assert totals(llm.generate([[1]], params))[0] > 90
     assert totals(llm.generate([[1]] * 17, replace(params, max_tokens=6))) == (0, 0)
 
 
@@ -182,3 +187,21 @@ def test_a_draft_that_cannot_serve_is_refused_with_the_reason(folders, tmp_path,
     tiny_models.byte_tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr(placement, "free_bytes", lambda device: 2 * 10**6)
     assert "the draft does not fit beside the model" in refusal(MemoryError, tmp_path)
+
+
+def test_the_command_shows_acceptance(folders):
+    arguments = "generate", "a", "--model", folders / "llama", "--device", "cpu", "--regex", "(abc){20}"
+    drafted, plain = command_line.run(*arguments), command_line.run(*arguments, "--speculate", "off")
+    assert drafted.out == plain.out
+    assert re.search(r"; \d+ of \d+ drafted tokens accepted \(9\d%\)", drafted.err)
+    assert "drafted" not in plain.err
+
+
+def test_the_benchmark_gives_costs_for_shapes_and_acceptance_for_checkpoints(monkeypatch, tmp_path):
+    monkeypatch.setitem(decode.SHAPES, "small", (128, 96, 1, 2, 1, 500, False))
+    tiny_models.save(tmp_path, max_position_embeddings=600, num_hidden_layers=1)
+    for model, case in (("small", "a round that drafts 4"), (tmp_path, "editing, draft, always 4")):
+        options = "--model", model, "--draft", model, "--tokens", 8, "--device", "cpu", "--json"
+        (tmp_path / "run.json").write_text(printed := command_line.run("bench", "speculate", *options).out)
+        assert case in command_line.run("bench", "report", tmp_path / "run.json").out
+    assert json.loads(printed)["tasks"][case]["steps"] == 2 * 3

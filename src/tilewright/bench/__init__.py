@@ -24,6 +24,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "ops": "The GEMV, the row ops, sampling, reductions and sorting against torch.",
     "decode": "Tokens per second through LLM.generate.",
     "sampling": "Tokens per second with every request under a schema, or with penalties, beside plain requests.",
+    "speculate": "Speculative decoding: its costs on shapes with random weights, or its acceptance on a checkpoint.",
     "serve": "The server's throughput and latency, beside LLM.generate's rate.",
 }
 

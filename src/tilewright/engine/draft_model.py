@@ -1,4 +1,4 @@
-"""A smaller model as the proposer of drafts. It has a cache of its own, and reads a job's tokens only when asked to draft.
+"""A smaller model as the proposer. It has a cache of its own, and reads a job's tokens only when asked to draft.
 
 It draws with the job's own seed and settings, so it agrees with the model wherever their odds nearly do.
 """
@@ -8,7 +8,7 @@ import logging
 from tilewright.engine.request import Drafts, Job, Piece
 from tilewright.engine.runner import Runner
 from tilewright.engine.scheduler import SHORT_PROMPT
-from tilewright.engine.speculation import DEPTHS, Cost
+from tilewright.engine.speculation import Cost
 from tilewright.engine.text import Tokenizer
 
 EVIDENCE = 2.0
@@ -17,7 +17,7 @@ READ_FOR_A_TOKEN = 32  # catching up on more tokens than this for each that is s
 
 
 class DraftModel:
-    depths = DEPTHS[:2]
+    deepest = 4
 
     def __init__(self, runner: Runner, cost: Cost, *, vocabulary: int, prefix_caching: bool) -> None:
         """`cost` and `vocabulary` are the larger model's."""
@@ -34,7 +34,7 @@ class DraftModel:
         length, shadow = len(job.tokens), self._shadows.get(job)
         unread = length - (shadow.computed if shadow else 0)
         is_worth_reading = unread <= SHORT_PROMPT + READ_FOR_A_TOKEN * (job.limit - length)
-        return EVIDENCE if is_worth_reading and length + max(self.depths) <= self.runner.sizes.max_length else 0
+        return EVIDENCE if is_worth_reading and length + self.deepest <= self.runner.sizes.max_length else 0
 
     def propose(self, depths: dict[Job, int]) -> Drafts | None:
         for job in [job for job in self._shadows if not job.pages]:
@@ -107,7 +107,9 @@ def require_same_vocabulary(name: str, draft: Tokenizer, model: Tokenizer, sizes
     else:
         if differences := theirs.items() ^ ours.items():
             token, number = min(differences, key=lambda item: item[::-1])
-            problem = f"only {'its' if theirs.get(token) == number else 'the model'} tokenizer has {token!r} as {number}"
+            problem = (
+                f"only {'its' if theirs.get(token) == number else 'the model'} tokenizer has {token!r} as {number}"
+            )
         elif sizes[0] < min(len(ours), sizes[1]):
             problem = f"it has {sizes[0]:,} tokens, and the model {sizes[1]:,}"
     if problem is not None:

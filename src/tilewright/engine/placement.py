@@ -87,7 +87,9 @@ class Plan:
         elif name not in DTYPES:
             raise ValueError(f"dtype is {name!r}; it must be auto, {', '.join(DTYPES)}")
         return cls(
-            architecture, DTYPES.get(name, torch.float32), replace(settings, model="", device=None, chat_template=None, speculate=False)
+            architecture,
+            DTYPES.get(name, torch.float32),
+            replace(settings, model="", device=None, chat_template=None, speculate=False),
         )
 
     @property

@@ -100,7 +100,9 @@ class Runner:
 
     # On rank 0
 
-    def launch(self, pieces: list[Piece], drafts: Drafts | None = None, shape: Shape | None = None) -> Results | Undrawn:
+    def launch(
+        self, pieces: list[Piece], drafts: Drafts | None = None, shape: Shape | None = None
+    ) -> Results | Undrawn:
         guesses: Callable[[], dict[Job, list[int]]] = dict
         if drafts is not None:
             guesses, shape = self._receive(drafts), shape or self.shape_of(pieces, max(drafts.depths.values()))
@@ -109,7 +111,9 @@ class Runner:
             return functools.partial(self._draws, self._call_all("run", batch), rows, guesses)
 
         def draw() -> Results:
-            adjustment = self.sampler.adjuster.prepare(rows.logits_row, rows.offsets, self._wait_for(guesses) if drafts else {})
+            adjustment = self.sampler.adjuster.prepare(
+                rows.logits_row, rows.offsets, self._wait_for(guesses) if drafts else {}
+            )
             return functools.partial(self._draws, self._call_all("draw", batch, own=(adjustment,)), rows, guesses)
 
         self._call_all("run_undrawn", batch)

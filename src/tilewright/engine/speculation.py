@@ -6,6 +6,7 @@ plain ones run ahead. Every choice here follows from tokens and counts, never fr
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from tilewright.engine.request import Drafts, Job, Piece
 from tilewright.engine.scheduler import Scheduler
 from tilewright.models.decoder import Decoder
+from tilewright.models.experts import Experts
 
 DEPTHS = 2, 4, 7  # each has graphs of its own
 MOST_ROWS = 64  # of a step with drafts; beyond, a token costs too much to bet on
@@ -40,16 +42,24 @@ class Cost:
 
     def __init__(self, decoder: Decoder) -> None:
         self.speeds = speeds = SPEEDS[decoder.device.type]
-        looked_up = 0 if decoder.architecture.tied else decoder.embedding.nbytes
-        self._launches = len(decoder.layers) * speeds.layer
-        self._weights = (decoder.weights.nbytes - looked_up) * speeds.byte
+        model, total = decoder.architecture, decoder.weights.nbytes
+        mixtures, dense = [layer for layer in model.layers if isinstance(layer, Experts)], total
+        if mixtures:
+            others = tuple(layer for layer in model.layers if not isinstance(layer, Experts))
+            dense = replace(model, layers=others).weight_bytes(decoder.dtype, decoder.shard)
+        self._launches = len(model.layers) * speeds.layer
+        self._dense = (dense - (0 if model.tied else decoder.embedding.nbytes)) * speeds.byte
+        self._experts = (total - dense) * speeds.byte
+        self._chosen = mixtures[0].top_k / mixtures[0].experts if mixtures else 0
 
     def __call__(self, rows: int) -> float:
-        return self._launches + self._weights * (1 + self.speeds.row * (rows - 1))
+        """Each token may choose experts that no other has, so drafts cost a mixture more."""
+        dense = self._dense * (1 + self.speeds.row * (rows - 1))
+        return self._launches + dense + self._experts * (1 - (1 - self._chosen) ** rows)
 
 
 class Proposer(Protocol):
-    depths: Sequence[int]  # of `DEPTHS`
+    deepest: int  # of `DEPTHS`
     cost: float  # of drafting a token for each job, in plain steps
 
     def evidence(self, job: Job) -> float:
@@ -64,7 +74,7 @@ class Proposer(Protocol):
 class Lookup:
     """Finds where a job's last tokens came before, in its prompt or its output, and proposes what followed there."""
 
-    depths, cost = DEPTHS, 0.0
+    deepest, cost = max(DEPTHS), 0.0
     MATCHES, TOKENS_A_HIT = (3, 5, 8, 12, 24), 6
 
     def evidence(self, job: Job) -> float:
@@ -98,7 +108,7 @@ class Speculator:
         self._promising: dict[Job, int] = {}
         # For each number of jobs and each depth that it may have, the time of a round in plain steps.
         self.costs: dict[int, dict[int, float]] = {}
-        for depth in proposer.depths:
+        for depth in DEPTHS[: DEPTHS.index(proposer.deepest) + 1]:
             for jobs in range(1, 1 + (1 << (MOST_ROWS // (depth + 1)).bit_length() - 1)):
                 checking = (cost(jobs * (depth + 1)) + cost.speeds.wait) / cost(jobs) + cost.speeds.check
                 self.costs.setdefault(jobs, {})[depth] = checking + depth * proposer.cost
@@ -171,6 +181,8 @@ def _best_depth(chance: float, costs: dict[int, float]) -> int:
 
 
 def _learn(job: Job, accepted: int, depth: int) -> None:
-    job.hits, job.misses = MEMORY * job.hits + accepted, MEMORY * job.misses + (accepted < depth)
+    """Misses fade only with a success, so that no evidence outweighs them for ever."""
+    job.hits = MEMORY * job.hits + accepted
+    job.misses = (MEMORY * min(job.misses, 1 / (1 - MEMORY)) if accepted else job.misses) + (accepted < depth)
     job.pause = FIRST_PAUSE if accepted else min(max(4 * job.pause, FIRST_PAUSE), LONGEST_PAUSE)
     job.trial_at = len(job.tokens) + job.pause

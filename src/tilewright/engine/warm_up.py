@@ -28,7 +28,9 @@ def warm_up(runner: Runner, speculator: Speculator | None) -> None:
     for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
         runner.launch(pieces, None, shape)
     if speculator is not None and runner.graph_rows:
-        counts = [count for count in runner.graph_rows if count in speculator.costs and count < 2 * runner.sizes.max_batch]
+        counts = [
+            count for count in runner.graph_rows if count in speculator.costs and count < 2 * runner.sizes.max_batch
+        ]
         rounds = [(count, depth) for count in counts for depth in speculator.costs[count]]
         _check_drafts(runner, rounds)
         if isinstance(speculator.proposer, DraftModel) and speculator.proposer.runner.sizes.max_length > max(DEPTHS):
