@@ -102,7 +102,7 @@ class Actor:
         """The ids that spell a marker without being it."""
         return [token for letter in text for token in self.backend.encode(letter).ids]
 
-    def launch(self, pieces):
+    def launch(self, pieces, drafts):
         draws = []
         for job, _, stop, samples in pieces:
             if samples and stop == job.prompt_length:

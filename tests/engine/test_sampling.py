@@ -165,4 +165,4 @@ def test_prefix_hits_and_the_gaps_between_tokens_are_counted(llm):
     assert [one.cached_tokens for one in llm.generate([[3] * 40], replace(GREEDY, n=3))] == [0, 32, 32]
     assert (scheduler.prefix_query_tokens, scheduler.prefix_hit_tokens) == (120, 64)
     assert len(gaps) == 3 * 11
-    assert min(gaps) > 0
+    assert gaps.count(0) == scheduler.accepted_tokens  # those came in one step with the token before

@@ -300,10 +300,10 @@ def test_a_cancelled_job_is_computed_no_further():
 def refusing(loop, error, is_bad):
     launch = loop.model.launch
 
-    def unless_bad(pieces):
+    def unless_bad(pieces, drafts):
         if is_bad(pieces):
             raise error
-        return launch(pieces)
+        return launch(pieces, drafts)
 
     loop.model.launch = unless_bad
 

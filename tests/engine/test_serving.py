@@ -25,21 +25,29 @@ KINDS += [{"prompt_logprobs": True}, {"prompt_logprobs": True, "logprobs": 1}, {
 def run_all_sorts(llm, rounds):
     draw = random.Random(0)
     for _ in range(rounds):
-        count, longest = draw.choice([1, 2, 3, 7, 20]), draw.choice([3, 40, 300, llm.max_length - 10])
+        count, longest = draw.choice([1, 2, 3, 7, 20]), min(draw.choice([3, 40, 300, 10**6]), llm.max_length - 10)
         prompts = [draw.choices(range(256), k=draw.randint(1, longest)) for _ in range(count)]
         kinds = draw.sample(KINDS, 2)
         llm.generate(prompts, [replace(GREEDY, max_tokens=draw.randint(1, 4), **draw.choice(kinds)) for _ in prompts])
 
 
-def test_warming_up_meets_every_shape_of_graph(tmp_path):
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_warming_up_meets_every_shape_of_graph(tmp_path, has_draft):
     tiny_models.save(tmp_path, num_hidden_layers=1, max_position_embeddings=600)
-    llm, keys = tw.LLM(tmp_path, device="cpu", max_batch=8, prefill_chunk=128), set()
-    runner = llm._loop.model
+    options = {"max_batch": 2, "max_length": 60, "speculate": tmp_path} if has_draft else {"max_batch": 8}
+    llm, keys = tw.LLM(tmp_path, device="cpu", prefill_chunk=128, **options), set()
+    runner, speculator = llm._loop.model, llm._loop.speculator
     expected = tiny_models.as_on_a_gpu(llm).generate("a", GREEDY)
     runner.graphs = runner.sampler.graphs = SimpleNamespace(run=lambda key, work, *given: keys.add(key) or work(*given))
-    llm._loop.between_steps(lambda: warm_up(runner))
+    if has_draft:
+        speculator.proposer.runner.graphs = runner.graphs
+    llm._loop.between_steps(lambda: warm_up(runner, speculator))
     warm = keys.copy()
-    run_all_sorts(llm, 12)
+    run_all_sorts(llm, 4 if has_draft else 12)
+    for count in (1, 2, 3):
+        llm.generate(["abcde" * 4] * count, replace(GREEDY, max_tokens=20, logit_bias={7: 100}))
+        llm.generate(["abcde" * 4] * count, GREEDY)
+    assert llm._loop.scheduler.accepted_tokens > 0
     assert keys == warm
     assert llm.generate("a", GREEDY) == expected
 

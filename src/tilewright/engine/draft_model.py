@@ -65,6 +65,7 @@ class DraftModel:
         """With all the job's tokens, and without the drafts that were rejected. None if the cache has no room."""
         if (shadow := self._shadows.get(job)) is None:
             shadow = self._shadows[job] = Job([], job.params, job.seed, job.limit, caller=job.caller)
+            shadow.is_plain = True  # it only draws
             shadow.prompt_length = job.prompt_length
         shadow.computed = min(shadow.computed, len(shadow.tokens) + job.accepted - shadow.accepted)
         shadow.tokens += [min(token, self.last_token) for token in job.tokens[len(shadow.tokens) :]]

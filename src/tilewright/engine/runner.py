@@ -193,9 +193,8 @@ class Runner:
 
     # As a draft model, on rank 0 alone
 
-    def prefill(self, pieces: list[Piece]) -> None:
-        shape = self.shape_of(pieces)
-        batch, _ = self.pack(pieces, Shape(shape.rows, shape.pages))
+    def prefill(self, pieces: list[Piece], shape: Shape | None = None) -> None:
+        batch, _ = self.pack(pieces, shape)
         with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
             self.forward(batch)
 

@@ -49,7 +49,7 @@ def _draft(model: DraftModel, rounds: list[tuple[int, int]]) -> None:
     runner = model.runner
     for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
         if not (shape.logprobs or shape.adjusted or shape.prompt_logprobs):
-            runner.launch(pieces, None, shape)
+            runner.prefill(pieces, shape)
     for (count, depth), pages, behind in itertools.product(rounds, runner.table_widths, (1, 2)):
         first = [_piece(runner, behind, {}) for _ in range(count)]
         later = [[Piece(piece.job, at, at + 1, True) for piece in first] for at in range(behind, behind + depth - 1)]
