@@ -93,7 +93,9 @@ def assert_same_completions(llm, alone):
 @pytest.mark.parametrize("speculate", ["lookup", "draft"])
 def test_drafts_reach_every_rank(folder, ranks_in_threads, speculate):
     prompts, params = ["a", "bc"], [replace(SAMPLED, regex="(abc){4}"), SAMPLED]
-    with tw.LLM(folder, device="cpu", tensor_parallel=2, speculate=folder if speculate == "draft" else speculate) as llm:
+    with tw.LLM(
+        folder, device="cpu", tensor_parallel=2, speculate=folder if speculate == "draft" else speculate
+    ) as llm:
         found = llm.generate(prompts[:1], params[:1]) + llm.generate(prompts[1:], params[1:])
     for ours, plain in zip(found, tw.LLM(folder, device="cpu", speculate=False).generate(prompts, params), strict=True):
         assert ours.token_ids == plain.token_ids
