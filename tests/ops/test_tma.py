@@ -65,6 +65,18 @@ def test_copy_between_the_halves_of_one_matrix(device):
     assert torch.equal(tw.tma.copy(left, right), left)
 
 
+def test_a_repeated_call_follows_its_tensors_and_still_refuses_an_overlap(device):
+    """A row of 1,001 is moved in three parts: rows of 256, the rest, and its last bytes."""
+    flat = numbers((7, 1008), torch.float32, device)
+    expected = flat.clone()
+    for source, target in [(0, 1), (3, 2), (1, 5)]:
+        tw.tma.reduce(flat[target, :1001], flat[source, :1001])
+        expected[target, :1001] += expected[source, :1001]
+    assert torch.equal(flat, expected)
+    with pytest.raises(ValueError, match="overlap"):
+        tw.tma.reduce(flat.view(-1)[1000:2001], flat[0, :1001])
+
+
 def test_a_conjugate_view_is_conjugated(device):
     src = torch.randn(8, 8, dtype=torch.complex64, device=device).conj()
     assert torch.equal(tw.tma.transpose(src), src.T)

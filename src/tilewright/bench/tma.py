@@ -1,11 +1,11 @@
-"""The TMA operations beside torch's copies."""
+"""The TMA operations beside torch's copies, all launched eagerly."""
 
 from collections.abc import Iterator
 
 import torch
 
 from tilewright import tma
-from tilewright.bench.method import new_run, replayed_seconds
+from tilewright.bench.method import new_run
 from tilewright.bench.table import OURS, Row, Run, Suite, Table, roofline
 from tilewright.runtime import timing
 
@@ -44,7 +44,7 @@ def _rates() -> dict[str, float]:
     # The work, its right result, and its bytes.
     contenders: dict[str, tuple[timing.Work, torch.Tensor | None, int]] = {
         "torch copy": (lambda: dst.copy_(src), src, copied),
-        "tma.copy": (lambda: tma.copy(src), src, copied),
+        "tma.copy": (lambda: tma.copy(src, dst), src, copied),
         "torch transposing copy": (lambda: dst.copy_(src.T), src.T, copied),
         "tma.transpose": (lambda: tma.transpose(src), src.T, copied),
         "torch tiling copy": (lambda: tiled.contiguous(), tiled, copied),
@@ -63,7 +63,5 @@ def _rates() -> dict[str, float]:
         dst.zero_()
         if expected is not None and not torch.equal(work(), expected):  # type: ignore[arg-type]
             raise AssertionError(f"{name} is wrong, so its time would mean nothing")
-    # Launched one by one, ours can wait for the host; in a graph, torch's copy is a fifth slower.
-    launched = timing.gpu_seconds({name: work for name, (work, _, _) in contenders.items()})
-    replayed = replayed_seconds({name: [work] * 2 for name, (work, _, _) in contenders.items()})
-    return {name: moved / min(launched[name], replayed[name]) for name, (_, _, moved) in contenders.items()}
+    seconds = timing.gpu_seconds({name: work for name, (work, _, _) in contenders.items()})
+    return {name: moved / seconds[name] for name, (_, _, moved) in contenders.items()}

@@ -27,7 +27,7 @@ struct SharedMemory {
 };
 extern __shared__ SharedMemory shared_memory[];
 
-extern "C" __global__ void __launch_bounds__(BOXES * CELLS * CELLS)
+extern "C" __global__ void __launch_bounds__(BOXES * CELLS * CELLS, 4)  // left to itself, ptxas spills for bytes
     tma_transpose(const __grid_constant__ TensorMap src, const __grid_constant__ TensorMap dst, Coord<RANK> shape,
                   Coord<RANK> tile) {
   const int index = threadIdx.x / (CELLS * CELLS);
