@@ -62,6 +62,16 @@ FAMILIES = {
         "",
     ),
 }
+HARMONY = Family(
+    """{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}{% for m in messages %}\
+{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}<|start|>\
+{{ m.role }}{% if m.tool_calls %} to=functions.{{ m.tool_calls[0].function.name }}{% endif %}<|message|>{{ m.content }}\
+<|end|>{% endfor %}<|start|>assistant""",
+    ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    (),
+    "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+    "<|end|><|start|>assistant",
+)
 
 
 def save(folder, family, template=None):

@@ -1,128 +1,73 @@
 """Each family beyond Llama's kin against transformers, past its sliding window and its original context."""
 
-import copy
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-import oracle
 import tilewright as tw
 import tiny_models
-from tilewright.engine import placement
-from tilewright.engine.parallel.group import Group, file_store
-from tilewright.engine.runner import Sizes
-from tilewright.engine.settings import Settings
+from family_models import (
+    FAMILIES,
+    GROWTH,
+    LINEAR,
+    LONG,
+    MIXED,
+    TOKENS,
+    YARN,
+    assert_close,
+    assert_same_logits,
+    choosing_every_expert,
+    logits_on_ranks,
+    next_logits,
+    save,
+)
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import read_architecture
-from tilewright.models.loader import Shard
-from tiny_models import edit_json, logits_along, their_logits
+from tiny_models import edit_json, logits_along
 
-TOKENS = list(range(40, 62))
-YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
-PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 20.0}, {"rope_type": "linear", "rope_theta": 90.0, "factor": 8.0}
-MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
-MULTIPLIERS = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
-GROWTH = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
-FACTORS = {"short_factor": [1.0, 1.5, 1.1, 2.0, 1.2, 3.0], "long_factor": [2.0, 1.0, 5.0, 9.0, 3.0, 20.0]}
-LONG = {"rope_type": "longrope", "rope_theta": 50.0, "partial_rotary_factor": 0.75} | FACTORS
-LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
-QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-SHARED = QWEN | {"shared_expert_intermediate_size": 32}
-GEMMA4 = MIXED | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
-FAMILIES = {  # a name is a `model_type`, and after any space, which of its sizes
-    "mixtral": LOCAL | {"sliding_window": 3},
-    "qwen2_moe": SHARED | {"mlp_only_layers": [0]},
-    "qwen3_moe": QWEN | {"norm_topk_prob": True, "rope_parameters": YARN},
-    "granitemoe": LOCAL | MULTIPLIERS | {"logits_scaling": 6.0, "tie_word_embeddings": True},
-    "gpt_oss": LOCAL | {"sliding_window": 3, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
-    "phi3 mini": {"head_dim": 16, "partial_rotary_factor": 0.75},
-    "gemma4_text small": GEMMA4
-    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 257, "use_double_wide_mlp": True}
-    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": MIXED["layer_types"] * 2},
-    "gemma4_unified_text": MIXED | {"global_head_dim": 64, "attention_k_eq_v": True},
-    "gemma4_text large": GEMMA4
-    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
-    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
-    "granite": MULTIPLIERS | {"logits_scaling": 8.0, "attention_bias": True, "mlp_bias": True},
-    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3, "rope_parameters": YARN},
-    "phi3": {"sliding_window": 3},
-    "ministral3": {"rope_parameters": YARN | GROWTH, "max_position_embeddings": 64},
-    "olmo2": {"attention_bias": True},
-    "olmo3": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}},
-    "gemma2": MIXED | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
-}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-def save(folder, family, **changes):
-    settings = copy.deepcopy(FAMILIES.get(family, {}) | changes)
-    return tiny_models.save(folder, family=family.split()[0], tokenizer=False, pad_token_id=None, **settings)
-
-
-def choosing_every_expert(family):
-    """In half precision, a close choice between experts is a matter of luck, for transformers too."""
-    changes = {"num_experts_per_tok": 4, "top_k_experts": 4, "topk_group": 2}
-    return {key: value for key, value in changes.items() if key in FAMILIES[family]}
-
-
-def assert_close(ours, model, dtype, tokens, prompt_length):
-    truth = their_logits(copy.deepcopy(model).double(), tokens, prompt_length)
-    own = their_logits(copy.deepcopy(model).to(dtype), tokens, prompt_length)
-    assert oracle.row_errors(ours, truth).max() <= 2 * oracle.row_errors(own, truth).max()
-
-
-def assert_same_logits(folder, model, device="cpu", dtype=torch.float32, tokens=TOKENS, prompt_length=18):
-    ours = logits_along(tw.LLM(folder, device=device, dtype=dtype), tokens, prompt_length)
-    assert_close(ours, model, dtype, tokens, prompt_length)
-
-
 @every_family
-def test_its_logits_are_transformers(tmp_path, fast_device, family, dtype):
-    changes = {} if dtype == torch.float32 else choosing_every_expert(family)
-    assert_same_logits(tmp_path, save(tmp_path, family, **changes), fast_device, dtype)
+def test_its_logits_are_transformers(tmp_path, fast_device, family):
+    model = save(tmp_path, family, **choosing_every_expert(family))
+    assert_same_logits(tmp_path, model, fast_device, torch.bfloat16)
 
 
-@every_family
+@pytest.mark.parametrize("family", ["olmo2", "phi3 mini", "gemma4_text small", "gemma4_text large", "gpt_oss"])
 def test_on_the_kernels(tmp_path, kernel_device, family):
-    """Small, for the interpreter's sake."""
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    shape |= {"hidden_size": 32, "head_dim": 16} if family == "phi3 mini" else {"head_dim": 8}
-    model = save(tmp_path, family, vocab_size=16, eos_token_id=0, **shape | choosing_every_expert(family))
+    """Those that take other paths through them. Small, for the interpreter's sake."""
+    shape = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = save(tmp_path, family, head_dim=16, vocab_size=16, eos_token_id=0, **shape | choosing_every_expert(family))
     assert_same_logits(tmp_path, model, kernel_device, torch.float16, [3, 1, 4, 15, 9, 2], prompt_length=5)
 
 
 @every_family
 @pytest.mark.parametrize("place", tiny_models.PLACES[1:])
-def test_in_a_batch_with_chunks_and_a_shared_prefix(tmp_path, place, family):
-    model, prompts = save(tmp_path, family), [TOKENS * 2, [7], [*TOKENS, 5]]
-    params = tw.SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=True)
-    completions = tiny_models.llm_on(place, tmp_path, prefill_chunk=32, max_batch=4).generate(prompts, params)
-    for prompt, ours in zip(prompts, completions, strict=True):
-        theirs = their_logits(model, prompt + ours.token_ids[:-1], len(prompt)).log_softmax(-1).max(-1)
-        assert ours.token_ids == theirs.indices.tolist()
-        assert ours.logprobs == pytest.approx(theirs.values.tolist(), abs=1e-4)
+def test_alone_in_chunks_after_a_prefix_hit_and_in_a_batch_that_is_preempted(tmp_path, place, family):
+    model, long = save(tmp_path, family), list(range(100, 137))
+    llm = tiny_models.llm_on(
+        place, tmp_path, prefill_chunk=7, max_batch=4, max_length=64, cache_tokens=64
+    )
 
+    def checked(prompts, tokens):
+        params = tw.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True)
+        completions = llm.generate(prompts, params)
+        for prompt, ours in zip(prompts, completions, strict=True):
+            theirs = next_logits(model, prompt + ours.token_ids[:-1], len(prompt)).log_softmax(-1).max(-1)
+            assert ours.token_ids == theirs.indices.tolist()
+            assert ours.logprobs == pytest.approx(theirs.values.tolist(), abs=1e-4)
+        return completions
 
-def logits_on_ranks(folder, ranks=2, **options):
-    plan = placement.Plan.of(Checkpoint(folder), Settings(folder, max_batch=8, **options))
-    plan.architecture.require_divisible(ranks)
-
-    def logits(rank):
-        group = Group(Shard(rank, ranks), [torch.device("cpu")] * ranks)
-        runner = plan.load(Checkpoint(folder), torch.device("cpu"), Sizes(4, 64, 1, 64), group)
-        group.connect(file_store(str(folder / "store")))
-        return tiny_models.runner_logits(runner, TOKENS, 18)
-
-    with ThreadPoolExecutor(ranks) as pool:
-        first, *others = pool.map(logits, range(ranks))
-    assert all(torch.equal(first, other) for other in others)
-    return first
+    (first,) = checked([long], 3)
+    second, _ = checked([[*long, *first.token_ids, 5, 6], [9]], 3)  # a short prompt that is alone reuses nothing
+    assert second.cached_tokens >= 32
+    checked([TOKENS[:14], [7], TOKENS[3:12], long[:5]], 20)
+    assert llm._loop.scheduler.preemptions > 0
 
 
 @every_family
@@ -192,27 +137,48 @@ def test_gemma3_as_transformers_4_saved_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("whole", "family", "tied"),
-    [("gemma3", "gemma3_text", True), ("mistral3", "ministral3", True), ("mistral3", "mistral", False)],
+    [
+        ("gemma3", "gemma3_text", True),
+        ("mistral3", "ministral3", True),
+        ("mistral3", "mistral", False),
+        ("gemma4", "gemma4_text small", True),
+    ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, whole, family, tied):
-    text = save(tmp_path / "text", family, tie_word_embeddings=tied).config.to_dict()
+    text = save(tmp_path / "text", family, tie_word_embeddings=tied).config.to_dict() | {"pad_token_id": 0}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"model_type": "pixtral", "head_dim": 8} if whole == "mistral3" else {}
+    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64} if whole.startswith("qwen") else {}
     config = AutoConfig.for_model(whole, text_config=text, vision_config=vision, tie_word_embeddings=tied)
-    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
-    for name, parameter in model.named_parameters():
-        parameter.normal_(mean=float("norm" in name), std=0.15)
+    model = tiny_models.randomized(AutoModelForImageTextToText.from_config(config, experts_implementation="eager"))
     model.save_pretrained(tmp_path)
     assert_same_logits(tmp_path, model)
 
-    assert "language_model.model.norm.weight" in load_file(tmp_path / "model.safetensors")
-    as_in_memory = {name: tensor.clone() for name, tensor in model.named_parameters()}
+    assert any("language_model." in name for name in load_file(tmp_path / "model.safetensors"))
+    as_in_memory = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    as_in_memory["mtp.fc.weight"] = torch.zeros(1)
     save_file(as_in_memory, tmp_path / "model.safetensors")
     assert_same_logits(tmp_path, model)
 
     tiny_models.byte_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="'image_url'; tilewright reads only text"):
         tw.LLM(tmp_path, device="cpu").chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+
+
+@pytest.mark.parametrize(
+    ("family", "spare"), [("deepseek_v3", "2.eh_proj.weight"), ("gemma4_text small", "3.self_attn.k_norm.weight")]
+)
+def test_tensors_that_a_family_is_published_with_and_does_not_need(tmp_path, family, spare):
+    model, path = save(tmp_path, family), tmp_path / "model.safetensors"
+    save_file(load_file(path) | {f"model.layers.{spare}": torch.zeros(1)}, path)
+    assert_same_logits(tmp_path, model)
+
+
+def test_gemma4_with_the_keys_that_it_is_published_with(tmp_path):
+    model = save(tmp_path, "gemma4_text large")
+    keys = {"global_head_dim": 64, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+    edit_json(tmp_path / "config.json", per_layer_config=None, **keys)
+    assert_same_logits(tmp_path, model)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model", "model.language_model"])
@@ -231,6 +197,9 @@ def test_quantization_settings_may_name_a_text_models_layers_in_either_way(tmp_p
         ("mistral", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
         ("phi3", {"partial_rotary_factor": 0.01}, "partial_rotary_factor"),
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok 9, but only 8"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe_lite", {"n_group": 3}, "n_group 3"),
+        ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "rms_norm_eps"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),

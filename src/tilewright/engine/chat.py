@@ -13,13 +13,25 @@ import tokenizers
 
 from tilewright.engine.chat_template import ChatTemplate, Encode, Messages
 from tilewright.engine.reply import Dialect, ReplyForm
-from tilewright.engine.reply_formats import SPELLINGS, THOUGHT_FORMATS, TOOL_FORMATS, UNREAD_TOOL_MARKERS, ToolFormat
-from tilewright.engine.tools import ChatError, Json, history, offer_of
+from tilewright.engine.reply_formats import (
+    CHANNEL,
+    HARMONY_THOUGHT,
+    HARMONY_TOOLS,
+    MESSAGE,
+    SPELLINGS,
+    THOUGHT_FORMATS,
+    TOOL_FORMATS,
+    ThoughtFormat,
+    ToolFormat,
+)
+from tilewright.engine.tools import CallStyle, ChatError, Json, history, offer_of, with_tools_shown
 
 _OPEN_KEYWORDS = {"add_generation_prompt", "continue_final_message", "documents"}  # of apply_chat_template
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "tried_tool", "description": "a", "parameters": _PARAMETERS}}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "tried_call", "arguments": {"a": "a"}}}
+_STYLES: tuple[CallStyle, ...] = "dict", "text"
+_HERMES = next(iter(TOOL_FORMATS.values()))
 _TURNS: Messages = [
     {"role": "user", "content": "a"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -39,13 +51,17 @@ class Chat:
         keywords = inspect.signature(renderer.apply_chat_template).parameters
         self._reserved = {*keywords, *renderer.special_tokens_map, "self", "messages"} - _OPEN_KEYWORDS
 
-        shown, used = template.try_out(_TURNS[:1], tools=_TOOLS), template.try_out(_TURNS, tools=_TOOLS)
-        self._shows_tools, self._writes_calls = "tried_tool" in shown, "tried_call" in used
+        self._shows_tools = "tried_tool" in template.try_out(_TURNS[:1], tools=_TOOLS)
+        self._needs_descriptions = not template.try_out(_TURNS[:1], tools=[_TOOLS[0] | {"function": {"name": "a"}}])
+        tries = {style: template.try_out(history(_TURNS, _HERMES, style), tools=_TOOLS) for style in _STYLES}
+        self._style = next((style for style, text in tries.items() if "tried_call" in text), None)
+        used = tries[self._style or _STYLES[0]]
         self._drops_results = bool(used) and "tried_result" not in used
         hints = (template.source, "\0".join(self.markers.values()))
-        tools = _tool_format(used, hints)
-        self._reads_calls, self._tools = tools is not None, tools or next(iter(TOOL_FORMATS.values()))
-        self._thought = next((form for hint in hints for form in THOUGHT_FORMATS if form.end in hint), None)
+        is_harmony = all(marker in hint for marker in (CHANNEL, MESSAGE) for hint in hints)
+        tools = HARMONY_TOOLS if is_harmony else _tool_format(used, hints)
+        self._reads_calls, self._tools = tools is not None, tools or _HERMES
+        self._thought = HARMONY_THOUGHT if is_harmony else _thought_format(hints)
         self._dialect = Dialect(self._tools, self._thought, self.markers)
 
     def encode(
@@ -58,10 +74,14 @@ class Chat:
         encode: Encode,
     ) -> ChatPrompt:
         offer, variables = offer_of(tools, tool_choice, parallel_tool_calls), self._variables(template_kwargs or {})
-        messages = history(messages, self._tools, self._writes_calls)
+        messages = history(messages, self._tools, self._style)
         if self._drops_results and any(message["role"] == "tool" for message in messages):
             raise ValueError(f"the chat template of {self._name} would leave the tools' results out")
-        if offer and not offer.is_required and not (self._shows_tools and self._reads_calls):
+        if offer and tools and self._needs_descriptions:
+            tools = [{**tool, "function": {"description": "", "parameters": {}, **tool["function"]}} for tool in tools]
+        if offer and tools and not self._shows_tools and self._tools.shown_in:
+            messages = with_tools_shown(messages, tools, self._tools.shown_in)
+        elif offer and not offer.is_required and not (self._shows_tools and self._reads_calls):
             fault = "writes calls in a format that is not supported" if self._shows_tools else "leaves the tools out"
             advice = "require a call with tool_choice, or load the model with another chat template"
             raise ChatError("tools", f"the chat template of {self._name} {fault}; {advice}")
@@ -81,6 +101,8 @@ class Chat:
         return variables | dict(given)
 
     def _thought_after(self, prompt: str, continues: bool) -> Literal["open", "possible", "over"]:
+        if self._thought is HARMONY_THOUGHT:
+            return "over" if continues else "possible"
         if self._thought is None or continues or prompt.rstrip().endswith(self._thought.end):
             return "over"
         return "open" if prompt.rstrip().endswith(self._thought.start) else "possible"
@@ -88,17 +110,22 @@ class Chat:
 
 def _tool_format(used: str, hints: Sequence[str]) -> ToolFormat | None:
     """That in which the template has written a call, or else that whose marker the checkpoint knows."""
+    starts = range(max(used.find("tried_call") - 100, 0), used.find("tried_call"))
     for form in TOOL_FORMATS.values():
         # With no marker, only the family's own wording tells its calls from those inside another's markers.
         dialect = Dialect(form._replace(calls=form.calls[:1]) if form.is_bare else form, None, {})
-        if any(dialect.calls_at(used, at, ["tried_call"])[0] for at in range(used.find("tried_call"))):
+        if any(dialect.calls_at(used, at, {"tried_call": {}})[0] for at in starts):
             return form
     if "tried_call" in used and '"tried_call"' not in used:  # it is not even JSON
         return None
-    if any(marker in hints[0] for marker in UNREAD_TOOL_MARKERS):
-        return None
-    hinted = (form for hint in hints for form in TOOL_FORMATS.values() if form.trigger in hint)
-    return next(hinted, next(iter(TOOL_FORMATS.values())))
+    hinted = (form for hint in hints for form in TOOL_FORMATS.values() if (form.hint or form.trigger) in hint)
+    return next(hinted, _HERMES)
+
+
+def _thought_format(hints: Sequence[str]) -> ThoughtFormat | None:
+    return next(
+        (form for hint in hints for form in THOUGHT_FORMATS if form.end in hint and form.answer_end in hint), None
+    )
 
 
 def load_chats(

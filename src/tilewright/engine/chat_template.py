@@ -24,6 +24,18 @@ _SOUGHT = re.compile(
 )
 
 
+class Spliced(str):
+    """Content that we put together. Its pieces are in turn ours, which may hold markers, and a user's."""
+
+    pieces: Sequence[str]
+
+    @classmethod
+    def of(cls, *pieces: str) -> "Spliced":
+        text = cls("".join(pieces))
+        text.pieces = pieces
+        return text
+
+
 class ChatTemplate:
     """`renderer` is transformers' tokenizer, which has the variables that a template reads.
 
@@ -102,6 +114,8 @@ class ChatTemplate:
 
     def _disguise(self, value: Any, is_label: bool = False) -> Any:
         """A template might write both ends of a marker around a label: a field of a message, or a tool's name."""
+        if isinstance(value, Spliced):
+            return "".join(self._disguise(piece) if index % 2 else piece for index, piece in enumerate(value.pieces))
         if isinstance(value, str):
             for edge in self._edges:
                 value = value.replace(edge, self._stand_in[edge])

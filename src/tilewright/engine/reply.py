@@ -6,26 +6,25 @@ the text that is parsed, such a token is a "mark": half of a surrogate pair, whi
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.engine.chat_template import any_of
 from tilewright.engine.grammar import JSON_STYLE
-from tilewright.engine.reply_formats import ThoughtFormat, ToolFormat
-from tilewright.engine.tools import NAME, Offer, schema_of
+from tilewright.engine.reply_formats import HARMONY_TOOLS, MESSAGE, Pairs, ThoughtFormat, ToolFormat
+from tilewright.engine.reply_pairs import JSON, PairGrammar, PairReader
+from tilewright.engine.tools import NAME, Json, Offer, schema_of
 
-_BLANKS = {"NAME": f"(?P<name>{NAME}?)", "ID": r"[\w-]{0,64}+", "ARGUMENTS": "(?={)"}
+_BLANKS = {"NAME": f"(?P<name>{NAME}?)", "ID": r"[\w-]{0,64}+", "ARGUMENTS": r"(?:(?<=[({])|(?=[{<\ud800-\udfff]|\Z))"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}  # keywords that cannot be enforced are passed over
-# Only to find where the arguments end. They are passed on as written, so that no number is rounded.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
 
 
 class Dialect:
     """A checkpoint's formats, with marks for those of its `markers` that they use."""
 
     def __init__(self, tools: ToolFormat, thought: ThoughtFormat | None, markers: Mapping[int, str]) -> None:
-        written = "\0".join([tools.start, *tools.calls, tools.end, *(thought or ())])
+        written = "\0".join([*tools.texts, *(thought or ())])
         used = [id_ for id_, spelling in markers.items() if spelling in written]
         self.marks = {id_: chr(0xD800 + index) for index, id_ in enumerate(used)}
         self._tokens = {mark: f"<[{id_}]>" for id_, mark in self.marks.items()}
@@ -35,8 +34,12 @@ class Dialect:
             return re.sub(any_of(mark_of), lambda spelling: mark_of[spelling[0]], text)
 
         self.thought = thought and ThoughtFormat(*map(marked, thought))
-        calls = tuple(map(marked, tools.calls))
-        self.tools = tools = tools._replace(start=marked(tools.start), calls=calls, end=marked(tools.end))
+        self.has_channels, self.message_mark = tools is HARMONY_TOOLS, marked(MESSAGE)
+        calls, pairs = tuple(map(marked, tools.calls)), tools.pairs and Pairs(*map(marked, tools.pairs))
+        self.tools = tools = tools._replace(
+            start=marked(tools.start), calls=calls, end=marked(tools.end), between=marked(tools.between), pairs=pairs
+        )
+        self._pairs = pairs and PairReader(pairs)
         self._start, self._between, self._end = map(_pattern, (tools.start, tools.between, tools.end))
         self._calls = [list(map(_pattern, re.split("(?<=ARGUMENTS)", call))) for call in calls]
 
@@ -60,14 +63,25 @@ class Dialect:
         rules[f"{name}[lazy]"] = f"TEXT {json.dumps(marker)}"
         return name
 
-    def calls_at(self, text: str, at: int, names: Container[str]) -> tuple[list[tuple[str, str]], int]:
+    def call(self, function: Json, index: int, rules: dict[str, str]) -> str:
+        """Lark for a call of it, with rules for its arguments."""
+        name, style = f"arguments_{index}", JSON_STYLE | ({} if function.get("strict") else _LENIENT)
+        schema = schema_of(function) | {"x-guidance": style}
+        if self.tools.pairs:
+            PairGrammar(self.tools.pairs, schema, name, rules, self.literal, self._tokens)
+        else:
+            rules[name] = f"%json {json.dumps(schema)}"
+        head, tail = (part.replace("NAME", function["name"]) for part in self.tools.calls[0].split("ARGUMENTS"))
+        return f"{self.literal(head)} {name} {self.literal(tail)}"
+
+    def calls_at(self, text: str, at: int, functions: Mapping[str, Json]) -> tuple[list[tuple[str, str]], int]:
         """The name and arguments of each call that starts there, and where they end. If any is broken, none."""
         found = self._start.match(text, at)
         if not (found or self.tools.is_bare):
             return [], at
         calls, end = [], found.end() if found else at
         following: int | None = end
-        while following is not None and (call := self._call_at(text, following, names)):
+        while following is not None and (call := self._call_at(text, following, functions)):
             calls.append(call[:2])
             end = call[2]
             found = self._between.match(text, end) if self.tools.between else None
@@ -77,21 +91,29 @@ class Dialect:
         is_cut_short = "".join(self.tools.end.split()).startswith(text[end:].strip())  # by a stop string, say
         return (calls, len(text)) if is_cut_short else ([], at)
 
-    def _call_at(self, text: str, at: int, names: Container[str]) -> tuple[str, str, int] | None:
+    def arguments_at(self, text: str, at: int, function: Json) -> tuple[str, int]:
+        """As a JSON object, with where they end. It raises if they are broken."""
+        if self._pairs:
+            return self._pairs.read(text, at, function.get("parameters"))
+        value, end = JSON.raw_decode(text, at)
+        if not isinstance(value, dict):
+            raise ValueError("the arguments are no object")
+        return text[at:end], end
+
+    def _call_at(self, text: str, at: int, functions: Mapping[str, Json]) -> tuple[str, str, int] | None:
         for head, *tail in self._calls:
             if not (found := head.match(text, at)):
                 continue
             name, arguments = found.groupdict().get("name"), "{}"
             if tail:
-                start = found.end()
                 try:
-                    _, end = _JSON.raw_decode(text, start)
+                    arguments, end = self.arguments_at(text, found.end(), functions.get(name or "", {}))
                 except (ValueError, RecursionError):
                     continue
                 if not (found := tail[0].match(text, end)):
                     continue
-                name, arguments = name or found["name"], text[start:end]
-            if name is not None and name in names:
+                name = name or found["name"]
+            if name is not None and name in functions:
                 return name, arguments, found.end()
         return None
 
@@ -121,21 +143,40 @@ class ReplyForm:
         if self.is_plain or not (answer or (offer and (offer.is_required or offer.is_narrowed or is_strict))):
             return None
         rules = {"TEXT": "/(?s:.*)/"} | ({"content": "@answer"} if answer else {})
-        body = f"({self._calls(offer, rules)})" if offer else "content"
-        if self.thought != "over" and dialect.thought:
-            start, end, gap = dialect.thought
-            thought = f"{dialect.through(end, 'thought', rules)} {json.dumps(gap) if gap else ''}"
-            body = f"{thought} {body}" if self.thought == "open" else f"({dialect.literal(start)} {thought})? {body}"
-        return "\n".join(f"{name}: {rule}" for name, rule in ({"start": body} | rules).items())
+        if offer:
+            calls = (dialect.call(function, index, rules) for index, function in enumerate(offer.functions.values()))
+            rules["call"] = " | ".join(calls)
+        start = self._messages(rules) if dialect.has_channels else self._thought_and_answer(rules)
+        return "\n".join(f"{name}: {rule}" for name, rule in ({"start": start} | rules).items())
+
+    def _messages(self, rules: dict[str, str]) -> str:
+        """Harmony's: any thought, and then the answer or a call, which ends a reply."""
+        form, literal = self.dialect.thought, self.dialect.literal
+        assert form is not None
+        answer, channel = "content" if "content" in rules else "TEXT", literal(self.dialect.tools.start)
+        if self.thought == "over":  # the answer's header is in the prompt
+            return answer
+        body = f"{literal(self.dialect.message_mark)} TEXT {literal(form.end + form.gap)}"
+        endings = [f"{channel} call"] if self.offer else []
+        if not (self.offer and self.offer.is_required):
+            endings.append(f"{literal(form.answer_start)} {answer}")
+        if self.offer and not self.offer.is_required and answer == "TEXT":
+            endings.append(f'{channel} "commentary" {body} {channel} call')  # it says what it is about to do
+        return f'({channel} "analysis" {body})? ({" | ".join(endings)})'
+
+    def _thought_and_answer(self, rules: dict[str, str]) -> str:
+        dialect = self.dialect
+        body = f"({self._calls(self.offer, rules)})" if self.offer else "content"
+        if self.thought == "over" or not dialect.thought:
+            return body
+        start, end, gap, *_ = dialect.thought  # the answer needs no markers around it
+        thought = f"{dialect.through(end, 'thought', rules)} {json.dumps(gap) if gap else ''}"
+        if self.thought == "open":
+            return f"{thought} {body}"
+        return f"({dialect.literal(start)} {thought})? {body}"
 
     def _calls(self, offer: Offer, rules: dict[str, str]) -> str:
-        form, literal, calls = self.dialect.tools, self.dialect.literal, []
-        for index, (name, function) in enumerate(offer.functions.items()):
-            style = JSON_STYLE | ({} if function.get("strict") else _LENIENT)
-            rules[f"arguments_{index}"] = "%json " + json.dumps(schema_of(function) | {"x-guidance": style})
-            head, tail = (literal(part.replace("NAME", name)) for part in form.calls[0].split("ARGUMENTS"))
-            calls.append(f"{head} arguments_{index} {tail}")
-        rules["call"] = " | ".join(calls)
+        form, literal = self.dialect.tools, self.dialect.literal
         trigger, opening = literal(form.trigger), literal(form.start.removeprefix(form.trigger))
         rules["rest"] = f"{opening} call {literal(form.end)}"  # after the trigger
         if offer.is_parallel and form.between:

@@ -1,14 +1,18 @@
 """Tools, `tool_choice` and messages in OpenAI's forms: checked, and put as chat templates expect them."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from tilewright.engine.reply_formats import ToolFormat
+from tilewright.engine.chat_template import Spliced
+from tilewright.engine.reply_formats import HARMONY_TOOLS, ToolFormat
+from tilewright.engine.reply_pairs import written
 
 Json = Mapping[str, Any]
+CallStyle = Literal["dict", "text"]  # what a template takes as a call's arguments
 NAME = r'[^\s"\\\ud800-\udfff]{1,256}'
 _OPEN_TO_MORE = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
@@ -86,25 +90,60 @@ def _name_of(tool: Any, path: str, field: str) -> str:
     return name
 
 
-def history(messages: Any, form: ToolFormat, writes_calls: bool) -> list[dict[str, Any]]:
-    """Content is a string, and arguments are a dict. Calls that the template would leave out join the content."""
+def history(messages: Any, form: ToolFormat, style: CallStyle | None) -> list[dict[str, Any]]:
+    """Content is a string. If the template takes calls in no `style`, they join the content."""
     if not isinstance(messages, Sequence) or not messages:
         raise _not_messages()
-    written: list[dict[str, Any]] = []
+    fitted: list[dict[str, Any]] = []
     for index, given in enumerate(messages):
         message = _message(given)
         calls = [_call(call, f"messages[{index}].tool_calls", form) for call in message.pop("tool_calls", ())]
         if "tool_call_id" in message:
             message["tool_call_id"] = _fitted(message["tool_call_id"], form)
         if not calls:
-            written.append(message)
-        elif not writes_calls:
-            written.append(message | {"content": "\n".join([message["content"], *_as_text(calls, form)]).lstrip()})
-        elif form.one_a_message:
-            written += [message | {"tool_calls": [call]} for call in calls]
+            fitted.append(message)
+        elif style is None:
+            fitted.append(message | {"content": _as_text(message["content"], calls, form)})
         else:
-            written.append(message | {"tool_calls": calls})
-    return written
+            for function in (call["function"] for call in calls if style == "text"):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            groups = [[call] for call in calls] if form.one_a_message else [calls]
+            fitted += [message | {"tool_calls": group} for group in groups]
+    return _for_harmony(fitted) if form is HARMONY_TOOLS else fitted
+
+
+def _for_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Its template takes one call in a message, and one text before that; and a result is for the call just before."""
+    fitted: list[dict[str, Any]] = []
+    calls: list[dict[str, Any]] = []  # a message for each of the last calls
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            places = {str(each["tool_calls"][0]["id"]): place for place, each in enumerate(calls)}
+            results = sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), 0))
+            fitted += filter(None, itertools.chain(*itertools.zip_longest(calls, results)))
+            calls = []
+            continue
+        for message in run:
+            fitted += calls
+            thought = message.get("reasoning_content") or message.get("thinking")
+            calls = [
+                {"role": "assistant", "content": "", "tool_calls": [each]} for each in message.get("tool_calls", ())
+            ]
+            if calls:
+                calls[0]["thinking"] = "\n\n".join(str(text) for text in (thought, message["content"]) if text)
+            else:
+                fitted.append(message | {"thinking": thought} if thought else message)
+    return fitted + calls
+
+
+def with_tools_shown(messages: list[dict[str, Any]], tools: Sequence[Json], field: str) -> list[dict[str, Any]]:
+    """In that field of the system message, for a family that is trained on tools but whose template takes none."""
+    has_system = messages[0]["role"] == "system"
+    system = messages[0] if has_system else {"role": "system", "content": ""}
+    text = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    if field == "content":
+        text = f"{system['content']}\n\nYou can call these functions, whose parameters are in JSON Schema:\n{text}"
+    return [system | {field: text.lstrip()}, *messages[has_system:]]
 
 
 def _not_messages() -> ValueError:
@@ -147,10 +186,14 @@ def _fitted(id_: Any, form: ToolFormat) -> Any:
     return hashlib.sha256(ascii(id_).encode()).hexdigest()[: form.id_length]
 
 
-def _as_text(calls: list[dict[str, Any]], form: ToolFormat) -> list[str]:
-    def text(name: str, arguments: Json) -> str:
-        blanks = {"NAME": name, "ARGUMENTS": json.dumps(arguments, ensure_ascii=False)}
-        return re.sub("NAME|ARGUMENTS", lambda blank: blanks[blank[0]], form.calls[0])
-
-    texts, start = [text(**call["function"]) for call in calls], "" if form.is_bare else form.start.replace(" ", "")
-    return [start + each + form.end for each in ([form.between.join(texts)] if form.between and start else texts)]
+def _as_text(content: str, calls: list[dict[str, Any]], form: ToolFormat) -> Spliced:
+    start = "" if form.is_bare else form.start.replace(" ", "")
+    between = form.between if form.between and start else f"{form.end}\n{start}"
+    before, middle, after = re.split("NAME|ARGUMENTS", form.calls[0])
+    pieces = ["", f"{content}\n".lstrip(), start]
+    for index, call in enumerate(calls):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        pieces[-1] += between * (index > 0) + before
+        text = written(form.pairs, arguments) if form.pairs else json.dumps(arguments, ensure_ascii=False)
+        pieces += [name, middle, text, after]
+    return Spliced.of(*pieces[:-1], pieces[-1] + form.end)

@@ -9,7 +9,7 @@ from tilewright.models.attention import Attention
 from tilewright.models.experts import Experts
 from tilewright.models.layers import Mlp
 from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary
-from tilewright.ops.attention.call import LARGEST_DIM
+from tilewright.ops.attention.call import LARGEST_FORWARD_DIM
 
 Config = Any  # transformers', with its defaults filled in
 
@@ -59,8 +59,8 @@ def _head_dim(config: Config) -> int:
     dim = getattr(config, "head_dim", None)
     if dim is None:
         dim = size(config, "hidden_size") // size(config, "num_attention_heads")
-    if not isinstance(dim, int) or dim % 2 or not 0 < dim <= LARGEST_DIM:
-        raise ValueError(f"config.json has head_dim {dim!r}; it must be even and from 2 to {LARGEST_DIM}")
+    if not isinstance(dim, int) or dim % 2 or not 0 < dim <= LARGEST_FORWARD_DIM:
+        raise ValueError(f"config.json has head_dim {dim!r}; it must be even and from 2 to {LARGEST_FORWARD_DIM}")
     return dim
 
 

@@ -7,6 +7,7 @@ from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import CONFIG, Checkpoint
 from tilewright.models.config import Config, attention, experts, mlp, number, size
 from tilewright.models.decoder import Architecture
+from tilewright.models.latent import latent_attention
 from tilewright.models.layers import Layer
 from tilewright.models.quantization import read_quantization
 from tilewright.models.rotary import LongRotary, NoRotary, QueryGrowth, Rotary
@@ -64,6 +65,40 @@ def _gpt_oss(config: Config, i: int) -> list[Layer]:
 
 def _gpt_oss_ends(config: Config) -> dict[str, Any]:
     return {"naming": Naming(alternating_experts=True)}
+
+
+def _deepseek(config: Config, i: int) -> list[Layer]:
+    kinds = getattr(config, "mlp_layer_types", None) if config.model_type == "glm4_moe_lite" else None
+    is_dense = kinds[i] != "sparse" if kinds else i < config.first_k_dense_replace
+    return [latent_attention(config, i), mlp(config, i) if is_dense else _deepseek_experts(config, i)]
+
+
+def _deepseek_experts(config: Config, i: int) -> Layer:
+    layer = experts(
+        config,
+        i,
+        "n_routed_experts",
+        "moe_intermediate_size",
+        sigmoid=True,
+        renormalize=bool(config.norm_topk_prob),
+        groups=size(config, "n_group"),
+        top_groups=size(config, "topk_group"),
+        routed_scale=_factor(config, "routed_scaling_factor"),
+        shared_name="shared_experts",
+        shared_size=size(config, "n_shared_experts") * size(config, "moe_intermediate_size"),
+    )
+    each, spare = divmod(layer.experts, layer.groups)
+    if spare or each < 2 or layer.top_groups > layer.groups or layer.top_k > each * layer.top_groups:
+        raise ValueError(
+            f"config.json has n_group {layer.groups} and topk_group {layer.top_groups}; "
+            f"{layer.top_k} of {layer.experts} experts cannot be chosen so"
+        )
+    return layer
+
+
+def _deepseek_ends(config: Config) -> dict[str, Any]:
+    """After the last block, the files have one that predicts further tokens."""
+    return {"naming": Naming(unused=rf"model\.layers\.{config.num_hidden_layers}\.")}
 
 
 def _granite(config: Config, i: int) -> list[Layer]:
@@ -152,6 +187,7 @@ def _without_window(config: Config, layer: Attention) -> Attention:
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 _SCALAR, _CAPS = ("query_pre_attn_scalar",), ("attn_logit_softcapping", "final_logit_softcapping")
 _GELU = ("hidden_activation", "gelu_pytorch_tanh")
+_DEEPSEEK = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,), "index_topk": (None,)}
 _ONE_KIND = {"layer_types": (None,)}
 _GEMMA4 = Family(
     "Gemma4ForCausalLM",
@@ -171,10 +207,12 @@ FAMILIES = {  # by `model_type`
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe),
     "gpt_oss": Family("GptOssForCausalLM", _gpt_oss, _gpt_oss_ends, only={"swiglu_alpha": (1.702,)}),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
     "granite": Family("GraniteForCausalLM", _granite, _granite_ends, _MULTIPLIERS),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite, _granite_ends, _MULTIPLIERS),
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3, applies=("no_rope_layers",)),
-    "phi3": Family("Phi3ForCausalLM", _phi3, applies=("partial_rotary_factor",), only=_ONE_KIND),
+    "phi3": Family("Phi3ForCausalLM", _phi3, applies=("partial_rotary_factor", "long_factor"), only=_ONE_KIND),
     "ministral3": Family("Ministral3ForCausalLM", _ministral3, applies=("llama_4_scaling_beta",), only=_ONE_KIND),
     "olmo2": Family("Olmo2ForCausalLM", _olmo),
     "olmo3": Family("Olmo3ForCausalLM", _olmo, rope_by_layer_type=True),
