@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as FlashForwardKernelConfig
     from tilewright.ops.attention.mma.rules import autotune_configs as autotune_configs
     from tilewright.ops.attention.mma.rules import should_autotune_config as should_autotune_config
+    from tilewright.ops.attention.score.block_mask import BlockMask as BlockMask
+    from tilewright.ops.attention.score.block_mask import block_mask as block_mask
     from tilewright.ops.cache.api import append_to_cache as append_to_cache
     from tilewright.ops.deformable.api import deformable_attention as deformable_attention
     from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
@@ -54,6 +56,8 @@ _HOMES = {
     "FlashForwardKernelConfig": "ops.attention.mma.config",
     "autotune_configs": "ops.attention.mma.rules",
     "should_autotune_config": "ops.attention.mma.rules",
+    "BlockMask": "ops.attention.score.block_mask",
+    "block_mask": "ops.attention.score.block_mask",
     "append_to_cache": "ops.cache.api",
     "deformable_attention": "ops.deformable.api",
     "DeformableTmaConfig": "ops.deformable.budget",

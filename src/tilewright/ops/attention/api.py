@@ -1,5 +1,6 @@
 """The public attention functions, and the torch operators that they come down to."""
 
+from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
@@ -41,9 +42,11 @@ def attention(
 
     The options, in the order in which they act on a scaled score:
 
+    - `score_mod(score, b, h, q_idx, kv_idx)` gives a new one, by elementwise torch code.
     - `softcap` bends it to `softcap · tanh(score / softcap)`.
     - `alibi_slopes` lowers it by its head's slope times its distance from the query's key.
-    - `mask` hides it, if boolean, or is added to it.
+    - `mask` hides it, if boolean or a `BlockMask`, or is added to it.
+    - `mask_mod(b, h, q_idx, kv_idx)` hides it where that is false.
     - `sinks` gives each head one more logit, which has no value.
     - `dropout` is the chance that its weight is zeroed; the others grow to make up for it. `seed` fixes which.
     - `deterministic` makes the gradients the same to the bit on every run.
@@ -68,7 +71,7 @@ def attention_heads_first(
 ) -> Tensor:
     """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
     scale, left, right = _scale_and_window(False, scale, window)
-    arguments = q, k, v, scale, left, right, False, None, True, heads_first_out
+    arguments = q, k, v, scale, left, right, False, *_BEFORE_HEADS_FIRST, True, heads_first_out
     if options or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
     return ATTENTION(*arguments)[0]
@@ -195,7 +198,7 @@ def attention_backward(
         checks.require_beside(name, tensor, "q", q, (call.wide_dtype if name == "lse" else q.dtype,))
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}")
-    return ATTENTION_BACKWARD(d_out, None, out, lse, False, False, *call.with_options(options))
+    return ATTENTION_BACKWARD(d_out, None, out, lse, False, 0, *call.with_options(options))
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
@@ -203,7 +206,7 @@ def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], confi
         call = call.with_options(options)
     if config is not None:
         call = call._replace(config=pin(config, call))
-    results = operator(*call)
+    results = operator(*(call[:_FUNCTIONS] if call.functions is None else call))
     return tuple(results) if call.return_lse else results[0]
 
 
@@ -287,6 +290,21 @@ _MMA_FIELDS: list[tuple[str, Any]] = [(field.name, field.type) for field in data
 ]
 _PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 _DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
+_BEFORE_HEADS_FIRST = _DEFAULTS[_PLACE["return_lse"] + 1 : _PLACE["heads_first"]]
+_FUNCTIONS, _CAPTURED = _PLACE["functions"], _PLACE["captured"]
+
+
+def _spread(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With the captured tensors after all the fields, since autograd does not look into a list."""
+    if len(fields) <= _CAPTURED or fields[_CAPTURED] is None:
+        return fields
+    return (*AttentionCall(*fields)._replace(captured=None), *fields[_CAPTURED])
+
+
+def _gathered(inputs: Sequence[Any]) -> Sequence[Any]:
+    if len(inputs) <= len(_PLACE):
+        return inputs
+    return AttentionCall(*inputs[: len(_PLACE)])._replace(captured=list(inputs[len(_PLACE) :]))
 
 
 class _WithGradients(torch.autograd.Function):
@@ -297,7 +315,7 @@ class _WithGradients(torch.autograd.Function):
     @classmethod
     def apply(cls, *fields: Any) -> Any:
         place = _PLACE["return_lse"]
-        fields += _DEFAULTS[len(fields) : place + 1]
+        fields = _spread(fields) + _DEFAULTS[len(fields) : place + 1]
         if not torch._C._are_functorch_transforms_active():
             apply = cls._apply_directly  # torch's own binds by `inspect`, which takes longer than the rest of a call
         elif torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode):
@@ -312,7 +330,8 @@ class _WithGradients(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*torch._functorch.utils.unwrap_dead_wrappers(fields))  # type: ignore[misc]
 
     @staticmethod
-    def forward(*fields: Any) -> tuple[Tensor, ...]:
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        fields = _gathered(inputs)
         return tuple(_operator_for(AttentionCall(*fields))(*fields))
 
     @staticmethod
@@ -327,20 +346,21 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
-        fields, gradients = ctx.numbers.copy(), [None] * len(ctx.numbers)
+        inputs, gradients = ctx.numbers.copy(), [None] * len(ctx.numbers)
         for place, tensor in zip(ctx.places, tensors, strict=True):
-            fields[place] = tensor
+            inputs[place] = tensor
+        fields, wanted = _gathered(inputs), [place for place in ctx.places if ctx.needs_input_grad[place]]
         call, d_out = AttentionCall(*fields), torch.zeros_like(out) if d_out is None else d_out
-        wanted = [AttentionCall._fields[place] for place in ctx.places if ctx.needs_input_grad[place]]
-        if not call.cached:
-            learned = ["q", "k", "v", *(name for name in ("sinks", "mask") if name in wanted)]
-            found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, "sinks" in wanted, "mask" in wanted, *fields)
-            for name, gradient in zip(learned, found, strict=True):
-                gradients[_PLACE[name]] = gradient
-        for name in wanted:
-            if gradients[_PLACE[name]] is None:
-                what = _operator_for(call).name if call.cached else f"attention's {name}"
-                gradients[_PLACE[name]] = missing_gradient(d_out, what, fields[_PLACE[name]])
+        if call.cached:
+            places = wanted
+            found = [missing_gradient(d_out, _operator_for(call).name, inputs[place]) for place in wanted]
+        else:
+            read = _PLACE["mask"], _PLACE["alibi_slopes"], *range(len(_PLACE), len(inputs))  # its `function_tensors`
+            places = [0, 1, 2, *(place for place in (_PLACE["sinks"], *read) if place in wanted)]
+            learned = sum(1 << bit for bit, place in enumerate(read) if place in wanted)
+            found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, _PLACE["sinks"] in wanted, learned, *fields)
+        for place, gradient in zip(places, found, strict=True):
+            gradients[place] = gradient
         return tuple(gradients)
 
 
@@ -356,7 +376,8 @@ class _WithinTransform(torch.autograd.function._SingleLevelFunction):
             return cls.apply(*fields)  # type: ignore[attr-defined]
 
     @staticmethod
-    def forward(*fields: Any) -> tuple[Tensor, ...]:
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        fields = _gathered(inputs)
         with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():  # the levels further out may record it too
             return tuple(_operator_for(AttentionCall(*fields)).registered(*fields))
 

@@ -1,6 +1,6 @@
 """The backward operator: which kernel serves a call, and the gradients that it allocates.
 
-It returns the gradients of q, k and v, then of the sinks and the mask if they are wanted.
+It returns the gradients of q, k and v, then those that are wanted of the sinks and of the `function_tensors`.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from tilewright.ops.attention import reference
 from tilewright.ops.attention.call import LARGEST_DIM, AttentionCall, BackwardCall, by_rows, schema
+from tilewright.ops.attention.score.program import Program
 from tilewright.runtime import tensor_map
 from tilewright.runtime.prepared import Launcher, Prepared
 from tilewright.runtime.registration import Operator
 
-# Fills in dq, dk and dv, and returns the other gradients that are wanted.
+# Fills in dq, dk and dv, adds to the learned tensors' gradients after them, and returns the sinks' if it is wanted.
 Backend = Callable[[BackwardCall, AttentionCall, list[Tensor]], list[Tensor]]
 
 
@@ -31,30 +32,33 @@ def empty_gradients(call: AttentionCall) -> list[Tensor]:
 
 def _outputs(*arguments: Any) -> list[Tensor]:
     backward, call = BackwardCall.split(arguments)
-    return empty_gradients(call) + [x.new_empty(x.shape) for x in _learned_options(backward, call)]
-
-
-def _learned_options(backward: BackwardCall, call: AttentionCall) -> list[Tensor]:
-    options = call.sinks if backward.wants_sinks else None, call.mask if backward.wants_mask else None
-    return [x for x in options if x is not None]
+    others = [call.sinks] if backward.wants_sinks and call.sinks is not None else []
+    return empty_gradients(call) + [x.new_empty(x.shape) for x in others + backward.learned_tensors(call)]
 
 
 def _run(backend: Backend, *arguments: Any) -> list[Tensor]:
     backward, call = BackwardCall.split(arguments)
     gradients = empty_gradients(call)
-    return gradients + backend(backward, call, gradients)
+    if not backward.learned:
+        return gradients + backend(backward, call, gradients)
+    learned = backward.learned_tensors(call)
+    sums = [x.new_zeros(x.shape, dtype=call.wide_dtype) for x in learned]
+    gradients += backend(backward, call, gradients + sums)
+    return gradients + [total.to(x.dtype) for total, x in zip(sums, learned, strict=True)]
 
 
 def _prepare(in_order: bool, *arguments: Any) -> Launcher:
     from tilewright.ops.attention import cuda
     from tilewright.ops.attention.general import launcher as general
     from tilewright.ops.attention.hopper import backward as hopper
+    from tilewright.ops.attention.score import lists
 
     backward, given = BackwardCall.split(arguments)
-    call = given.normalized()
+    call = given.normalized()._replace(deterministic=in_order or given.deterministic)
     if call.is_empty:
-        return lambda _, *arguments: [x.zero_() for x in _outputs(*arguments)]
-    if general.refusal(call) or call.dim > LARGEST_DIM:
+        return lambda _, *arguments: _without_scores(*arguments)
+    # The kernels add to a learned tensor's gradient in any order.
+    if general.refusal(call) or call.dim > LARGEST_DIM or (call.deterministic and backward.learned):
         return lambda _, *arguments: _run(reference.gradients, *arguments)
 
     own_copies, option_copies = _copies(backward), cuda.option_copies(call)
@@ -63,14 +67,30 @@ def _prepare(in_order: bool, *arguments: Any) -> Launcher:
         def launch_on_copies(_: bool, *arguments: Any) -> list[Tensor]:
             backward, call = BackwardCall.split(arguments)
             found = launch(*cuda.copied(backward, own_copies), *cuda.copied(call, option_copies))
-            return found[:3] + [d.to(x.dtype) for d, x in zip(found[3:], _learned_options(backward, call), strict=True)]
+            if backward.wants_sinks and call.sinks is not None:
+                found[3] = found[3].to(call.sinks.dtype)
+            return found
 
         return launch_on_copies
 
     gradients = [by_rows(x, given.heads_first) for x in empty_gradients(given)]
-    prepare = general.prepare_backward if hopper.refusal(call) else hopper.Backward
-    backend = prepare(backward.normalized(call), call._replace(deterministic=in_order or call.deterministic), gradients)
-    return lambda _, *arguments: _run(backend, *arguments)
+    gradients += [x.new_empty(0, dtype=torch.float32) for x in backward.learned_tensors(call)]
+    call, with_lists = lists.for_call(call) if call.sparse else (call, None)
+    # Only the general kernels sum the terms that go to one address before they add them there.
+    contends = backward.learned and not Program.of(call, backward.learned).learns_by_pair
+    prepare = general.prepare_backward if contends or hopper.refusal(call) else hopper.Backward
+    backend: Backend = prepare(backward.normalized(call), call, gradients)
+    if with_lists is None:
+        return lambda _, *arguments: _run(backend, *arguments)
+    return lambda _, *arguments: _run(lambda own, call, found: backend(own, with_lists(call), found), *arguments)
+
+
+def _without_scores(*arguments: Any) -> list[Tensor]:
+    """With no keys, a sink is still its rows' log-sum-exp."""
+    backward, call = BackwardCall.split(arguments)
+    gradients = [x.zero_() for x in _outputs(*arguments)]
+    sinks = reference.sink_gradient(backward.normalized(call), call)
+    return [*gradients[:3], *sinks, *gradients[3 + len(sinks) :]]
 
 
 def _copies(backward: BackwardCall) -> dict[str, Callable[[Tensor], Tensor]]:

@@ -7,12 +7,16 @@ operators' schema come from those fields.
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.ops import checks
+from tilewright.ops.attention.score import cuda as score_cuda
+from tilewright.ops.attention.score.block_mask import BlockMask
+from tilewright.ops.attention.score.program import Code, Program
+from tilewright.ops.attention.score.trace import trace
 from tilewright.ops.cache import layout
 from tilewright.runtime.faults import Fault
 
@@ -20,6 +24,9 @@ DTYPES = (*checks.FLOATS, torch.float64)
 LARGEST_DIM = 256  # of the CUDA kernels, and of any backward pass; plain PyTorch serves what no kernel takes
 LARGEST_FORWARD_DIM = 512
 ROTARY_TAIL = 64  # the channels that q and k may have beyond that, as in latent attention
+BLOCK = 128  # queries, and keys, in a block of a mask's lists
+FEW_QUERIES = 16  # a tile then has those of several heads, so it follows no list
+FEWEST_SCORES_TO_LIST = 512 * 512  # in a head; with fewer, listing a mask's blocks takes longer than it can save
 BAD_INDEX = Fault("attention was given a bound, a length, a start or a page that lies outside its tensors")
 
 
@@ -79,8 +86,25 @@ def _mask(call: "AttentionCall", mask: Tensor) -> Tensor:
     return mask[(None,) * (len(whole) - mask.dim())] if mask.dim() < len(whole) else mask
 
 
+def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: BlockMask | None) -> dict[str, Any]:
+    lists: dict[str, Any] = {}
+    if blocks is not None:
+        if call.ragged or mask_mod is not None:
+            raise TypeError("a BlockMask goes only with tw.attention, and not beside mask_mod; pass mask_mod= alone")
+        whole = call.sequences, call.heads, call.queries, call.capacity
+        if blocks.shape[2:] != whole[2:] or any(blocks.shape[i] not in (1, whole[i]) for i in range(2)):
+            raise ValueError(f"mask was made for (batch, heads, queries, keys) = {blocks.shape}; this call has {whole}")
+        mask_mod = blocks.mask_mod
+        if blocks.device == call.q.device and call.queries > FEW_QUERIES:
+            lists = {"key_blocks": blocks.key_blocks, "query_blocks": blocks.query_blocks}
+    functions, captured, integers, floats = trace(score_mod, mask_mod, call.q.device)
+    return {"functions": functions, "captured": captured, "integers": integers, "floats": floats, **lists}
+
+
 class AttentionCall(NamedTuple):
-    """The operators' arguments. The commonest come first, since a call may stop short and each costs host time.
+    """The operators' arguments. A saved `torch.export` program passes them by position, so new ones go last.
+
+    A call may stop short, since each costs host time.
 
     q, k and v come as the caller has them, so that autograd records no views. The kernels see the call `normalized`.
     """
@@ -92,36 +116,51 @@ class AttentionCall(NamedTuple):
     left: int | None = None
     right: int | None = None  # causal is a window whose right side is 0
     return_lse: bool = False
-    softcap: Annotated[float | None, _softcap] = None  # a saved `torch.export` program passes it in this place
-    heads_first: bool = False  # q, k and v are (batch, heads, sequence, dim)
-    heads_first_out: bool = False  # and so is the result
+    softcap: Annotated[float | None, _softcap] = None
+    dropout: Annotated[float, _dropout] = 0.0
+    max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
+    max_keys: int | None = None
+    config: list[int] | None = None  # a pinned one, since a schema has no room for a dataclass
 
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
     lengths: Tensor | None = None  # the keys in use, counted from slot 0 of a cache or from a packed sequence's bound
     starts: Tensor | None = None  # where each sequence's keys begin in its cache
     block_table: Tensor | None = None
-    max_queries: int | None = None  # the caller's word, which may steer the speed but never the result
-    max_keys: int | None = None
-    config: list[int] | None = None  # a pinned one, since a schema has no room for a dataclass
-
     alibi_slopes: Annotated[Tensor | None, _alibi_slopes] = None  # (sequences or 1, heads)
     sinks: Annotated[Tensor | None, _sinks] = None
     mask: Annotated[Tensor | None, _mask] = None  # four axes, each whole or of size 1
-    dropout: Annotated[float, _dropout] = 0.0
     seed: Annotated[Tensor | None, _seed] = None
+
+    heads_first: bool = False  # q, k and v are (batch, heads, sequence, dim)
+    heads_first_out: bool = False  # and so is the result
     deterministic: Annotated[bool, _deterministic] = False
     k_scale: Annotated[float, _k_scale] = 1.0  # the keys are an FP8 cache's numbers times this
     v_scale: Annotated[float, _v_scale] = 1.0
 
+    functions: str | None = None  # these four are the trace of `score_mod` and the mask function; see score/trace.py
+    captured: list[Tensor] | None = None
+    integers: list[int] | None = None
+    floats: list[float] | None = None
+    key_blocks: Tensor | None = None  # see score/lists.py; a kernel gets both if the call is `sparse`
+    query_blocks: Tensor | None = None
+
     def with_options(self, options: dict[str, Any]) -> "AttentionCall":
         """Checks a public function's keywords. None leaves an option at its default."""
-        checked = {}
+        checked: dict[str, Any] = {}
+        blocks = None
         for name, value in options.items():
             if name not in OPTIONS:
-                raise TypeError(f"attention has no option {name!r}; beside its own arguments it takes {list(OPTIONS)}")
-            if value is not None:
+                if name not in FUNCTIONS:
+                    known = [*OPTIONS, *FUNCTIONS]
+                    raise TypeError(f"attention has no option {name!r}; beside its own arguments it takes {known}")
+            elif name == "mask" and isinstance(value, BlockMask):
+                blocks = value
+            elif value is not None:
                 checked[name] = OPTIONS[name](self, value)
+        score_mod, mask_mod = options.get("score_mod"), options.get("mask_mod")
+        if not (score_mod is None and mask_mod is None and blocks is None):
+            checked.update(_functions(self, score_mod, mask_mod, blocks))
         if not checked.get("dropout"):
             checked.pop("seed", None)
         elif "seed" not in checked:
@@ -245,7 +284,26 @@ class AttentionCall(NamedTuple):
     @property
     def has_only_batches(self) -> bool:
         """Whether each tensor's first axis is the batch, and a sequence's result does not depend on its place there."""
-        return not any(isinstance(value, Tensor) for value in self[3:])
+        return self.functions is None and not any(isinstance(value, Tensor) for value in self[3:])
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether its scores go through a `Program`."""
+        return not (self.functions is None and self.softcap is None and self.alibi_slopes is None and self.mask is None)
+
+    @property
+    def function_tensors(self) -> list[Tensor | None]:
+        """Those that its `Program` may read."""
+        return [self.mask, self.alibi_slopes, *(self.captured or ())]
+
+    @property
+    def sparse(self) -> bool:
+        """Whether the kernels follow lists of blocks."""
+        if self.key_blocks is not None:
+            return True
+        if self.ragged or self.is_empty or self.queries <= FEW_QUERIES or not self.has_functions:
+            return False
+        return self.queries * self.capacity >= FEWEST_SCORES_TO_LIST and Program.of(self).code.reachable is not None
 
     @property
     def scores(self) -> int:
@@ -301,6 +359,7 @@ class AttentionCall(NamedTuple):
 OPTIONS: dict[str, Callable[[AttentionCall, Any], Any]] = {
     name: kind.__metadata__[0] for name, kind in AttentionCall.__annotations__.items() if hasattr(kind, "__metadata__")
 }
+FUNCTIONS = ("score_mod", "mask_mod")
 
 
 class BackwardCall(NamedTuple):
@@ -311,12 +370,15 @@ class BackwardCall(NamedTuple):
     out: Tensor
     lse: Tensor
     wants_sinks: bool
-    wants_mask: bool
+    learned: int  # a bit for each of the call's `function_tensors`, set if its gradient is wanted
 
     @classmethod
     def split(cls, arguments: Sequence[Any]) -> tuple["BackwardCall", AttentionCall]:
         own = len(cls._fields)
         return cls(*arguments[:own]), AttentionCall(*arguments[own:])
+
+    def learned_tensors(self, call: AttentionCall) -> list[Tensor]:
+        return [x for place, x in enumerate(call.function_tensors) if x is not None and self.learned >> place & 1]
 
     def normalized(self, call: AttentionCall) -> "BackwardCall":
         d_out, out = (by_rows(x, call.heads_first_out) for x in (self.d_out, self.out))
@@ -333,8 +395,9 @@ def by_rows(tensor: Tensor, heads_first: bool) -> Tensor:
 
 def schema(*calls: Any) -> str:
     """The fields of these named tuples, as the arguments of a torch operator."""
-    kinds: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", list[int] | None: "int[]?"}
+    kinds: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor] | None: "Tensor[]?"}
     kinds |= {bool: "bool", float: "float", float | None: "float?", int | None: "SymInt?"}
+    kinds |= {int: "int", str | None: "str?", list[int] | None: "SymInt[]?", list[float] | None: "float[]?"}
     arguments = []
     for call in calls:
         for name, kind in typing.get_type_hints(call).items():
@@ -360,7 +423,7 @@ def dropout_gain(dropout: float) -> float:
 
 
 # As the device code names them.
-_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32", torch.bool: "Boolean"}
+_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 
 
 @dataclass(frozen=True)
@@ -375,14 +438,15 @@ class Variant:
     ragged: bool = False
     page_size: int = 0
     split: bool = False
-    softcap: Literal["NONE", "FAST", "EXACT"] = "NONE"
-    alibi: bool = False
     sinks: bool = False
-    mask: torch.dtype | None = None
     dropout: bool = False
+    code: Code | None = None  # of its score and mask functions
+    exact: bool = False  # the hardware's tanh is finer than the output's half precision, but not than the log-sum-exp
+    sparse: bool = False
 
     @classmethod
-    def of(cls, call: AttentionCall, splits: int = 1) -> "Variant":
+    def of(cls, call: AttentionCall, splits: int = 1, learned: int = 0) -> "Variant":
+        code = Program.of(call, learned).code if call.has_functions else None
         return cls(
             dtype=call.q.dtype,
             qk_dim=call.q.shape[-1],
@@ -392,20 +456,35 @@ class Variant:
             ragged=call.ragged,
             page_size=layout.page_size(call.k, call.block_table),
             split=splits > 1,
-            # The hardware's tanh is finer than the output's half precision, but not than the float32 log-sum-exp.
-            softcap="NONE" if call.softcap is None else "EXACT" if call.return_lse else "FAST",
-            alibi=call.alibi_slopes is not None,
             sinks=call.sinks is not None,
-            mask=None if call.mask is None else call.mask.dtype,
             dropout=call.dropout > 0,
+            code=code,
+            exact=code is not None and call.return_lse and any(node.name == "tanh" for node in code.nodes),
+            sparse=call.sparse,
         )
 
     @property
+    def functions(self) -> str:
+        """Their CUDA source."""
+        return "" if self.code is None else score_cuda.source(self.code)
+
+    @property
     def changes_scores(self) -> bool:
-        return self.softcap != "NONE" or self.alibi or self.mask is not None
+        return self.code is not None and self.code.changed is not None
+
+    @property
+    def changes_slope(self) -> bool:
+        return self.code is not None and self.code.slope is not None
+
+    @property
+    def hides_scores(self) -> bool:
+        return self.code is not None and self.code.visible is not None
+
+    @property
+    def learns(self) -> bool:
+        return self.code is not None and bool(self.code.gradients)
 
     def defines(self, **config: object) -> dict[str, object]:
-        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "mask")}
-        fields |= {"element": _ELEMENTS[self.dtype], "mask_element": _ELEMENTS[self.mask or torch.bool]}
-        fields |= {"has_mask": self.mask is not None}
+        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "code")}
+        fields |= {"element": _ELEMENTS[self.dtype]}
         return {f"CONFIG_{name.upper()}": value for name, value in (fields | config).items()}

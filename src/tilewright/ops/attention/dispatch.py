@@ -1,5 +1,6 @@
 """Chooses the kernel and the config for an attention call, and prepares its launch."""
 
+import hashlib
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.latent import forward as latent
 from tilewright.ops.attention.mma import forward as mma
+from tilewright.ops.attention.score import lists
 from tilewright.ops.cache import layout
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, Config, Explanation, rounded
@@ -66,6 +68,13 @@ class Attention(PreparedTunable):
     def prepare(self, call: AttentionCall, config: Config) -> Launcher:
         if config is None:
             return reference.attention
+        if not call.sparse:
+            return self._prepare_kernel(call, config)
+        blank, with_lists = lists.for_call(call)
+        launch = self._prepare_kernel(blank, config)
+        return lambda *fields: launch(*with_lists(AttentionCall(*fields)))
+
+    def _prepare_kernel(self, call: AttentionCall, config: Config) -> Launcher:
         backend = _backend_of(config)
         if call.fp8 and backend is not general:
             return widening.prepare(call, lambda wide: self.prepare(wide, config))
@@ -99,12 +108,20 @@ class Attention(PreparedTunable):
         return Explanation(backend.NAME, config, tuple(reasons))
 
     def bucket(self, call: AttentionCall) -> Bucket:
-        best, variant = best_backend(call)[0], vars(Variant.of(call)).copy()
-        if not variant["dropout"] or best is general:  # it matters only to the CUDA kernels' registers
-            del variant["dropout"]
+        best, variant = best_backend(call)[0], Variant.of(call)
+        names = "dtype", "qk_dim", "v_dim", "causal", "windowed", "ragged", "page_size", "split", "sinks"
+        facts = {name: getattr(variant, name) for name in names} | {
+            "softcap": "NONE" if call.softcap is None else "EXACT" if call.return_lse else "FAST",
+            "alibi": call.alibi_slopes is not None,
+            "mask": None if call.mask is None else call.mask.dtype,
+        }
+        if variant.dropout and best is not general:  # it matters only to the CUDA kernels' registers
+            facts["dropout"] = True
+        if call.functions is not None:
+            facts["functions"] = hashlib.sha256(call.functions.encode()).hexdigest()[:16]
         return {
             "kernels": best and best.NAME,
-            **{name: value if isinstance(value, int) else str(value) for name, value in variant.items()},
+            **{name: value if isinstance(value, int) else str(value) for name, value in facts.items()},
             "batch_heads": rounded(call.sequences * call.heads),
             "group": call.group,
             "queries": rounded(call.likely_queries),

@@ -18,6 +18,8 @@ from tilewright.ops.attention.call import (
     dropout_gain,
     dropout_threshold,
 )
+from tilewright.ops.attention.score.program import Program
+from tilewright.ops.attention.score.reference import Evaluation
 from tilewright.ops.cache.reference import read
 
 QUERIES_AT_ONCE = 512  # keeps the masks and scores linear in the length
@@ -29,7 +31,7 @@ class Sequence(NamedTuple):
     """Some of a call's sequences as a dense call, and where in the whole they lie."""
 
     call: AttentionCall
-    number: int = 0  # of the first, on which dropout depends
+    number: int = 0  # of the first, on which dropout and the functions depend
     first_query: int = 0
     first_key: int = 0
 
@@ -42,7 +44,7 @@ class Chunk(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    bias: Tensor | None
+    functions: Evaluation | None
     visible: Tensor | None
     factors: Tensor | None  # what dropout multiplies the weights by
 
@@ -50,7 +52,8 @@ class Chunk(NamedTuple):
 def attention(*fields: Any) -> list[Tensor]:
     call = AttentionCall(*fields).checked().normalized()
     with torch._C._DisableAutocast():
-        results = [_attend(sequence) for sequence in _sequences(call)]
+        program = Program.of(call) if call.has_functions else None
+        results = [_attend(sequence, program) for sequence in _sequences(call)]
     if not results:
         return call.empty_outputs()
     out, *lse = _joined(results, 1, 2) if call.packed else _joined(results, 0, 0)
@@ -60,48 +63,38 @@ def attention(*fields: Any) -> list[Tensor]:
 
 
 def gradients(backward: BackwardCall, given: AttentionCall, results: list[Tensor]) -> list[Tensor]:
-    """Fills in dq, dk and dv, and returns the other gradients that are wanted."""
+    """What backward.py calls a `Backend`."""
     call = given.normalized()
     backward = backward.normalized(call)
     dq, dk, dv = (x.new_zeros(x.shape, dtype=call.wide_dtype) for x in call[:3])
-    d_mask = dq.new_zeros(call.mask.shape) if backward.wants_mask and call.mask is not None else None
+    program = Program.of(call, backward.learned) if call.has_functions else None
     with torch._C._DisableAutocast():
         for sequence in _sequences(call):
-            for chunk in _chunks(sequence):
+            for chunk in _chunks(sequence, program):
                 rows, seen = _moved(chunk.rows, sequence.first_query), _moved(chunk.seen, sequence.first_key)
-                d_scores, *of_chunk = _chunk_gradients(sequence.call, chunk, backward, rows)
+                of_chunk = _chunk_gradients(sequence.call, chunk, backward, rows, results[3:])
                 for total, place, gradient in zip((dq, dk, dv), (rows, seen, seen), of_chunk, strict=True):
                     total[:, place.start : place.stop] += gradient.transpose(1, 2)
-                if d_mask is not None:
-                    block = _part(_part(d_mask, 2, rows), 3, seen)
-                    block += d_scores.sum_to_size(block.shape)
-    for result, total in zip(results, (dq, dk, dv), strict=True):
+    for result, total in zip(results, (dq, dk, dv), strict=False):
         by_rows(result, given.heads_first).copy_(total)
-    return option_gradients(backward, call, d_mask)
+    return sink_gradient(backward, call)
 
 
-def option_gradients(backward: BackwardCall, call: AttentionCall, d_scores: Tensor | None) -> list[Tensor]:
-    """Of the sinks and the mask, if wanted. `d_scores` may still have axes along which the mask broadcasts."""
-    found = []
-    if backward.wants_sinks and call.sinks is not None:  # a sink is a key whose value is zero
-        delta = (backward.out.to(call.wide_dtype) * backward.d_out).sum(3).mT
-        if backward.d_lse is not None:
-            delta = delta - backward.d_lse
-        weights = (call.sinks[:, None] - backward.lse).exp()
-        found.append((-weights * delta).masked_fill(backward.lse.isneginf(), 0).sum((0, 2)).to(call.sinks.dtype))
-    if d_scores is not None and call.mask is not None:
-        found.append(d_scores.sum_to_size(call.mask.shape).to(call.mask.dtype))
-    return found
+def sink_gradient(backward: BackwardCall, call: AttentionCall) -> list[Tensor]:
+    """Nothing, unless it is wanted. A sink is a key whose value is zero."""
+    if not backward.wants_sinks or call.sinks is None:
+        return []
+    delta = (backward.out.to(call.wide_dtype) * backward.d_out).sum(3).mT
+    if backward.d_lse is not None:
+        delta = delta - backward.d_lse
+    weights = (call.sinks[:, None] - backward.lse).exp()
+    return [(-weights * delta).masked_fill(backward.lse.isneginf(), 0).sum((0, 2)).to(call.sinks.dtype)]
 
 
 def dropout_factors(call: AttentionCall, first_sequence: int, queries: range, keys: range) -> Tensor:
     """0 or the gain, as (batch, heads, queries, keys). Queries and keys count from the start of their sequence."""
     assert call.seed is not None
-    places = range(first_sequence, first_sequence + call.q.shape[0]), range(call.heads), queries, keys
-    sequence, head, query, key = (
-        (torch.arange(len(place), device=call.seed.device) + place.start)[(..., *(None,) * later_axes)]
-        for place, later_axes in zip(places, (3, 2, 1, 0), strict=True)
-    )
+    sequence, head, query, key = _indices(call, first_sequence, queries, keys)
     low, high = call.seed & _WORD, call.seed >> 32 & _WORD
     row = _mixed(_mixed(_mixed(low ^ sequence & _WORD) ^ head) ^ _mixed(high ^ query)) | 1
     column = (key | 9) * DROPOUT_MIXERS[0] & _WORD
@@ -110,6 +103,15 @@ def dropout_factors(call: AttentionCall, first_sequence: int, queries: range, ke
     column = torch.where(key & 8 != 0, column * (DROPOUT_STEP**2 & _WORD) & _WORD, column)
     draw = (row * column & _WORD) >> (32 - DRAW_BITS)
     return (draw >= dropout_threshold(call.dropout)).to(call.wide_dtype) * dropout_gain(call.dropout)
+
+
+def _indices(call: AttentionCall, first_sequence: int, queries: range, keys: range) -> list[Tensor]:
+    """The sequence, head, query and key of each score, each along its own axis."""
+    places = range(first_sequence, first_sequence + call.q.shape[0]), range(call.heads), queries, keys
+    return [
+        (torch.arange(len(place), device=call.q.device) + place.start)[(..., *(None,) * later_axes)]
+        for place, later_axes in zip(places, (3, 2, 1, 0), strict=True)
+    ]
 
 
 def _mixed(word: Tensor) -> Tensor:
@@ -130,18 +132,15 @@ def _sequences(call: AttentionCall) -> Iterator[Sequence]:
     for b, slots in enumerate(_slots(call)):
         row = 0 if call.packed and call.block_table is None else b
         k, v = read(call.k, call.v, call.block_table, row, slots)
-        mask = None if call.mask is None else _part(_part(call.mask, 0, range(b, b + 1)), 3, slots)
-        slopes = None if call.alibi_slopes is None else _part(call.alibi_slopes, 0, range(b, b + 1))
         q = call.q[:, bounds[b] : bounds[b + 1]] if call.packed else call.q[b : b + 1]
-        dense = call._replace(q=q, k=k, v=v, mask=mask, alibi_slopes=slopes)
-        yield Sequence(dense, b, bounds[b] if call.packed else 0, slots.start)
+        yield Sequence(call._replace(q=q, k=k, v=v), b, bounds[b] if call.packed else 0, slots.start)
     if call.packed:
         yield _without_keys(call, range(bounds[-1], call.queries))
 
 
 def _without_keys(call: AttentionCall, rows: range) -> Sequence:
     k, v = (x.new_zeros(1, 0, *x.shape[2:]) for x in (call.k, call.v))
-    dense = call._replace(q=call.q[:, rows.start : rows.stop], k=k, v=v, alibi_slopes=None)
+    dense = call._replace(q=call.q[:, rows.start : rows.stop], k=k, v=v)
     return Sequence(dense, first_query=rows.start)
 
 
@@ -177,20 +176,20 @@ def _bounds(name: str, bounds: Tensor, total: int) -> list[int]:
     return values
 
 
-def _attend(sequence: Sequence) -> list[Tensor]:
+def _attend(sequence: Sequence, program: Program | None) -> list[Tensor]:
     call = sequence.call
     if call.q.numel() == 0:
         return call._replace(query_bounds=None, heads_first_out=False).empty_outputs()
-    return _joined([_attend_chunk(call, chunk) for chunk in _chunks(sequence)], 1, 2)
+    return _joined([_attend_chunk(call, chunk) for chunk in _chunks(sequence, program)], 1, 2)
 
 
-def _chunks(sequence: Sequence) -> Iterator[Chunk]:
+def _chunks(sequence: Sequence, program: Program | None) -> Iterator[Chunk]:
     queries = sequence.call.queries
     for first in range(0, queries, QUERIES_AT_ONCE):
-        yield _chunk(sequence.call, range(first, min(first + QUERIES_AT_ONCE, queries)), sequence.number)
+        yield _chunk(sequence.call, range(first, min(first + QUERIES_AT_ONCE, queries)), sequence.number, program)
 
 
-def _chunk(call: AttentionCall, rows: range, first_sequence: int) -> Chunk:
+def _chunk(call: AttentionCall, rows: range, first_sequence: int, program: Program | None) -> Chunk:
     queries, keys = call.q.shape[1], call.k.shape[1]
     left = keys if call.left is None else min(call.left, keys)
     right = queries if call.right is None else min(call.right, queries)
@@ -198,26 +197,25 @@ def _chunk(call: AttentionCall, rows: range, first_sequence: int) -> Chunk:
     seen = range(max(places.start - left, 0), max(min(places.stop + right, keys), 0))
     q, k, v = _heads_first(call, call.q, rows), _heads_first(call, call.k, seen), _heads_first(call, call.v, seen)
 
-    bias = visible = None  # a single query sees all of `seen`
-    if len(rows) > 1 or call.alibi_slopes is not None:
+    functions = visible = None  # a single query sees all of `seen`
+    if len(rows) > 1:
         key, place = (torch.arange(indices.start, indices.stop, device=q.device) for indices in (seen, places))
         distance = key - place[:, None]
         visible = (distance >= -left) & (distance <= right)
-        if call.alibi_slopes is not None:
-            bias = -call.alibi_slopes.to(q.dtype)[:, :, None, None] * distance.abs()
-    if call.mask is not None:
-        mask = _part(_part(call.mask, 2, rows), 3, seen)
-        if mask.dtype == torch.bool:
-            visible = mask if visible is None else visible & mask
-        else:
-            bias = mask.to(q.dtype) if bias is None else bias + mask
+    if program is not None and len(seen):
+        inputs = *_indices(call, first_sequence, rows, seen), torch.full((), keys - queries, device=q.device)
+        functions = Evaluation(program, call.function_tensors, inputs, q.dtype)
+        if (allowed := functions.visible()) is not None:
+            allowed = allowed.expand(torch.broadcast_shapes(allowed.shape, (1, 1, len(rows), len(seen))))
+            visible = allowed if visible is None else visible & allowed
     factors = dropout_factors(call, first_sequence, rows, seen) if call.dropout else None
-    return Chunk(rows, seen, q, k, v, bias, visible, factors)
+    return Chunk(rows, seen, q, k, v, functions, visible, factors)
 
 
 def _attend_chunk(call: AttentionCall, chunk: Chunk) -> list[Tensor]:
-    _, _, q, k, v, bias, visible, factors = chunk
-    if bias is None and factors is None and call.softcap is None and call.sinks is None and q.is_cpu:
+    _, _, q, k, v, functions, visible, factors = chunk
+    only_hides = functions is None or functions.program.code.changed is None
+    if only_hides and factors is None and call.sinks is None and q.is_cpu:
         out = _sdpa(q, k, v, visible, scale=call.softmax_scale, enable_gqa=True)
         lse = _logits(call, chunk).logsumexp(-1) if call.return_lse else None
     else:
@@ -227,8 +225,8 @@ def _attend_chunk(call: AttentionCall, chunk: Chunk) -> list[Tensor]:
     return [out, lse] if call.return_lse and lse is not None else [out]
 
 
-def _chunk_gradients(call: AttentionCall, chunk: Chunk, backward: BackwardCall, rows: range) -> list[Tensor]:
-    """Of the masked scores, q, k and v."""
+def _chunk_gradients(call: AttentionCall, chunk: Chunk, backward: BackwardCall, rows: range, learned: list[Tensor]) -> list[Tensor]:
+    """Of q, k and v. It adds to those of the `learned` tensors."""
     k, v = (x.repeat_interleave(call.group, 1) for x in (chunk.k, chunk.v))
     d_out, given_lse = _heads_first(call, backward.d_out, rows), backward.lse[..., rows.start : rows.stop]
     weights, lse = _softmax(call, chunk)
@@ -242,11 +240,11 @@ def _chunk_gradients(call: AttentionCall, chunk: Chunk, backward: BackwardCall, 
     if backward.d_lse is not None:
         delta = delta - backward.d_lse[..., rows.start : rows.stop, None]
     d_scores = weighted - weights * delta
+    if chunk.functions is not None:
+        d_scores = chunk.functions.gradient(_scores(call, chunk), d_scores, learned)
     d_products = d_scores * call.softmax_scale
-    if call.softcap is not None:
-        d_products *= 1 - (chunk.q @ k.mT * call.softmax_scale / call.softcap).tanh().square()
     dk, dv = (x.unflatten(1, (call.kv_heads, call.group)).sum(2) for x in (d_products.mT @ chunk.q, dropped.mT @ d_out))
-    return [d_scores, d_products @ k, dk, dv]
+    return [d_products @ k, dk, dv]
 
 
 def _softmax(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -258,11 +256,9 @@ def _softmax(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
 
 def _logits(call: AttentionCall, chunk: Chunk) -> Tensor:
     """A row's sink, if it has one, comes after its keys."""
-    scores = chunk.q @ chunk.k.repeat_interleave(call.group, 1).mT * call.softmax_scale
-    if call.softcap is not None:
-        scores = call.softcap * (scores / call.softcap).tanh()
-    if chunk.bias is not None:
-        scores = scores + chunk.bias
+    scores = _scores(call, chunk)
+    if chunk.functions is not None:
+        scores = chunk.functions.changed(scores)
     if chunk.visible is not None:
         scores = scores.where(chunk.visible, -torch.inf)
     if call.sinks is not None:
@@ -270,11 +266,8 @@ def _logits(call: AttentionCall, chunk: Chunk) -> Tensor:
     return scores
 
 
-def _part(tensor: Tensor, axis: int, indices: range) -> Tensor:
-    """An axis of size 1 stands for every index."""
-    if tensor.shape[axis] == 1:
-        return tensor.narrow(axis, 0, min(len(indices), 1))
-    return tensor[(slice(None),) * axis + (slice(indices.start, indices.stop),)]
+def _scores(call: AttentionCall, chunk: Chunk) -> Tensor:
+    return chunk.q @ chunk.k.repeat_interleave(call.group, 1).mT * call.softmax_scale
 
 
 def _heads_first(call: AttentionCall, tensor: Tensor, rows: range) -> Tensor:

@@ -17,9 +17,13 @@ from tilewright.ops.attention.general.scores import (
     MINUS_INFINITY,
     Band,
     Dropout,
+    before_functions,
     crosses_edge,
     finite,
     kept,
+    listed_column,
+    listed_row,
+    listed_span,
     nonzero,
     scores_of,
 )
@@ -48,7 +52,6 @@ class Statistics(NamedTuple):
 @triton_kernel(lengths=_LENGTHS)
 def query_gradient(
     dq: View,
-    all_d_scores: tl.tensor | None,  # (batch, heads, queries, keys), for a mask that has a gradient
     out: View,
     lse: tl.tensor,
     d_lse: tl.tensor | None,
@@ -69,16 +72,14 @@ def query_gradient(
     left: tl.tensor,
     right: tl.tensor,
     scale: float,
-    softcap: float | None,
-    alibi_slopes: tl.tensor | None,
-    slopes_stride: tl.tensor,
     sinks: tl.tensor | None,
-    mask: tl.tensor | None,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    captured: tl.tuple | None,
+    lists: tl.tensor | None,
+    list_batch_stride: tl.tensor,
+    list_head_stride: tl.tensor,
+    list_stride: tl.tensor,
     dropout: Dropout | None,
+    FUNCTIONS: tl.constexpr,
     ALWAYS_RECOUNT: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -93,14 +94,20 @@ def query_gradient(
     head, sequence, batch, tile, query_start, queries, key_start, keys = own_tile(
         query_bounds, key_bounds, sequences, total_queries, total_keys, heads, ROWS
     )
-    first = (tl.cdiv(queries, ROWS) - 1 - tile) * ROWS  # the longest causal rows start first
+    if lists is None:
+        first = (tl.cdiv(queries, ROWS) - 1 - tile) * ROWS  # the longest causal rows start first
+        own_list = None
+    else:
+        lists += sequence.to(tl.int64) * list_batch_stride + head.to(tl.int64) * list_head_stride
+        first, own_list = listed_row(lists, list_stride, tile, ROWS)
     if tile < 0 or first < 0:
         return
     keys = used_keys(lengths, sequence, sequences, keys)
     band, kv_head = Band(queries, keys, left, right), head // group
-    mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     first_seen = tl.maximum(first + keys - queries - left, 0)
     end_seen = tl.minimum(first + ROWS + keys - queries + right, keys)
+    if lists is not None:
+        first_seen, end_seen = listed_span(own_list, first_seen, end_seen)
     query, own = first + tl.arange(0, ROWS), (batch, query_start + first, head)
     is_query = query < queries
     flat_row = (tl.cast(batch, tl.int64) * heads + head) * total_queries + query_start + query
@@ -120,14 +127,13 @@ def query_gradient(
         if sinks is not None:
             largest = tl.maximum(largest, tl.load(sinks + head).to(tl.float32))
             total = tl.where(largest == MINUS_INFINITY, 0.0, 1.0)
-        for start in steps(first_seen, end_seen, STEP):
+        for place in steps(first_seen, end_seen, STEP):
+            start, is_partial = listed_column(own_list, place)
             k_tile = load_rows(k, (batch, key_start + start, kv_head), keys - start, STEP, DIM, BLOCK_DIM)
             v_tile = load_rows(v, (batch, key_start + start, kv_head), keys - start, STEP, V_DIM, BLOCK_V_DIM)
             index = (sequence, head, query[:, None], start + tl.arange(0, STEP)[None, :])
-            scores, _ = scores_of(
-                dot(q_tile, tl.trans(k_tile)), index, band, crosses_edge(band, first, start, ROWS, STEP),
-                scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides,
-            )  # fmt: skip
+            products, on_edge = dot(q_tile, tl.trans(k_tile)), crosses_edge(band, first, start, ROWS, STEP)
+            scores = scores_of(products, index, band, on_edge, is_partial, scale, captured, FUNCTIONS)
             d_weights = dot(d_out_tile, tl.trans(v_tile))
             if dropout is not None:
                 d_weights = tl.where(kept(dropout, index), d_weights * dropout.gain, 0.0)
@@ -150,16 +156,14 @@ def query_gradient(
     tl.store(statistics.deltas + record, delta, is_query)
 
     dq_tile = tl.zeros([ROWS, BLOCK_DIM], tl.float32)
-    for start in steps(first_seen, end_seen, STEP):
+    for place in steps(first_seen, end_seen, STEP):
+        start, is_partial = listed_column(own_list, place)
         k_tile = load_rows(k, (batch, key_start + start, kv_head), keys - start, STEP, DIM, BLOCK_DIM)
         v_tile = load_rows(v, (batch, key_start + start, kv_head), keys - start, STEP, V_DIM, BLOCK_V_DIM)
-        key = start + tl.arange(0, STEP)[None, :]
-        index = (sequence, head, query[:, None], key)
+        index = (sequence, head, query[:, None], start + tl.arange(0, STEP)[None, :])
         products, d_weights = dot(q_tile, tl.trans(k_tile)), dot(d_out_tile, tl.trans(v_tile))
-        scores, derivative = scores_of(
-            products, index, band, crosses_edge(band, first, start, ROWS, STEP),
-            scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides,
-        )  # fmt: skip
+        on_edge = crosses_edge(band, first, start, ROWS, STEP)
+        scores = scores_of(products, index, band, on_edge, is_partial, scale, captured, FUNCTIONS)
         if recounts:
             weights = _recounted_weights(scores, offset[:, None], share[:, None])
         else:
@@ -167,9 +171,7 @@ def query_gradient(
         if dropout is not None:
             d_weights = tl.where(kept(dropout, index), d_weights * dropout.gain, 0.0)
         d_scores = weights * (d_weights - delta[:, None])
-        if all_d_scores is not None:
-            tl.store(all_d_scores + flat_row[:, None] * keys + key, d_scores, is_query[:, None] & (key < keys))
-        dq_tile = add_dot(dq_tile, d_scores * derivative, k_tile)
+        dq_tile = add_dot(dq_tile, before_functions(d_scores, products, index, band, scale, captured, FUNCTIONS), k_tile)
     store_rows(dq, own, queries - first, dq_tile * scale, DIM)
 
 
@@ -194,16 +196,14 @@ def key_gradients(
     left: tl.tensor,
     right: tl.tensor,
     scale: float,
-    softcap: float | None,
-    alibi_slopes: tl.tensor | None,
-    slopes_stride: tl.tensor,
     sinks: tl.tensor | None,
-    mask: tl.tensor | None,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    captured: tl.tuple | None,
+    lists: tl.tensor | None,
+    list_batch_stride: tl.tensor,
+    list_head_stride: tl.tensor,
+    list_stride: tl.tensor,
     dropout: Dropout | None,
+    FUNCTIONS: tl.constexpr,
     ALWAYS_RECOUNT: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -222,11 +222,13 @@ def key_gradients(
         key_bounds, query_bounds, sequences, total_keys, total_queries, heads // group, ROWS
     )
     first = tile * ROWS
+    if lists is not None:  # the first head's says in which order the keys go
+        lists += sequence.to(tl.int64) * list_batch_stride
+        first, lists = listed_row(lists, list_stride, tile, ROWS)
     if tile < 0 or first >= key_rows:
         return
     keys = used_keys(lengths, sequence, sequences, key_rows)
     band = Band(queries, keys, left, right)
-    mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     first_seeing = tl.maximum(first + queries - keys - right, 0) // STEP * STEP
     end_seeing = tl.minimum(first + ROWS + queries - keys + left, queries)
     key, own = first + tl.arange(0, ROWS)[:, None], (batch, key_start + first, kv_head)
@@ -237,17 +239,22 @@ def key_gradients(
     dk_tile, dv_tile = tl.zeros([ROWS, BLOCK_DIM], tl.float32), tl.zeros([ROWS, BLOCK_V_DIM], tl.float32)
     for head in steps(kv_head * group, (kv_head + 1) * group, 1):
         first_record = _first_record(head, statistics_blocks, sequence, batch, total_queries, query_start)
-        for start in steps(first_seeing, end_seeing, STEP):
+        if lists is None:
+            own_list = None
+            begin, end = first_seeing, end_seeing
+        else:
+            own_list = lists + tl.cast(head, tl.int64) * list_head_stride
+            begin, end = listed_span(own_list, first_seeing, end_seeing)
+        for place in steps(begin, end, STEP):
+            start, is_partial = listed_column(own_list, place)
             step, theirs = tl.arange(0, STEP), (batch, query_start + start, head)
             q_tile = load_rows(q, theirs, queries - start, STEP, DIM, BLOCK_DIM)
             d_out_tile = load_rows(d_out, theirs, queries - start, STEP, V_DIM, BLOCK_V_DIM)
             record = first_record + tl.multiple_of(start, STEP) + step
             offset = tl.load(statistics.offsets + record)[None, :]
             index = (sequence, head, start + step[None, :], key)
-            scores, derivative = scores_of(
-                dot(k_tile, tl.trans(q_tile)), index, band, crosses_edge(band, start, first, STEP, ROWS),
-                scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides,
-            )  # fmt: skip
+            products, on_edge = dot(k_tile, tl.trans(q_tile)), crosses_edge(band, start, first, STEP, ROWS)
+            scores = scores_of(products, index, band, on_edge, is_partial, scale, captured, FUNCTIONS)
             if recounted:
                 weights = _recounted_weights(scores, offset, tl.load(statistics.shares + record)[None, :])
             else:
@@ -258,7 +265,8 @@ def key_gradients(
                 d_weights, dropped = tl.where(stays, d_weights * dropout.gain, 0.0), tl.where(stays, weights, 0.0)
             dv_tile = add_dot(dv_tile, dropped, d_out_tile)
             delta = tl.load(statistics.deltas + record)[None, :]
-            dk_tile = add_dot(dk_tile, weights * (d_weights - delta) * derivative, q_tile)
+            d_scores = before_functions(weights * (d_weights - delta), products, index, band, scale, captured, FUNCTIONS)
+            dk_tile = add_dot(dk_tile, d_scores, q_tile)
     if dropout is not None:
         dv_tile *= dropout.gain
     store_rows(dk, own, key_rows - first, dk_tile * scale, DIM)

@@ -18,6 +18,9 @@ from tilewright.ops.attention.general.scores import (
     Dropout,
     finite,
     kept,
+    listed_column,
+    listed_row,
+    listed_span,
     nonzero,
     scores_of,
 )
@@ -41,7 +44,7 @@ _TAIL = tl.constexpr(ROTARY_TAIL)
 _WEIGHT_GAIN = tl.constexpr(2.0**15)  # in float16, the small weights of a long context would otherwise vanish
 
 
-@triton_kernel(lengths=[*LENGTHS, "starts", "kv_heads", *paging.LENGTHS])
+@triton_kernel(lengths=[*LENGTHS, "starts", "groups", *paging.LENGTHS])
 def general_attention(
     out: View,  # (batch, queries, heads, splits, v_dim)
     lse: tl.tensor | None,  # (batch, heads, queries), contiguous
@@ -52,7 +55,7 @@ def general_attention(
     table_stride: tl.tensor,
     pages: tl.tensor,
     capacity: tl.tensor,
-    kv_heads: tl.tensor,
+    groups: tl.tensor,
     q: View,
     k: View,
     v: View,
@@ -64,19 +67,18 @@ def general_attention(
     left: tl.tensor,
     right: tl.tensor,
     scale: float,
-    softcap: float | None,
-    alibi_slopes: tl.tensor | None,
-    slopes_stride: tl.tensor,
     sinks: tl.tensor | None,
-    mask: tl.tensor | None,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    captured: tl.tuple | None,
+    lists: tl.tensor | None,
+    list_batch_stride: tl.tensor,
+    list_head_stride: tl.tensor,
+    list_stride: tl.tensor,
     dropout: Dropout | None,
     v_scale: float | None,  # given with an FP8 cache
     PAGE_SIZE: tl.constexpr,
-    GROUP: tl.constexpr,
+    FUNCTIONS: tl.constexpr,
+    GROUP: tl.constexpr,  # heads of q in a tile
+    SHARING: tl.constexpr,  # such groups that have the same head of K and V; more than one only with lists
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -87,9 +89,10 @@ def general_attention(
 ) -> None:
     follow_previous_kernel(OVERLAP)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    tile, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    tile, group = tl.program_id(0) // groups, tl.program_id(0) % groups
+    kv_head = group // SHARING
     if query_bounds is None:
-        per_sequence = tl.cdiv(total_queries * GROUP, BLOCK_M)
+        per_sequence = tl.num_programs(0) // groups // sequences
         sequence, tile, query_start, queries = tile // per_sequence, tile % per_sequence, 0, total_queries
         key_start, keys = cached_keys(lengths, starts, sequence, capacity, fault)
         batch = sequence
@@ -99,11 +102,16 @@ def general_attention(
         sequence, tile, query_start, queries = packed_tile(query_bounds, sequences, total_queries, tile, GROUP, BLOCK_M)
         key_start, keys = packed_rows(key_bounds, sequence, sequences, capacity, PAGE_SIZE > 0)
         keys, batch = used_keys(lengths, sequence, sequences, keys), tl.zeros_like(sequence)
-    first_row = (tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tile) * BLOCK_M  # the longest causal rows start first
+    if lists is None:
+        first_row = (tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tile) * BLOCK_M  # the longest causal rows start first
+        own_list = None
+    else:
+        lists += sequence.to(tl.int64) * list_batch_stride + group.to(tl.int64) * list_head_stride
+        first_row, own_list = listed_row(lists, list_stride, tile, BLOCK_M)
     if tile < 0 or first_row < 0:
         return
     row = first_row + tl.arange(0, BLOCK_M)
-    query, head = row // GROUP, kv_head * GROUP + row % GROUP
+    query, head = row // GROUP, group * GROUP + row % GROUP
     channel, v_channel = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_V_DIM)[None, :]
     is_query = query < queries
     q_row = query_start + query[:, None]
@@ -117,9 +125,10 @@ def general_attention(
         q_even, q_odd, scale = _halves(q_tile, scale)
 
     band = Band(queries, keys, left, right)
-    mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     first_seen = tl.maximum(first_row // GROUP + keys - queries - left, 0)
     end_seen = tl.minimum((first_row + BLOCK_M - 1) // GROUP + keys - queries + right + 1, keys)
+    if lists is not None:
+        first_seen, end_seen = listed_span(own_list, first_seen, end_seen)
     share = tl.cdiv(tl.maximum(end_seen - first_seen, 0), splits * BLOCK_N) * BLOCK_N
     first, stop = first_seen + split * share, tl.minimum(first_seen + (split + 1) * share, end_seen)
 
@@ -134,13 +143,15 @@ def general_attention(
     owner = batch if block_table is None else sequence
     first_slots = key_start + first + tl.arange(0, BLOCK_N)[:, None]
     next_outer = page_of(owner, first_slots, first_slots < key_start + stop, block_table, table_stride, PAGE_SIZE)
-    for start in steps(first, stop, BLOCK_N):
+    end_key = stop if lists is None else keys
+    for place in steps(first, stop, BLOCK_N):
+        start, is_partial = listed_column(own_list, place)
         key, outer = start + tl.arange(0, BLOCK_N), next_outer
         slots = key_start + key[:, None]
         next_outer = page_of(
             owner, slots + BLOCK_N, key[:, None] + BLOCK_N < stop, block_table, table_stride, PAGE_SIZE
         )
-        inner, is_key = locate(outer, slots, key[:, None] < stop, pages, PAGE_SIZE)
+        inner, is_key = locate(outer, slots, key[:, None] < end_key, pages, PAGE_SIZE)
         # V is masked as well as the scores: an unused slot may hold NaN, and 0 times NaN is NaN.
         k_tile = tl.load(at(k, (outer, inner, kv_head, k_column)), is_key & (k_column < DIM // PACKING), other=0.0)
         v_tile = tl.load(at(v, (outer, inner, kv_head, v_column)), is_key & (v_column < V_DIM // PACKING), other=0.0)
@@ -153,9 +164,7 @@ def general_attention(
             k_tail = tl.load(at(k, (outer, inner, kv_head, tail)), is_key & (tail < DIM), other=0.0)
             products = add_dot(products, q_tail, tl.trans(k_tail))
         index = (sequence, head[:, None], query[:, None], key[None, :])
-        scores, _ = scores_of(
-            products, index, band, True, scale, softcap, alibi_slopes, slopes_stride, mask, mask_strides
-        )
+        scores = scores_of(products, index, band, True, is_partial, scale, captured, FUNCTIONS)
 
         previous, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         reference = finite(largest)
@@ -176,7 +185,7 @@ def general_attention(
         output *= v_scale / _WEIGHT_GAIN
     if dropout is not None:
         output *= dropout.gain
-    flat_row = (batch.to(tl.int64) * kv_heads * GROUP + head) * total_queries + query_start + query
+    flat_row = (batch.to(tl.int64) * groups * GROUP + head) * total_queries + query_start + query
     if statistics is None:
         total = nonzero(total)
         output = tl.div_rn(output, total[:, None])

@@ -1,7 +1,7 @@
 """Chooses the tiles of the Triton kernels, and prepares their launches. dispatch.py says what a backend provides."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from tilewright.hardware.gpus import KB
 from tilewright.ops.attention import reference
 from tilewright.ops.attention.call import (
     BAD_INDEX,
+    BLOCK,
     LARGEST_DIM,
     LARGEST_FORWARD_DIM,
     ROTARY_TAIL,
@@ -32,6 +33,8 @@ from tilewright.ops.attention.general.backward_kernels import (
 from tilewright.ops.attention.general.forward_kernel import general_attention
 from tilewright.ops.attention.general.merge import Merge
 from tilewright.ops.attention.general.scores import Dropout
+from tilewright.ops.attention.score import jit
+from tilewright.ops.attention.score.program import Program
 from tilewright.ops.cache import layout, paging
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.prepared import Launcher
@@ -66,7 +69,7 @@ def drawback(call: AttentionCall) -> None:
 
 
 def copies(call: AttentionCall) -> dict[str, Callable[[Tensor], Tensor]]:
-    names = ("query_bounds", "key_bounds", "lengths", "starts", "block_table", "alibi_slopes", "sinks")
+    names = ("query_bounds", "key_bounds", "lengths", "starts", "block_table", "sinks")
     given = {name: tensor for name in names if (tensor := getattr(call, name)) is not None}
     return {name: Tensor.contiguous for name, x in given.items() if x.shape[-1] > 1 and x.stride(-1) != 1}
 
@@ -135,19 +138,23 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
         merge.workspace(call.q) if merge else (by_rows(outputs[0], call.heads_first_out)[:, :, :, None], None)
     )
     fault, fp8 = BAD_INDEX.flag(call.q.device) if call.ragged else None, call.fp8
+    group = 1 if call.sparse else call.group  # a tile follows one head's list
+    program = Program.of(call) if call.has_functions else None
     kernel = general_attention.prepare(
         call.q.device,
-        (call.tiles(block_m, call.group) * call.kv_heads, splits),
+        (_tile_count(call, block_m, group) * call.heads // group, splits),
         out=view(out),
         lse=outputs[1] if call.return_lse and not merge else None,
         statistics=statistics,
         fault=fault,
         starts=call.starts,
         **paging.arguments(call.k, call.block_table),
-        kv_heads=call.kv_heads,
+        groups=call.heads // group,
         **_shared_arguments(call),
+        **_function_arguments(call, program, call.key_blocks),
         v_scale=call.v_scale if call.fp8 else None,
-        GROUP=call.group,
+        GROUP=group,
+        SHARING=call.group // group,
         BLOCK_M=block_m,
         BLOCK_N=config.block_n,
         num_stages=config.stages,
@@ -160,7 +167,8 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
             call = call._replace(k=layout.as_pairs(call.k), v=layout.as_pairs(call.v))
         outputs = [call.q.new_empty(size=shape, dtype=dtype) for shape, dtype in results]
         written = merge.workspace(call.q) if merge else outputs
-        kernel(*written, fault, call.starts, call.block_table, *_shared_tensors(call))
+        read = () if program is None else program.tensors(call.function_tensors)
+        kernel(*written, fault, call.starts, call.block_table, *_shared_tensors(call), *read, call.key_blocks, call.seed)
         if merge:
             merge.launch(*written, *outputs)
         return outputs
@@ -197,21 +205,20 @@ STEP_WITH_OPTIONS = 32  # they take registers, and a mask shared memory too
 
 def prepare_backward(backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> Launcher:
     """Returns what backward.py calls a `Backend`."""
-    (dq, dk, dv), (query_tiles, key_tiles) = gradients, _backward_tiles(call)
+    (dq, dk, dv, *learned), (query_tiles, key_tiles) = gradients, _backward_tiles(call)
     blocks = call.q.shape[0] * call.queries // STATISTICS_BLOCK.value + call.sequences + 2
     records = call.heads * blocks * STATISTICS_BLOCK.value
-    # A place for every score, since a sum over the mask's shared axes would need atomics.
-    scores_shape = (*backward.lse.shape, call.capacity) if backward.wants_mask else None
+    # The first kernel alone adds to the learned tensors' gradients.
+    learning, program = (Program.of(call, wanted) if call.has_functions else None for wanted in (backward.learned, 0))
 
-    def workspace(lse: Tensor) -> tuple[Statistics, Tensor | None]:
+    def workspace(lse: Tensor) -> Statistics:
         statistics = Statistics(*lse.new_zeros(3 * records + 1).split(records))
         statistics.offsets.fill_(torch.inf)
-        return statistics, None if scores_shape is None else lse.new_zeros(scores_shape)
+        return statistics
 
-    statistics, d_scores = workspace(backward.lse)
     shared = _shared_arguments(call) | {
         "d_out": view(backward.d_out),
-        "statistics": statistics,
+        "statistics": workspace(backward.lse),
         "statistics_blocks": blocks,
         "total_keys": call.capacity,
         "heads": call.heads,
@@ -220,26 +227,32 @@ def prepare_backward(backward: BackwardCall, call: AttentionCall, gradients: lis
     }
     query_kernel = query_gradient.prepare(
         call.q.device,
-        (call.tiles(query_tiles.rows) * call.heads,),
+        (_tile_count(call, query_tiles.rows) * call.heads,),
         dq=view(dq),
-        all_d_scores=d_scores,
         out=view(backward.out),
         lse=backward.lse,
         d_lse=backward.d_lse,
         **shared,
+        **_function_arguments(call, learning, call.key_blocks, learned),
         **_tiling(query_tiles),
     )
-    key_grid = (call._replace(q=call.k).tiles(key_tiles.rows) * call.kv_heads,)
-    key_kernel = key_gradients.prepare(call.q.device, key_grid, view(dk), view(dv), **shared, **_tiling(key_tiles))
+    key_kernel = key_gradients.prepare(
+        call.q.device,
+        (_tile_count(call._replace(q=call.k), key_tiles.rows) * call.kv_heads,),
+        dk=view(dk),
+        dv=view(dv),
+        **shared,
+        **_function_arguments(call, program, call.query_blocks),
+        **_tiling(key_tiles),
+    )
 
     def launch(backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> list[Tensor]:
-        (dq, dk, dv), (statistics, d_scores) = gradients, workspace(backward.lse)
-        shared = backward.d_out, *statistics, *_shared_tensors(call)
-        query_kernel(dq, d_scores, backward.out, backward.lse, backward.d_lse, *shared)
-        key_kernel(dk, dv, *shared)
-        if not (backward.wants_sinks or backward.wants_mask):
-            return []
-        return reference.option_gradients(backward.normalized(call), call, d_scores)
+        dq, dk, dv, *learned = gradients
+        shared = backward.d_out, *workspace(backward.lse), *_shared_tensors(call)
+        first, second = (() if x is None else x.tensors(call.function_tensors) for x in (learning, program))
+        query_kernel(dq, backward.out, backward.lse, backward.d_lse, *shared, *first, *learned, call.key_blocks, call.seed)
+        key_kernel(dk, dv, *shared, *second, call.query_blocks, call.seed)
+        return reference.sink_gradient(backward.normalized(call), call) if backward.wants_sinks else []
 
     return launch
 
@@ -247,9 +260,26 @@ def prepare_backward(backward: BackwardCall, call: AttentionCall, gradients: lis
 def _backward_tiles(call: AttentionCall) -> list[Tiles]:
     table = FLOAT32 if call.q.dtype == torch.float32 else HOPPER if gpu_of(call.q.device).is_hopper else OTHER_CARDS
     both = next(both for dim, both in table.items() if call.dim <= dim)
-    if call.mask is None and call.alibi_slopes is None and call.softcap is None and not call.dropout:
+    if not (call.has_functions or call.dropout):
         return list(both)
     return [tiles._replace(step=min(tiles.step, STEP_WITH_OPTIONS)) for tiles in both]
+
+
+def _tile_count(call: AttentionCall, rows: int, rows_per_query: int = 1) -> int:
+    """Of one head, or group. Lists put whole blocks in order, so the last one too has all its tiles."""
+    return call.tiles(rows, rows_per_query) if call.key_blocks is None else call.tiles(BLOCK) * BLOCK // rows
+
+
+def _function_arguments(
+    call: AttentionCall, program: Program | None, lists: Tensor | None, learned: Sequence[Tensor] = ()
+) -> dict[str, Any]:
+    strides = (0,) * 3 if lists is None else view(lists).strides[:3]
+    return {
+        "FUNCTIONS": None if program is None else jit.function(program.code),
+        "captured": None if program is None else jit.captured(program, call.function_tensors, learned),
+        "lists": lists,
+        **dict(zip(("list_batch_stride", "list_head_stride", "list_stride"), strides, strict=True)),
+    }
 
 
 def _tiling(tiles: Tiles) -> dict[str, int]:
@@ -257,20 +287,16 @@ def _tiling(tiles: Tiles) -> dict[str, int]:
 
 
 def _shared_arguments(call: AttentionCall) -> dict[str, Any]:
-    """The last parameters of all three kernels. `_shared_tensors` gives the tensors among them, in their order."""
-    slopes, (left, right), (block_dim, block_v_dim) = call.alibi_slopes, call.window, _block_dims(call)
-    mask_strides = (0,) * 4 if call.mask is None else view(call.mask).strides
+    """Of all three kernels. `_shared_tensors` gives the tensors among them but for the seed, in their order."""
+    (left, right), (block_dim, block_v_dim) = call.window, _block_dims(call)
     dropout = Dropout(call.seed, dropout_threshold(call.dropout), dropout_gain(call.dropout))
     return {
         **{name: view(layout.as_pairs(getattr(call, name))) for name in ("q", "k", "v")},
-        **{name: getattr(call, name) for name in ("query_bounds", "key_bounds", "lengths", "sequences")},
-        **{name: getattr(call, name) for name in ("softcap", "alibi_slopes", "sinks", "mask")},
-        **{f"mask_{axis}_stride": mask_strides[i] for i, axis in enumerate(("batch", "head", "query", "key"))},
+        **{name: getattr(call, name) for name in ("query_bounds", "key_bounds", "lengths", "sequences", "sinks")},
         "total_queries": call.queries,
         "left": left,
         "right": right,
         "scale": call.softmax_scale,
-        "slopes_stride": 0 if slopes is None or len(slopes) == 1 else slopes.stride(0),
         "dropout": None if call.seed is None else dropout,
         "DIM": call.q.shape[3],
         "V_DIM": call.v.shape[3],
@@ -279,9 +305,7 @@ def _shared_arguments(call: AttentionCall) -> dict[str, Any]:
     }
 
 
-_shared_tensors = attrgetter(
-    "q", "k", "v", "query_bounds", "key_bounds", "lengths", "alibi_slopes", "sinks", "mask", "seed"
-)
+_shared_tensors = attrgetter("q", "k", "v", "query_bounds", "key_bounds", "lengths", "sinks")
 
 
 def _on_tensor_cores(call: AttentionCall) -> bool:

@@ -1,4 +1,4 @@
-"""How the Triton kernels get from a block of q·k to its scores, and which weights dropout keeps.
+"""Which blocks the Triton kernels visit, how they get from q·k to the scores, and which weights dropout keeps.
 
 A block may lie either way round: its indices only have to broadcast against it.
 """
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.attention.call import DRAW_BITS, DROPOUT_MIXERS, DROPOUT_STEP
-from tilewright.runtime.triton_view import View, at
+from tilewright.ops.attention.call import BLOCK, DRAW_BITS, DROPOUT_MIXERS, DROPOUT_STEP
+from tilewright.runtime.triton_kernel import steps
 
 MINUS_INFINITY = tl.constexpr(float("-inf"))
-# What every kernel takes and is not compiled for. The mask is no `View`, since a tuple's integers would be.
+# What every kernel takes and is not compiled for.
 LENGTHS = [
-    *("query_bounds", "key_bounds", "lengths", "sequences", "total_queries", "left", "right"),
-    *("alibi_slopes", "slopes_stride", "sinks"),
-    *("mask", "mask_batch_stride", "mask_head_stride", "mask_query_stride", "mask_key_stride"),
+    *("query_bounds", "key_bounds", "lengths", "sequences", "total_queries", "left", "right", "sinks"),
+    *("lists", "list_batch_stride", "list_head_stride", "list_stride"),
 ]
+_BLOCK = tl.constexpr(BLOCK)
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, DROPOUT_MIXERS)
 _STEP, _STEP_TWICE = tl.constexpr(DROPOUT_STEP), tl.constexpr(DROPOUT_STEP**2 % 2**32)
 _SPARE_BITS = tl.constexpr(32 - DRAW_BITS)
@@ -44,39 +44,77 @@ def scores_of(
     index: tl.tuple,
     band: Band,
     on_edge: tl.tensor,
+    is_partial: tl.tensor,
     scale: float,
-    softcap: float | None,
-    alibi_slopes: tl.tensor | None,
-    slopes_stride: tl.tensor,
-    mask: tl.tensor | None,
-    mask_strides: tl.tuple,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scores at `index`, (sequence, head, query, key), and the softcap's derivative there.
+    captured: tl.tuple,
+    FUNCTIONS: tl.constexpr,
+) -> tl.tensor:
+    """The scores at `index`, (sequence, head, query, key). score/jit.py makes the FUNCTIONS, if there are any.
 
     Only a block `on_edge` can hold pairs outside the band. Each product ends in an `fma` of its own: fused with the
     subtraction of the row's maximum instead, it would keep the digits that the maximum has lost.
     """
-    sequence, head, query, key = index
-    place = query + band.keys - band.queries
-    if softcap is None:
-        scores, derivative = tl.fma(products, scale, 0.0), 1.0
-    else:
-        bent = _tanh(products * scale / softcap)
-        scores, derivative = tl.fma(bent, softcap, 0.0), 1 - bent * bent
-    if alibi_slopes is not None:
-        slope = tl.load(alibi_slopes + sequence * slopes_stride + head).to(tl.float32)
-        scores = tl.fma(-slope, tl.abs(key - place).to(tl.float32), scores)
-    if mask is not None:
-        given = tl.load(at(View(mask, mask_strides), index), (query < band.queries) & (key < band.keys), other=0)
-        if given.dtype.is_floating():
-            scores += given
-        else:
-            scores = tl.where(given != 0, scores, MINUS_INFINITY)
+    _, _, query, key = index
+    scores = tl.fma(products, scale, 0.0)
+    if FUNCTIONS is not None:
+        inputs = index + (band.keys - band.queries,)  # noqa: RUF005 (Triton cannot unpack into a tuple)
+        scores = FUNCTIONS("changed", scores, None, inputs, captured) + tl.zeros_like(scores)
+        if is_partial:
+            scores = tl.where(FUNCTIONS("visible", None, None, inputs, captured), scores, MINUS_INFINITY)
     if on_edge:
+        place = query + band.keys - band.queries
         into_band = (key - place + band.left).to(tl.uint32)  # unsigned, so that one comparison tests both sides
         visible = (into_band <= tl.cast(band.left + band.right, tl.uint32)) & (key < band.keys)
+        if FUNCTIONS is not None:  # which may give anything for a query that is only padding
+            visible &= query < band.queries
         scores = tl.where(visible, scores, MINUS_INFINITY)
-    return scores, derivative
+    return scores
+
+
+@triton.jit
+def before_functions(
+    d_scores: tl.tensor,
+    products: tl.tensor,
+    index: tl.tuple,
+    band: Band,
+    scale: float,
+    captured: tl.tuple,
+    FUNCTIONS: tl.constexpr,
+) -> tl.tensor:
+    """From the gradient of what `scores_of` gave to that of the scaled products."""
+    if FUNCTIONS is not None:
+        inputs = index + (band.keys - band.queries,)  # noqa: RUF005
+        d_scores = FUNCTIONS("gradient", tl.fma(products, scale, 0.0), d_scores, inputs, captured)
+    return d_scores
+
+
+@triton.jit
+def listed_row(lists: tl.tensor, stride: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of the tile that should go in this turn, and its list. See score/lists.py."""
+    block = tl.load(lists + tile // (_BLOCK // ROWS) * stride + 1)
+    return block * _BLOCK + tile % (_BLOCK // ROWS) * ROWS, lists + block * stride
+
+
+@triton.jit
+def listed_span(own_list: tl.tensor, first: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the blocks that hold these columns would begin and end, if all the listed ones lay side by side."""
+    count, before, within = tl.load(own_list), 0, 0
+    for start in steps(0, count, _BLOCK):
+        entry = start + tl.arange(0, _BLOCK)
+        column = (tl.load(own_list + 2 + entry, entry < count, other=0) >> 1) * _BLOCK
+        before += tl.sum(((entry < count) & (column + _BLOCK <= first)).to(tl.int32))
+        within += tl.sum(((entry < count) & (column < end)).to(tl.int32))
+    return before * _BLOCK, within * _BLOCK
+
+
+@triton.jit
+def listed_column(own_list: tl.tensor | None, place: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The column at a place in that span, and whether its block is partial. With no list, each is."""
+    column, is_partial = place, True
+    if own_list is not None:
+        entry = tl.load(own_list + 2 + place // _BLOCK)
+        column, is_partial = ((entry >> 1) - place // _BLOCK) * _BLOCK + place, entry & 1 != 0
+    return column, is_partial
 
 
 @triton.jit
@@ -85,7 +123,7 @@ def crosses_edge(
 ) -> tl.tensor:
     first_place, last_key = first_query + band.keys - band.queries, first_key + KEYS - 1
     too_early = first_key < first_place + QUERIES - 1 - band.left
-    return too_early | (last_key > tl.minimum(first_place + band.right, band.keys - 1))
+    return too_early | (first_query + QUERIES > band.queries) | (last_key > tl.minimum(first_place + band.right, band.keys - 1))
 
 
 @triton.jit
@@ -120,14 +158,3 @@ def _mixed(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     word = (word ^ word >> 16) * _FIRST_MIXER
     word = (word ^ word >> 15) * _SECOND_MIXER
     return word ^ word >> 15
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """As accurate as PyTorch's. Near 0, where the quotient would lose its digits, by the series."""
-    square, decay = x * x, tl.exp(-2 * tl.abs(x))
-    series = 21844 / 6081075 + square * (-929569 / 638512875)
-    series = 62 / 2835 + square * (-1382 / 155925 + square * series)
-    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
-    quotient = (1 - decay) / (1 + decay)
-    return tl.where(square < 0.25, x + x * square * series, tl.where(x < 0, -quotient, quotient))

@@ -121,7 +121,7 @@ def own_tile(
     slots = tl.num_programs(0) // heads
     head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
     if bounds is None:
-        per_sequence = tl.cdiv(total, ROWS)
+        per_sequence = slots // sequences
         sequence, tile = slot // per_sequence, slot % per_sequence
         batch, start, length, other_start, other_length = sequence, 0, total, 0, other_total
     else:

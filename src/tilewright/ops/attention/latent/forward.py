@@ -48,7 +48,7 @@ def refusal(call: AttentionCall) -> str | None:
     if k.dtype not in (torch.float16, torch.bfloat16):
         return f"takes float16 and bfloat16, not {k.dtype}"
     variant = Variant.of(call)
-    if variant.changes_scores or variant.sinks or variant.dropout or call.heads_first_out or call.softmax_scale < 1e-30:
+    if call.has_functions or variant.sinks or variant.dropout or call.heads_first_out or call.softmax_scale < 1e-30:
         return "takes no option but a window and a positive scale"
     if 0 < variant.page_size < BOX_KEYS:
         return f"takes pages of {BOX_KEYS} tokens or more, not {k.shape[1]}"

@@ -1,0 +1,72 @@
+"""A mask function together with the lists of the blocks that it leaves visible."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.hardware.packages import gpu_packages
+from tilewright.ops import checks
+from tilewright.ops.attention.score.trace import default_device, trace
+from tilewright.runtime.device import uses_kernels
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMask:
+    """What `block_mask` returns. Attention brings the lists up to date if what the function captures has changed."""
+
+    mask_mod: Callable[..., Any]
+    batch: int | None
+    heads: int | None
+    queries: int
+    keys: int
+    device: torch.device
+    key_blocks: Tensor | None = None  # see lists.py; None where no kernel runs, and inside a traced program
+    query_blocks: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch or 1, self.heads or 1, self.queries, self.keys
+
+    def to(self, device: torch.device | str) -> "BlockMask":
+        return block_mask(self.mask_mod, self.batch, self.heads, self.queries, self.keys, device)
+
+    def __repr__(self) -> str:
+        return f"BlockMask({getattr(self.mask_mod, '__name__', self.mask_mod)}, shape={self.shape})"
+
+
+def block_mask(
+    mask_mod: Callable[..., Any],
+    batch: int | None,
+    heads: int | None,
+    queries: int,
+    keys: int,
+    device: torch.device | str | None = None,
+) -> BlockMask:
+    """For `attention`'s `mask`: query i sees key j where `mask_mod(b, h, i, j)` is true. Hidden blocks cost nothing.
+
+    With `batch` or `heads` None, it serves any number of them. The device is by default that of the tensors that the
+    function captures, or else the current GPU, if there is one.
+    """
+    for name, size in (("batch", batch), ("heads", heads), ("queries", queries), ("keys", keys)):
+        if not torch.compiler.is_compiling() and (size is not None or name in ("queries", "keys")):
+            checks.require_integer(name, size, 0)
+    if device is not None:
+        device = default_device() if torch.device(device) == torch.device("cuda") else torch.device(device)
+    traced, lists = trace(None, mask_mod, device), ()
+    device = device or (traced.captured[0].device if traced.captured else default_device())
+    if not torch.compiler.is_compiling() and queries and keys:
+        like = torch.empty(0, dtype=torch.int32, device=device)
+        if all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))) and uses_kernels(like):
+            lists = _lists().for_block_mask(traced, (batch or 1, heads or 1, queries, keys), like)
+    return BlockMask(mask_mod, batch, heads, queries, keys, device, *lists)
+
+
+@functools.cache
+def _lists() -> Any:
+    with gpu_packages():
+        from tilewright.ops.attention.score import lists
+    return lists
