@@ -6,19 +6,26 @@ import torch
 import oracle
 import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
-from tilewright.ops.attention.call import Variant
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import config as configs
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import DIMS, Layout
 
 HALVES = [torch.float16, torch.bfloat16]
-OPTIONS = [
-    {"causal": True, "windowed": True, "softcap": "FAST"},
-    {"causal": True, "ragged": True, "page_size": 16, "sinks": True},
-    {"causal": True, "split": True},
-    {"alibi": True, "mask": torch.bool},
-    {"causal": True, "dropout": True},
-]
+
+
+def code_of(**options):
+    q = torch.empty(1, 1024, 2, 8, dtype=torch.float16)
+    return Variant.of(AttentionCall(q, q, q).with_options(options)).code
+
+
+OPTIONS = {
+    "window, softcap": {"causal": True, "windowed": True, "code": code_of(softcap=2.0)},
+    "pages, sinks": {"causal": True, "ragged": True, "page_size": 16, "sinks": True},
+    "split": {"causal": True, "split": True},
+    "ALiBi, mask": {"code": code_of(alibi_slopes=torch.ones(2), mask=torch.ones(1024, 1024) > 0), "sparse": True},
+    "dropout": {"causal": True, "dropout": True},
+}
 
 
 def layouts():
@@ -62,7 +69,7 @@ def test_so_do_the_others(dim, causal):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize(("dim", "block_m"), [(64, 64), (128, 128), (256, 128)])
 def test_so_do_they_with_options(dim, block_m, options):
     variant = Variant(torch.float16, dim, dim, **options)

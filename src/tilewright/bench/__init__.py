@@ -15,6 +15,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "backward": "Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048.",
     "training": "Attention forward and backward against PyTorch's SDPA, on the shapes of nine models.",
     "options": "Attention with each option against plain attention, and on small shapes against SDPA, at dim 128.",
+    "variants": "Attention with score and mask functions against FlexAttention: 2 x 8,192 tokens, 16 heads of 128.",
     "cached": "Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128.",
     "latent": "Decoding with latent attention, 576/512, from 16 to 128 heads.",
     "ablation": "The mma attention kernel from its plainest config to its best, one field at a time, at dim 128.",

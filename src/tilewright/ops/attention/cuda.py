@@ -3,8 +3,8 @@
 import ctypes
 import math
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tilewright import planner
 from tilewright.ops.attention.call import (
     BAD_INDEX,
     DRAW_BITS,
+    FEW_QUERIES,
     LARGEST_DIM,
     AttentionCall,
     Variant,
@@ -24,8 +25,9 @@ from tilewright.ops.attention.call import (
     dropout_threshold,
 )
 from tilewright.ops.attention.general import merge
+from tilewright.ops.attention.score.cuda import Words, word_count
 from tilewright.runtime import tensor_map, tickets
-from tilewright.runtime.compiler import Source
+from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.launch import Launch, LoadedKernel
 from tilewright.runtime.tensor_view import StridedView
@@ -34,17 +36,24 @@ from tilewright.runtime.tuning.tunable import report_spills
 Copies = dict[str, Callable[[Tensor], Tensor]]  # by the name of the field that needs it
 INDICES = ("query_bounds", "key_bounds", "lengths", "starts", "block_table")
 DIM_MULTIPLE = 8  # the kernels read 16 bytes at a time
-FEW_QUERIES = 16
 MANY_KEYS = 512
 MOST_SPLITS = 16
 FEWEST_KEYS_TO_SPLIT = 2048  # or the merge would take as long as it saves
 FEWEST_KEYS_PER_SPLIT = 512
+MOST_WORDS = 256  # that score and mask functions capture
 SORTED_WAVES = 2  # see scheduler.cuh; more would balance no better, and crowd L2
 
 
 def source(kernel: str, file: str) -> Source:
     here = Path(__file__).parent
     return Source.from_file(kernel, here / file, include_dir=here)
+
+
+def build(kernel: Source, target: str, variant: Variant, **config: object) -> Binary:
+    """With the variant's score and mask functions ahead of the kernel's own text."""
+    if variant.functions:
+        kernel = replace(kernel, text=f"#define HAS_FUNCTIONS\n{variant.functions}\n#line 1\n{kernel.text}")
+    return compile_kernel(kernel, target, variant.defines(**config))
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -56,6 +65,8 @@ def refusal(call: AttentionCall) -> str | None:
         return f"takes dims up to {LARGEST_DIM}, not {call.dim}"
     if call.softmax_scale < 1e-30:  # it scales a row's maximum, and masks with minus infinity
         return f"takes a positive scale, not {call.scale}"
+    if (code := Variant.of(call).code) and word_count(code) + len(code.dtypes) > MOST_WORDS:  # with their gradients
+        return f"takes functions with up to {MOST_WORDS} numbers, sizes and addresses"
     return None
 
 
@@ -63,8 +74,6 @@ def drawback(call: AttentionCall) -> str | None:
     """Why a CUDA kernel would be slower than the general one."""
     if call.most_queries <= FEW_QUERIES and (call.ragged or call.likely_keys > MANY_KEYS):
         return f"would read K and V once for each head of q, to fill {call.most_queries} rows of a tile"
-    if call.mask is not None and call.mask.shape[3] < call.capacity:
-        return "would need a copy of the mask with a column for each key"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
         if tensor.shape[3] % DIM_MULTIPLE:  # worth a padded copy, unless that is of a whole cache
             if call.cached:
@@ -81,8 +90,6 @@ def copies(call: AttentionCall) -> Copies:
         tensor = getattr(call, name)
         if tensor.shape[3] % DIM_MULTIPLE or not tensor_map.can_describe(tensor):
             needed[name] = lambda x: F.pad(x, (0, -x.shape[3] % DIM_MULTIPLE)).contiguous()
-    if call.mask is not None and not _comes_in_pairs(call.mask, call.capacity):
-        needed["mask"] = partial(_in_pairs, keys=call.capacity)
     return needed
 
 
@@ -91,9 +98,8 @@ def option_copies(call: AttentionCall) -> Copies:
     for name in INDICES:
         if not _is_plain(getattr(call, name), torch.int32):
             needed[name] = lambda indices: indices.clamp(-1, 2**31 - 1).int().contiguous()
-    for name in ("alibi_slopes", "sinks"):
-        if not _is_plain(getattr(call, name), torch.float32):
-            needed[name] = lambda tensor: tensor.float().contiguous()
+    if not _is_plain(call.sinks, torch.float32):
+        needed["sinks"] = lambda sinks: sinks.float().contiguous()
     return needed
 
 
@@ -103,17 +109,6 @@ def copied(call: Any, needed: Copies) -> Any:
 
 def _is_plain(tensor: Tensor | None, dtype: torch.dtype) -> bool:
     return tensor is None or (tensor.dtype == dtype and (tensor.shape[-1] <= 1 or tensor.stride(-1) == 1))
-
-
-def _comes_in_pairs(mask: Tensor, keys: int) -> bool:
-    strides = (stride for size, stride in zip(mask.shape[:3], mask.stride(), strict=False) if size > 1)
-    offsets = (mask.shape[3], mask.data_ptr() // mask.element_size(), *strides)
-    return mask.shape[3] >= keys and mask.stride(3) == 1 and all(offset % 2 == 0 for offset in offsets)
-
-
-def _in_pairs(mask: Tensor, keys: int) -> Tensor:
-    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]
-    return F.pad(distinct.expand(-1, -1, -1, keys), (0, keys % 2)).contiguous()
 
 
 def split_count(call: AttentionCall, rows: int, blocks_per_sm: int) -> int:
@@ -128,8 +123,8 @@ def split_count(call: AttentionCall, rows: int, blocks_per_sm: int) -> int:
     )
 
 
-_INPUTS = (*INDICES, "alibi_slopes", "sinks", "seed")
-_COUNTS = ("sequences", "heads", "group", "queries", "keys", "v_dim", "pages", "table_stride", "slopes_stride")
+_INPUTS = (*INDICES, "sinks", "seed")
+_COUNTS = ("sequences", "heads", "group", "queries", "keys", "v_dim", "pages", "table_stride")
 
 
 class Problem(ctypes.Structure):
@@ -137,19 +132,19 @@ class Problem(ctypes.Structure):
 
     _fields_ = (
         ("out", StridedView),
-        ("mask", StridedView),
+        ("blocks", StridedView),
         *((name, ctypes.c_void_p) for name in ("lse", "parts", "statistics", "tickets", "fault", *_INPUTS)),
         *((name, ctypes.c_int) for name in (*_COUNTS, "left", "right", "splits", "tiles", "sorted_tiles")),
         ("dropout_threshold", ctypes.c_uint32),
-        *((name, ctypes.c_float) for name in ("dropout_gain", "scale", "softcap")),
+        *((name, ctypes.c_float) for name in ("dropout_gain", "scale")),
+        ("captures", ctypes.c_int64 * MOST_WORDS),  # of which a kernel takes as many as its functions have
     )
 
     @classmethod
     def of(cls, call: AttentionCall) -> "Problem":
         """With the addresses, and how the work is cut up, left to fill in."""
-        slopes, (left, right) = call.alibi_slopes, call.window
+        left, right = call.window
         return cls(
-            mask=StridedView() if call.mask is None else StridedView.of(call.mask.transpose(1, 2)),
             fault=BAD_INDEX.flag(call.q.device).data_ptr() if call.ragged else None,
             sequences=call.sequences,
             heads=call.heads,
@@ -159,13 +154,11 @@ class Problem(ctypes.Structure):
             v_dim=call.v.shape[3],
             pages=call.k.shape[0],
             table_stride=0 if call.block_table is None else call.block_table.stride(0),
-            slopes_stride=0 if slopes is None or len(slopes) == 1 else slopes.stride(0),
             left=left,
             right=right,
             dropout_threshold=dropout_threshold(call.dropout) << (32 - DRAW_BITS),
             dropout_gain=dropout_gain(call.dropout),
             scale=call.softmax_scale * (1 if Variant.of(call).changes_scores else math.log2(math.e)),
-            softcap=call.softcap or 0,
         )
 
     def deal(self, tiles: int, kernel: LoadedKernel, threads: int) -> int:
@@ -178,6 +171,25 @@ class Problem(ctypes.Structure):
         )
         self.tiles, self.sorted_tiles = tiles, SORTED_WAVES * at_once
         return at_once
+
+
+class Functions:
+    """Tells a `Problem` where the tensors lie that a call's functions capture, and its block mask's lists.
+
+    The compiler may move loads from those anywhere, so their kernel must not start before the previous one has ended.
+    """
+
+    def __init__(self, problem: Problem, call: AttentionCall, lists: str, learned: int = 0) -> None:
+        self._problem, self._words = problem, Words(call, learned)
+        self._lists_place = None
+        if (blocks := getattr(call, lists)) is not None:
+            problem.blocks, self._lists_place = StridedView.of(blocks.transpose(1, 2)), call._fields.index(lists)
+
+    def point_at(self, fields: Sequence[Any], gradients: Sequence[Tensor] = ()) -> None:
+        self._words.point_at(fields, gradients)
+        ctypes.memmove(self._problem.captures, self._words.argument, ctypes.sizeof(self._words.argument))
+        if self._lists_place:
+            self._problem.blocks.point_at(fields[self._lists_place].data_ptr())
 
 
 def inputs_of(call: AttentionCall) -> list[tuple[str, int]]:
@@ -207,18 +219,20 @@ class ForwardLauncher:
         self._problem = problem = Problem.of(call)
         problem.out, problem.splits = StridedView.of(out), grid.splits
         at_once = problem.deal(call.tiles(grid.rows) * call.heads * grid.splits, kernel, grid.threads)
-        uneven = call.ragged or call.right is not None or call.left is not None  # or else the tiles are dealt in turn
+        uneven = call.ragged or any(
+            x is not None for x in (call.left, call.right, call.key_blocks)
+        )  # or else dealt in turn
         self._draws_tickets = grid.persistent and problem.tiles > at_once and uneven
         self._merge = merge.Merge(call, outputs, grid.splits, MOST_SPLITS) if grid.splits > 1 else None
 
         self._views = views(call.q, call.k, call.v, out)
         self._out_view = self._views[3] if len(self._views) > 3 else problem.out
         self._inputs = inputs_of(call)
-        self._mask_place = None if call.mask is None else call._fields.index("mask")
+        self._functions = Functions(problem, call, "key_blocks") if call.has_functions else None
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         arguments = [*(view.argument for view in self._views), problem]
         blocks = at_once if grid.persistent else problem.tiles
-        self.launch = Launch(kernel, blocks, grid.threads, arguments, overlap=grid.persistent)
+        self.launch = Launch(kernel, blocks, grid.threads, arguments, overlap=grid.persistent and not self._functions)
 
     def __call__(self, *fields: Any) -> list[Tensor]:
         q, problem, views = fields[0], self._problem, self._views
@@ -230,8 +244,8 @@ class ForwardLauncher:
             self._out_view.point_at(outputs[0].data_ptr())
             for name, place in self._inputs:
                 setattr(problem, name, fields[place].data_ptr())
-            if self._mask_place:
-                problem.mask.point_at(fields[self._mask_place].data_ptr())
+            if self._functions:
+                self._functions.point_at(fields)
             if self._lse_shape:
                 outputs.append(q.new_empty(size=self._lse_shape, dtype=torch.float32))
                 problem.lse = outputs[1].data_ptr()

@@ -12,6 +12,17 @@ TW_DEVICE void bulk_load(T& shared, const T* global, Barrier& done) {
                : "memory");
 }
 
+template <class T>
+TW_DEVICE void bulk_store(T* global, const T& shared) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               :
+               : "l"(global), "r"(shared_address(&shared)), "n"(sizeof(T))
+               : "memory");
+}
+
+// Waits until this thread's stores have reached global memory, and orders all of them with its plain accesses there.
+TW_DEVICE void settle_stores() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+
 // Adds, atomically, a T that is all floats. It is a store like any other: see `store_fence` and `store_commit`.
 template <class T>
 TW_DEVICE void bulk_add(T* global, const T& shared) {

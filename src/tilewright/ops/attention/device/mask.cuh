@@ -32,18 +32,21 @@ struct Mask {
   }
 
   TW_DEVICE void apply(Accumulator<BLOCK_N>& scores, int first_row, int block, int lane) const {
-    // Counted from this lane's first column, so that each comparison below is with a constant.
-    const int origin = block * BLOCK_N + scores.column(lane, 0);
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      const int row = first_row + scores.row(lane, r);
-      const int from = begin(row) - origin;
-      const int to = end(row) - origin;
+      apply_to_row(scores, r, first_row + scores.row(lane, r), block, lane);
+    }
+  }
+
+  TW_DEVICE void apply_to_row(Accumulator<BLOCK_N>& scores, int r, int row, int block, int lane) const {
+    // Counted from this lane's first column, so that each comparison below is with a constant.
+    const int origin = block * BLOCK_N + scores.column(lane, 0);
+    const int from = begin(row) - origin;
+    const int to = end(row) - origin;
 #pragma unroll
-      for (int i = 0; i < scores.PER_ROW; ++i) {
-        const int column = scores.column(0, i);
-        if (column >= to || (WINDOWED && column < from)) scores.at(r, i) = minus_infinity();
-      }
+    for (int i = 0; i < scores.PER_ROW; ++i) {
+      const int column = scores.column(0, i);
+      if (column >= to || (WINDOWED && column < from)) scores.at(r, i) = minus_infinity();
     }
   }
 };

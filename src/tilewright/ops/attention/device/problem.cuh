@@ -10,14 +10,14 @@ namespace tw::attention {
 // `Problem` in cuda.py mirrors this. The inputs are named as in call.py, and null when absent.
 struct Problem {
   StridedView out;
-  StridedView mask;
-  float* lse;         // (batch, heads, queries)
-  float* parts;       // if SPLIT: (batch, queries, heads, splits, v_dim), not normalized
-  float* statistics;  // and for each of those rows, as (batch, heads, queries, splits, 2): its reference and its sum
-  u32* tickets;       // a counter for dealing the tiles; zero before and after
-  int* fault;         // set if an index is out of range
+  StridedView blocks;  // if SPARSE: a `MaskRow` for each block of queries
+  float* lse;          // (batch, heads, queries)
+  float* parts;        // if SPLIT: (batch, queries, heads, splits, v_dim), not normalized
+  float* statistics;   // and for each of those rows, as (batch, heads, queries, splits, 2): its reference and its sum
+  u32* tickets;        // a counter for dealing the tiles; zero before and after
+  int* fault;          // set if an index is out of range
   const int *query_bounds, *key_bounds, *lengths, *starts, *block_table;
-  const float *alibi_slopes, *sinks;
+  const float* sinks;
   const u64* seed;
 
   int sequences, heads;
@@ -25,7 +25,7 @@ struct Problem {
   int queries;  // rows of q
   int keys;     // the most that a sequence can have
   int v_dim;
-  int pages, table_stride, slopes_stride;
+  int pages, table_stride;
   int left, right;
   int splits;
   int tiles;
@@ -33,12 +33,14 @@ struct Problem {
   u32 dropout_threshold;  // the least draw that keeps its weight
   float dropout_gain;
   float scale;  // unless CHANGES_SCORES: positive, and times log2(e)
-  float softcap;
+  Captures captures;
 };
+
+struct MaskRow;
 
 // Some of a head's queries, against some blocks of their keys.
 struct alignas(16) WorkTile {
-  int first_block, end_block;  // never empty
+  int first_block, end_block;  // places in its `BlockList`; never empty
   int queries, keys;           // of the whole sequence
   int sequence;  // the rows before the first bound are number -1, and those after the last one more; they have no keys
   int head;
@@ -47,6 +49,7 @@ struct alignas(16) WorkTile {
   int query_start, key_start;  // the sequence's first rows in q and k
   int query_batch, key_batch;
   u32 head_word, seed_word;  // for dropout
+  const MaskRow* listed;     // if SPARSE, and it sees anything
 
   TW_DEVICE Position query(int row) const { return {query_batch, query_start + row, head}; }
   TW_DEVICE int queries_from(int row) const { return row < 0 ? 0 : queries - row; }  // rows above 0 are spare

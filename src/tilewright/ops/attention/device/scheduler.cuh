@@ -2,8 +2,9 @@
 //
 // They go head by head, so that blocks running at the same time find the same K and V in L2, and within a head from
 // the last rows up, since causal tiles grow longer downwards. The last few heads go together, longest tile first:
-// what is left at the very end is then short, and the SMs finish at the same time.
+// what is left at the very end is then short, and the SMs finish at the same time. A block mask knows its own longest.
 #pragma once
+#include "device/block_list.cuh"
 #include "device/dropout.cuh"
 #include "device/mask.cuh"
 
@@ -25,7 +26,7 @@ enum class Order {
 
 // A head's tiles cover more rows than it has. The spare ones go above row 0, in whole multiples of ALIGN, since there
 // they belong to the shortest causal tile instead of the longest.
-template <int BLOCK_M, int BLOCK_N, int ALIGN, Order ORDER = Order::QUERIES>
+template <int BLOCK_M, int BLOCK_N, int ALIGN, Order ORDER = Order::QUERIES, bool LISTED = SPARSE>
 struct Scheduler {
   const Problem& problem;
 
@@ -48,9 +49,13 @@ struct Scheduler {
       locate(head / problem.heads, tile);
       tile.head = head % problem.heads;
     }
-    if constexpr (OF_KEYS) index = ceil_div(tile.queries, BLOCK_M) - 1 - index;
-    const int spare_rows = ceil_div(tile.queries, BLOCK_M) * BLOCK_M - tile.queries;
-    tile.row = index * BLOCK_M - spare_rows / ALIGN * ALIGN;
+    const int count = ceil_div(tile.queries, BLOCK_M);
+    if constexpr (LISTED) {
+      tile.row = row_by_length(tile, count - 1 - index);
+    } else {
+      const int spare_rows = count * BLOCK_M - tile.queries;
+      tile.row = (OF_KEYS ? count - 1 - index : index) * BLOCK_M - spare_rows / ALIGN * ALIGN;
+    }
     choose_blocks(tile);
     if constexpr (DROPOUT && !OF_KEYS) dropout::note_seed(tile, load_settled(problem.seed));
     return true;
@@ -58,7 +63,7 @@ struct Scheduler {
 
  private:
   static constexpr bool OF_KEYS = ORDER != Order::QUERIES;
-  static constexpr bool UNEVEN = OF_KEYS ? WINDOWED : CAUSAL;
+  static constexpr bool UNEVEN = LISTED || (OF_KEYS ? WINDOWED : CAUSAL);
 
   TW_DEVICE bool packed() const { return RAGGED && problem.query_bounds; }
 
@@ -79,6 +84,19 @@ struct Scheduler {
     number -= early_heads * per_head;
     index = per_head - 1 - number / sorted_heads;
     return early_heads + number % sorted_heads;
+  }
+
+  // The first row of the tile that has so many longer ones. Where the mask's last block holds only one tile, the
+  // place of its second goes to the very last tile.
+  TW_DEVICE int row_by_length(const WorkTile& tile, u32 rank) const {
+    constexpr int PARTS = MASK_BLOCK / BLOCK_M;
+    static_assert(PARTS * BLOCK_M == MASK_BLOCK && PARTS <= 2);
+    const int rows = ceil_div(tile.queries, MASK_BLOCK);
+    const auto first_row = [&](int rank) {
+      return __ldg(&MaskRow::of(problem, tile, rank)->row_by_length) * MASK_BLOCK;
+    };
+    const int row = first_row(rank / PARTS) + rank % PARTS * BLOCK_M;
+    return PARTS == 1 || row < tile.queries ? row : first_row(rows - 1) + BLOCK_M;
   }
 
   TW_DEVICE int query_bound(int sequence) const {
@@ -152,13 +170,20 @@ struct Scheduler {
   // A tile with nothing to see takes one block past the keys, all of it masked, and so writes zeros like any other.
   TW_DEVICE void choose_blocks(WorkTile& tile) const {
     Blocks blocks = Mask<BLOCK_N>{problem, tile}.touched(tile.row, BLOCK_M);
+    if constexpr (LISTED) {
+      tile.listed = MaskRow::of(problem, tile, tile.row / MASK_BLOCK);
+      blocks = BlockList<BLOCK_N>{tile.listed}.among(blocks);
+    }
     if constexpr (SPLIT) {
       const int count = max(blocks.end - blocks.first, 0);
       blocks = {blocks.first + count * tile.split / problem.splits,
                 blocks.first + count * (tile.split + 1) / problem.splits};
     }
     const int past_the_keys = ceil_div(tile.keys, BLOCK_N);
-    if (blocks.first >= blocks.end) blocks = {past_the_keys, past_the_keys + 1};
+    if (blocks.first >= blocks.end) {
+      blocks = {past_the_keys, past_the_keys + 1};
+      if constexpr (LISTED) tile.listed = nullptr;
+    }
     tile.first_block = blocks.first;
     tile.end_block = blocks.end;
   }

@@ -6,6 +6,12 @@
 #pragma once
 #include "device/problem.cuh"
 
+#ifndef X_HUGE
+#define X_HUGE 1
+#endif
+#ifndef X_OFF
+#define X_OFF 1
+#endif
 namespace tw::attention {
 
 struct OnlineSoftmax {
@@ -20,6 +26,7 @@ struct OnlineSoftmax {
 
   float reference[ROWS_PER_LANE];  // a score near the row's largest
   float sum[ROWS_PER_LANE];        // this lane's share of the row's weights
+  float offset[ROWS_PER_LANE];     // the reference, scaled
   bool is_huge;                    // one of the references
 
   static TW_DEVICE OnlineSoftmax empty() { return {{NO_REFERENCE, NO_REFERENCE}}; }
@@ -75,12 +82,14 @@ struct OnlineSoftmax {
     }
   }
 
-  // Starts new rows for `try_absorb`, from their first few scores.
+  // Starts new rows for `try_absorb`, from their first few scores, unless a function may have hidden or lowered those.
   template <int N>
   TW_DEVICE void guess_reference(Accumulator<N>& scores, const Problem& problem) {
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      reference[r] = fmaxf(quad_max(fmaxf(scores.at(r, 0), scores.at(r, 1))), NO_REFERENCE);
+      const bool is_uneven = CHANGES_SCORES || HIDES_SCORES;
+      const float guess = is_uneven ? row_max(scores, r) : quad_max(fmaxf(scores.at(r, 0), scores.at(r, 1)));
+      reference[r] = fmaxf(guess, NO_REFERENCE);
       sum[r] = 0.f;
     }
     note_huge(problem);
@@ -96,8 +105,9 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < scores.SIZE; i += 2) {
       const int r = i / 2 % ROWS_PER_LANE;
-      const float first = weight<true>(scores.values[i], r, reference[r] * scale(problem), problem);
-      const float second = weight<true>(scores.values[i + 1], r, reference[r] * scale(problem), problem);
+      const float first = weight<true>(scores.values[i], r, X_OFF ? offset[r] : reference[r] * scale(problem), problem);
+      const float second =
+          weight<true>(scores.values[i + 1], r, X_OFF ? offset[r] : reference[r] * scale(problem), problem);
       weights[i / 8].pairs[i / 2 % 4] = Element::pack(dropped(r, i / 4 * 2, first), dropped(r, i / 4 * 2 + 1, second));
       added[r] = i < 2 * ROWS_PER_LANE ? first + second : added[r] + (first + second);
     }
@@ -138,7 +148,7 @@ struct OnlineSoftmax {
   };
 
   static TW_DEVICE bool huge(float reference, const Problem& problem) {
-    return !CHANGES_SCORES && fabsf(reference * problem.scale) > HUGE_EXPONENT;
+    return X_HUGE && !CHANGES_SCORES && fabsf(reference * problem.scale) > HUGE_EXPONENT;
   }
 
   template <bool FUSED>
@@ -152,6 +162,7 @@ struct OnlineSoftmax {
     is_huge = false;
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
+      offset[r] = __fmul_rn(reference[r], problem.scale);
       is_huge |= huge(reference[r], problem) & (reference[r] != NO_REFERENCE);
     }
   }
@@ -159,7 +170,7 @@ struct OnlineSoftmax {
   template <bool FUSED>
   TW_DEVICE float weight(float score, int r, float offset, const Problem& problem) const {
     if constexpr (FUSED && !CHANGES_SCORES) return fast_exp2(fmaf(score, problem.scale, -offset));
-    return fast_exp2((score - reference[r]) * scale(problem));
+    return fast_exp2(__fsub_rn(score, reference[r]) * scale(problem));
   }
 
   template <int N>

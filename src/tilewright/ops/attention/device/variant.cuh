@@ -1,6 +1,6 @@
 // What a kernel is compiled for, apart from its config. The CONFIG_ macros are the fields of `Variant` in call.py.
 #pragma once
-#include <tilewright/detail/numeric.cuh>
+#include "device/captures.cuh"
 
 namespace tw::attention {
 
@@ -15,20 +15,23 @@ constexpr bool SPLIT = CONFIG_SPLIT;         // several tiles share out the keys
 constexpr bool CAUSAL = CONFIG_CAUSAL;      // a query sees only so far to its right
 constexpr bool WINDOWED = CONFIG_WINDOWED;  // and to its left
 
-enum class Softcap { NONE, FAST, EXACT };
-constexpr Softcap SOFTCAP = Softcap::CONFIG_SOFTCAP;
-constexpr bool ALIBI = CONFIG_ALIBI;
+constexpr bool SPARSE = CONFIG_SPARSE;  // a block mask lists the keys that it may see
+
 constexpr bool SINKS = CONFIG_SINKS;
 constexpr bool DROPOUT = CONFIG_DROPOUT;
 
-// As an addend to a score.
-struct Boolean {
-  bool attends;
-  TW_DEVICE float widened() const { return attends ? 0.f : minus_infinity(); }
-};
-constexpr bool MASK_TENSOR = CONFIG_HAS_MASK;
-using MaskElement = CONFIG_MASK_ELEMENT;
+// cuda.py puts a call's own functions ahead of the source. These are what a call without any has in their place.
+#ifndef HAS_FUNCTIONS
+constexpr bool CHANGES_SCORES = false;  // `changed_score` does anything
+constexpr bool CHANGES_SLOPE = false;   // its derivative is not always 1
+constexpr bool HIDES_SCORES = false;    // `is_visible` is not always true
+constexpr bool LEARNS = false;          // `score_gradient` also adds to the gradients of captured tensors
+using Captures = Words<0>;
 
-constexpr bool CHANGES_SCORES = SOFTCAP != Softcap::NONE || ALIBI || MASK_TENSOR;
+TW_DEVICE float changed_score(float score, Where, const Captures&) { return score; }
+TW_DEVICE bool is_visible(Where, const Captures&) { return true; }
+TW_DEVICE float score_gradient(float, float d_changed, Where, const Captures&) { return d_changed; }
+#endif
+static_assert(CHANGES_SCORES || !(CHANGES_SLOPE || LEARNS));
 
 }  // namespace tw::attention

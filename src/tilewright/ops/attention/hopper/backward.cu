@@ -38,7 +38,7 @@ struct Producer {
   // which keeps fewer in L2. But IN_TURN that would hold a short tile to the pace of a long one.
   TW_DEVICE void load_tile() {
     const WorkTile& tile = work().tile;
-    const bool sees_nothing = tile.first_block * QUERIES >= tile.keys;
+    const bool sees_nothing = SPARSE ? !tile.listed : tile.first_block * QUERIES >= tile.keys;
     const int steps = work().steps = sees_nothing ? 0 : (tile.end_block - tile.first_block) * gradients.group;
 #pragma unroll 1
     for (int step = 0; step < max(steps, 1); ++step) {
@@ -65,8 +65,9 @@ struct Producer {
     v.load(shared.v[stage], 0, first_key(), present, full);
   }
 
-  TW_DEVICE void load_queries(int block, int member) {
+  TW_DEVICE void load_queries(int place, int member) {
     const WorkTile& tile = work().tile;
+    const auto [block, is_partial] = BlockList<QUERIES>{tile.listed}[place];
     const Position first = {tile.key_batch, tile.key_start + block * QUERIES, tile.head * gradients.group + member};
     const int present = tile.keys - block * QUERIES;
     const u32 slot = first_block_of(tile.sequence, tile.key_start, tile.keys) + block;
@@ -76,7 +77,7 @@ struct Producer {
 
     const u32 stage = shared.query_pipeline.acquire(steps_loaded);
     Barrier& full = shared.query_pipeline.full(steps_loaded++);
-    shared.steps[stage] = {entry, block, follows ? u32(tile.row) / KEYS : 0};
+    shared.steps[stage] = {entry, block, follows ? u32(tile.row) / KEYS : 0, first.head, is_partial};
     full.arrive_expecting(sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(RowTerms));
     q.load(shared.q[stage], 0, first, present, full);
     d_out.load(shared.d_out[stage], 0, first, present, full);
@@ -84,13 +85,29 @@ struct Producer {
   }
 };
 
-// Setting a flag waits for all that the block has sent to memory, so the consumers leave it to a thread of its own.
-TW_DEVICE void pass_turns(const Gradients& gradients, SharedMemory& shared) {
-  for (u32 n = 0;; ++n) {
-    const Step added = shared.added[shared.added_pipeline.wait(n)];
-    shared.added_pipeline.release(n);
-    if (added.turn == 0) return;
-    set_flag(&gradients.entries[added.entry].turn, added.turn);
+// Setting a flag waits for all that the block has sent to memory, so the consumers leave it to threads of their own.
+// Those also wait for the turn and send dQ, if it is staged.
+TW_DEVICE void pass_turns(u32 sender, const Gradients& gradients, SharedMemory& shared) {
+  for (u32 n = sender;; n += SENDERS) {
+    const Sent sent = shared.sent[shared.sent_pipeline.wait(n)];
+    if (sent.next_turn == 0) return;
+    Entry& entry = gradients.entries[sent.entry];
+#if CONFIG_STAGED
+    if (sent.turn == 0) {
+      bulk_store(&entry.dq, shared.dq);
+    } else {
+      if (X_WAIT) wait_for_flag(&entry.turn, sent.turn);
+      settle_stores();
+      bulk_add(&entry.dq, shared.dq);
+    }
+    store_commit();
+    store_wait<0>();
+    shared.sent_pipeline.release(n);
+    settle_stores();
+#else
+    shared.sent_pipeline.release(n);
+#endif
+    set_flag(&entry.turn, sent.next_turn);
   }
 }
 
@@ -111,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     shared.key_pipeline.init(CONSUMERS * WARPGROUP_SIZE);
     shared.query_pipeline.init(CONSUMERS * WARPGROUP_SIZE);
     shared.d_score_pipeline.init(CONSUMER_WARPS, KEYS / FRAGMENT_ROWS);
-    shared.added_pipeline.init(1, CONSUMERS * WARPGROUP_SIZE);
+    shared.sent_pipeline.init(1, CONSUMERS * WARPGROUP_SIZE);
     fence_barrier_init();
   }
   __syncthreads();
@@ -121,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp < WARPGROUP_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0 && elect_one()) Producer{q, k, v, d_out, problem, gradients, shared}.run();
-    if (IN_TURN && warp == 1 && elect_one()) pass_turns(gradients, shared);
+    if (IN_TURN && warp > 0 && warp <= SENDERS && elect_one()) pass_turns(warp - 1, gradients, shared);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     const int index = warp / WARPGROUP_WARPS - 1;

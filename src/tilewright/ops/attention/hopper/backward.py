@@ -13,7 +13,7 @@ from tilewright.ops.attention import cuda
 from tilewright.ops.attention.call import AttentionCall, BackwardCall, Variant, by_rows, dropout_gain
 from tilewright.ops.attention.hopper import forward
 from tilewright.ops.attention.hopper.config import MOST_SHARED_BYTES, padded, row_bytes
-from tilewright.runtime.compiler import Binary, compile_kernel
+from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import Launch, LoadedKernel
 from tilewright.runtime.tensor_view import StridedView
@@ -23,6 +23,7 @@ PREPARE = cuda.source("hopper_backward_prepare", "hopper/backward_prepare.cu")
 MAIN = cuda.source("hopper_attention_backward", "hopper/backward.cu")
 FINISH = cuda.source("hopper_backward_finish", "hopper/backward_finish.cu")
 THREADS = 384
+X_STAGED = True
 FEWEST_WAVES = 2  # of tiles; with fewer, the SMs would end far apart
 FEW_KEYS = 256  # up to here, adding in turn is the faster way, since it spares clearing the sums
 SORTED_WAVES = {False: 1, True: 4}  # by `in_turn`: enough to keep a head's tiles apart, where more would crowd L2
@@ -31,8 +32,10 @@ SORTED_WAVES = {False: 1, True: 4}  # by `in_turn`: enough to keep a head's tile
 def refusal(call: AttentionCall) -> str | None:
     if reason := forward.refusal(call):
         return reason
-    if Variant.of(call).changes_scores or call.dropout == 1:
-        return "takes no softcap, ALiBi or mask, and no dropout of every weight"
+    if call.dropout == 1:
+        return "takes no dropout of every weight"
+    if call.deterministic and call.sparse:
+        return "cannot add to dq in a fixed order under a block mask"
     if cuda.copies(call).keys() & {"q", "k", "v"}:
         return "takes only tensors made of aligned runs of 16 bytes"
     return None
@@ -48,21 +51,31 @@ class Layout:
     stages: int
     key_stages: int
     in_turn: bool
+    tight: bool
 
     @classmethod
     def of(cls, variant: Variant, in_turn: bool) -> "Layout":
         variant = padded(variant)
         dim = max(variant.qk_dim, variant.v_dim)
         variant = replace(variant, qk_dim=dim, v_dim=128 if dim == 192 and variant.v_dim <= 128 else dim)
-        both_fit = dim + variant.v_dim <= (256 if variant.dropout else 320)  # dK and dV, in a consumer's registers
-        keys, queries = 128 if both_fit else 64, 128 if dim == 64 else 64
-        layout = cls(variant, keys, queries, stages=3, key_stages=2 if dim == 64 else 1, in_turn=in_turn)
+        keeps_scores = variant.changes_slope or variant.learns  # until their gradients are known
+        tight = dim + variant.v_dim > (192 if keeps_scores else 256)
+        both_fit = not tight or (not variant.dropout and dim + variant.v_dim <= (256 if keeps_scores else 320))
+        layout = cls(
+            variant,
+            keys=128 if both_fit else 64,  # both dK and dV, in a consumer's registers
+            queries=128 if dim == 64 and not keeps_scores else 64,
+            stages=3,
+            key_stages=2 if dim == 64 else 1,
+            in_turn=in_turn,
+            tight=tight and both_fit,
+        )
         return layout if layout.shared_bytes <= MOST_SHARED_BYTES else replace(layout, stages=2)
 
     @property
     def staged(self) -> bool:
         """Whether dQ leaves by TMA, through a buffer. That gains 2% at this dim, and nothing at 64."""
-        return self.variant.qk_dim == 128 and not self.in_turn
+        return self.variant.qk_dim == 128 and (X_STAGED or not self.in_turn)
 
     @property
     def piece_columns(self) -> int:
@@ -91,10 +104,9 @@ class Layout:
         constants = {name: getattr(self, name) for name in (*vars(self), *names) if name != "variant"}
         own = self.variant
         transposed = replace(own, causal=own.windowed, windowed=own.causal, sinks=False)
-        return [
-            compile_kernel(source, "sm_90a", variant.defines(**constants))
-            for source, variant in ((PREPARE, own), (MAIN, transposed), (FINISH, own))
-        ]
+        plain = Variant(own.dtype, own.qk_dim, own.v_dim, own.causal, ragged=own.ragged, dropout=own.dropout)
+        kernels = (PREPARE, own), (MAIN, transposed), (FINISH, plain)
+        return [cuda.build(source, "sm_90a", variant, **constants) for source, variant in kernels]
 
 
 @functools.cache
@@ -115,7 +127,9 @@ class Gradients(ctypes.Structure):
 
 
 def head_parts(call: AttentionCall, tiles: int) -> int:
-    """How many tiles share out a group's heads. It is more than one only if the keys alone would not fill the card."""
+    """How many tiles share out a group's heads. Usually one, unless the keys alone would not fill the card."""
+    if call.query_blocks is not None and call.query_blocks.shape[1] > 1:
+        return call.group  # a tile follows one list
     wanted = FEWEST_WAVES * gpu_of(call.q.device).sm_count
     divisors = (parts for parts in range(1, call.group) if call.group % parts == 0)
     return next((parts for parts in divisors if parts * tiles >= wanted), call.group)
@@ -126,7 +140,8 @@ class Backward:
 
     def __init__(self, backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> None:
         q, k, v = call.q, call.k, call.v
-        layout = Layout.of(Variant.of(call), in_turn=call.deterministic or call.likely_keys <= FEW_KEYS)
+        variant = Variant.of(call, learned=backward.learned)
+        layout = Layout.of(variant, in_turn=call.deterministic or (call.likely_keys <= FEW_KEYS and not variant.sparse))
         prepare, main, finish = _load(layout, q.get_device())
 
         swapped = call._replace(q=k, k=q, left=call.right, right=call.left, scale=call.softmax_scale)
@@ -136,14 +151,14 @@ class Backward:
         self._transposed = transposed = cuda.Problem.of(swapped)
         transposed.heads = call.kv_heads * parts
         blocks = transposed.deal(swapped.tiles(layout.keys) * transposed.heads, main, THREADS)
-        transposed.sorted_tiles = SORTED_WAVES[layout.in_turn] * blocks
+        transposed.sorted_tiles = round(SORTED_WAVES[layout.in_turn] * blocks)
 
         self._problem = problem = cuda.Problem.of(call)
         problem.out = StridedView.of(backward.out)
         entries = call.tiles(layout.queries) * call.heads
         self._entries_bytes = entries * layout.entry_bytes  # the counter of tickets comes after them
 
-        dq, dk, dv = gradients if parts == 1 else (gradients[0], *map(k.new_empty, self._part_shapes))
+        dq, dk, dv = gradients[:3] if parts == 1 else (gradients[0], *map(k.new_empty, self._part_shapes))
         self._gradients = described = Gradients(
             *map(StridedView.of, (q, k, backward.d_out, dq, dk, dv)),
             dim=q.shape[3],
@@ -156,18 +171,20 @@ class Backward:
         rows = (layout.queries, layout.keys, layout.keys, layout.queries)
         self._tiled = list(map(tiled_view, (q, k, v, backward.d_out), rows))
         self._inputs = cuda.inputs_of(call)
+        lists = {"key_blocks": problem, "query_blocks": transposed} if call.has_functions else {}
+        self._functions = [cuda.Functions(owner, call, name, backward.learned) for name, owner in lists.items()]
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
 
         tiled = [view.argument for view in self._tiled]
         self.launches = (
-            Launch(prepare, entries, 2 * layout.queries, [problem, described], overlap=True),
+            Launch(prepare, entries, 2 * layout.queries, [problem, described], overlap=not self._functions),
             Launch(main, blocks, THREADS, [*tiled, transposed, described], overlap=True),
             Launch(finish, entries, 2 * layout.queries, [problem, described], overlap=True),
         )
 
     def __call__(self, backward: BackwardCall, call: AttentionCall, gradients: list[Tensor]) -> list[Tensor]:
         problem, transposed, described = self._problem, self._transposed, self._gradients
-        dq, dk, dv = gradients
+        dq, dk, dv, *learned = gradients
         if self._parts > 1:
             dk, dv = (dq.new_empty(size=shape) for shape in self._part_shapes)
         if call.lengths is not None:  # no tile has the keys that are not in use
@@ -184,6 +201,8 @@ class Backward:
                 strided.data = tensor.data_ptr()
             for name, place in self._inputs:
                 setattr(problem, name, call[place].data_ptr())  # type: ignore[union-attr]
+            for functions in self._functions:
+                functions.point_at(call, learned)
             if call.packed:
                 transposed.query_bounds, transposed.key_bounds = problem.key_bounds, problem.query_bounds
                 transposed.lengths = problem.lengths
@@ -195,6 +214,6 @@ class Backward:
                 launch()
 
         if self._parts > 1:
-            for parts, total in zip((dk, dv), gradients[1:], strict=True):
+            for parts, total in zip((dk, dv), gradients[1:3], strict=True):
                 torch.sum(parts.unflatten(2, (-1, self._parts)), 3, out=by_rows(total, call.heads_first))
         return [] if d_sinks is None else [d_sinks.sum(-1).view(-1, call.heads).sum(0)]

@@ -12,8 +12,12 @@
 #include "device/dropout.cuh"
 #include "device/mask.cuh"
 #include "device/results.cuh"
+#include "device/scores.cuh"
 #include "hopper/backward_layout.cuh"
 
+#ifndef X_WAIT
+#define X_WAIT 1
+#endif
 namespace tw::attention {
 
 enum class Finds { BOTH, DK, DV };
@@ -22,9 +26,7 @@ template <Finds FINDS>
 struct Consumer {
   static constexpr bool HAS_DK = FINDS != Finds::DV;
   static constexpr bool HAS_DV = FINDS != Finds::DK;
-  // There are no registers for S and dP at once, so P is rounded before dP starts.
-  static constexpr bool TIGHT = FINDS == Finds::BOTH && QK_DIM + V_DIM > 256;
-  static_assert(!(TIGHT && DROPOUT && KEYS > wgmma::ROWS), "dropout needs P both before and after it");
+  static_assert(!(TIGHT && DROPOUT), "dropout needs P both before and after it");
   using Scores = Accumulator<QUERIES>;
 
   const Problem& problem;
@@ -62,7 +64,9 @@ struct Consumer {
       }
       store_tile();
     }
-    if constexpr (IN_TURN) announce(taken, {});
+    for (int sender = 0; IN_TURN && sender < SENDERS; ++sender) {
+      announce(taken + sender, {});
+    }
     store_wait<0>();
   }
 
@@ -128,16 +132,23 @@ struct Consumer {
     wgmma::mma(scores, own_rows(shared.k[key_stage()]), transposed(shared.q[stage]), false);
     if constexpr (TOGETHER) start_d_weights();
     const int block = shared.steps[stage].block;
+    const bool is_partial = HIDES_SCORES && shared.steps[stage].is_partial;
     const bool has_shifts = terms.has_shifts;
+    const auto functions =
+        ScoreFunctions<true>::of(problem, tile(), shared.steps[stage].head, first_key(), block * QUERIES, lane);
 
     wgmma::wait<TOGETHER ? 1 : 0>(scores);
+    Scores products = scores;
+    functions.change(scores);
+    if (is_partial) functions.hide(scores);
     if (block < whole.first || block >= whole.end) mask(scores, block);
     if (__builtin_expect(has_shifts, false)) {
       const float (&shifts)[QUERIES] = gradients.entries[shared.steps[stage].entry].shifts;
-      each_value([&](int r, int i) { scores.at(r, i) -= term(shifts, i); });
+      each_score<QUERIES>([&](int r, int i) { scores.at(r, i) = __fsub_rn(scores.at(r, i), term(shifts, i)); });
     }
-    each_value(
-        [&](int r, int i) { scores.at(r, i) = fast_exp2(fmaf(scores.at(r, i), problem.scale, -term(terms.lse, i))); });
+    each_score<QUERIES>([&](int r, int i) {
+      scores.at(r, i) = fast_exp2(fmaf(scores.at(r, i), OnlineSoftmax::scale(problem), -term(terms.lse, i)));
+    });
 
     if constexpr (TIGHT) {
       round(scores, weights);
@@ -149,7 +160,7 @@ struct Consumer {
       shared.d_score_pipeline.acquire(taken);  // here, its loop keeps the assembler from waiting for dP before P
       wgmma::wait<0>(d_weights);
     }
-    each_value([&](int r, int i) {
+    each_score<QUERIES>([&](int r, int i) {
       const float weight = TIGHT ? widened<Element>(weights[i / 4].pairs[i / 2 % 2 * 2 + r], i % 2) : scores.at(r, i);
       if constexpr (DROPOUT) {
         scores.at(r, i) = dropout::left_of(weight, term(terms.dropout_words, i) * key_words[r], problem);
@@ -157,20 +168,17 @@ struct Consumer {
       } else {
         d_weights.at(r, i) = weight * (d_weights.at(r, i) - term(terms.delta, i));
       }
+      if constexpr (HAS_DK)
+        d_weights.at(r, i) = through_function(functions, products.at(r, i), d_weights.at(r, i), r, i);
     });
     if constexpr (HAS_DV && !TIGHT) round(scores, weights);
     if constexpr (HAS_DK) round(d_weights, d_scores);
   }
 
-  template <class Visit>
-  static TW_DEVICE void each_value(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Scores::PER_ROW; ++i) {
-#pragma unroll
-      for (int r = 0; r < ROWS_PER_LANE; ++r) {
-        visit(r, i);
-      }
-    }
+  // Dropout's gain is left to the end, except for the gradients of captured tensors.
+  TW_DEVICE float through_function(const ScoreFunctions<true>& functions, float product, float d, int r, int i) const {
+    if constexpr (!(LEARNS && DROPOUT)) return functions.gradient(product, d, r, i);
+    return functions.gradient(product, d * problem.dropout_gain, r, i) * fast_reciprocal(problem.dropout_gain);
   }
 
   // Of the query of this lane's i-th column. Neighbours share a load.
@@ -195,7 +203,7 @@ struct Consumer {
     Mask<QUERIES>{problem, tile()}.apply(scores, first_key(), block, lane);
     const int present = tile().queries - first_key();
     if (present >= FRAGMENT_ROWS) return;
-    each_value([&](int r, int i) {
+    each_score<QUERIES>([&](int r, int i) {
       if (Scores::row(lane, r) >= present) scores.at(r, i) = minus_infinity();
     });
   }
@@ -233,7 +241,8 @@ struct Consumer {
     if (PIECES >= CONSUMERS || first < PIECES) {
       start_piece(dq, first);
       if constexpr (WITHIN_STEP) start_key_gradients(stage);
-      if (IN_TURN && previous.turn) wait_for_flag(&gradients.entries[previous.entry].turn, previous.turn);
+      if (X_WAIT && IN_TURN && !CONFIG_STAGED && previous.turn)
+        wait_for_flag(&gradients.entries[previous.entry].turn, previous.turn);
       wgmma::wait<WITHIN_STEP ? KEY_PRODUCTS : 0>(dq);
       if (first + CONSUMERS >= PIECES) release_operands<WITHIN_STEP>();
       add_piece(dq, first);
@@ -250,7 +259,7 @@ struct Consumer {
       release_operands<WITHIN_STEP>();
       add_piece(dq, first + CONSUMERS);
     }
-    if constexpr (IN_TURN) announce(taken - 1, {previous.entry, previous.block, u32(tile().row) / KEYS + 1});
+    if constexpr (IN_TURN) announce(taken - 1, {previous.entry, previous.turn, u32(tile().row) / KEYS + 1});
   }
 
   TW_DEVICE void start_piece(Piece& dq, int piece) {
@@ -268,13 +277,17 @@ struct Consumer {
   TW_DEVICE void add_piece(const Piece& dq, int piece) {
     PartialSums& sums = gradients.entries[previous.entry].dq[piece][warp];
 #if CONFIG_STAGED
-    PartialSums& staging = shared.dq[index * WARPGROUP_WARPS + warp];
-    store_wait<0>();
+    PartialSums& staging = shared.dq[piece][warp];
+    if constexpr (IN_TURN) {
+      shared.sent_pipeline.acquire(taken - 2 + SENDERS);  // the dQ before this one has been read
+    } else {
+      store_wait<0>();
+    }
     __syncwarp();
     each_four(dq, [&](int i, float4 four) { staging.values[i][lane] = four; });
     store_fence();
     __syncwarp();
-    if (elect_one()) {
+    if (!IN_TURN && elect_one()) {
       bulk_add(&sums, staging);
       store_commit();
     }
@@ -296,10 +309,10 @@ struct Consumer {
     }
   }
 
-  TW_DEVICE void announce(u32 n, Step added) {
-    const u32 stage = shared.added_pipeline.acquire(n);
-    if (index == 0 && warp == 0 && lane == 0) shared.added[stage] = added;
-    shared.added_pipeline.full(n).arrive();
+  TW_DEVICE void announce(u32 n, Sent sent) {
+    const u32 stage = shared.sent_pipeline.acquire(n);
+    if (index == 0 && warp == 0 && lane == 0) shared.sent[stage] = sent;
+    shared.sent_pipeline.full(n).arrive();
   }
 };
 

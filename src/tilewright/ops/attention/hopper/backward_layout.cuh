@@ -23,6 +23,8 @@ constexpr int KEY_STAGES = CONFIG_KEY_STAGES;
 constexpr int D_SCORE_STAGES = 2;
 constexpr bool IN_TURN = CONFIG_IN_TURN;  // tiles add to dQ in the order of their keys, so its bits never vary
 
+constexpr bool TIGHT = CONFIG_TIGHT;  // there are no registers for P and dP at once, so P is rounded before dP starts
+
 constexpr int CONSUMERS = 2;  // warpgroups
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP_WARPS;
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
@@ -84,7 +86,17 @@ struct Step {
   u32 entry;
   int block;
   u32 turn;  // to wait for; 0 if no tile comes before this one
+  int head;  // of the queries
+  bool is_partial;
 };
+
+// A step's dQ, on its way to an entry.
+struct Sent {
+  u32 entry;
+  u32 turn, next_turn;  // a next turn of 0 is the end
+};
+
+constexpr int SENDERS = 2;  // threads, which take those by turns
 
 struct Work {
   WorkTile tile;
@@ -102,17 +114,17 @@ struct SharedMemory {
   PaddedTile<Element, KEYS, QUERIES>
       d_scores[D_SCORE_STAGES];  // each row is written by one consumer, and both read them all
 #if CONFIG_STAGED
-  PartialSums dq[CONSUMER_WARPS];  // each warp's own; busy until its last sum has been read
+  PartialSums dq[PIECES][WARPGROUP_WARPS];  // each warp has its own; busy until its last sum has been read
 #endif
   RowTerms row_terms[STAGES];
   Step steps[STAGES];
   Work work[WORK_IN_FLIGHT];
-  Step added[2];  // whose dQ is on its way, each with the next turn; one with turn 0 is the end
+  Sent sent[SENDERS];
 
   Pipeline<KEY_STAGES> key_pipeline;  // k, v and work
   Pipeline<STAGES> query_pipeline;    // q, d_out, row_terms and steps
   Pipeline<D_SCORE_STAGES> d_score_pipeline;
-  Pipeline<2> added_pipeline;  // from the consumers to the thread that passes the turn on
+  Pipeline<SENDERS> sent_pipeline;  // if IN_TURN: sent and dq
 };
 static_assert(sizeof(SharedMemory) <= CONFIG_SHARED_BYTES, "backward.py and SharedMemory disagree");
 

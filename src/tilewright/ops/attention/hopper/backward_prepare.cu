@@ -3,6 +3,7 @@
 
 #include "device/results.cuh"
 #include "device/scheduler.cuh"
+#include "device/scores.cuh"
 #include "hopper/backward_layout.cuh"
 
 using namespace tw;
@@ -46,9 +47,11 @@ struct Queries {
   TW_DEVICE OnlineSoftmax recount() const {
     const WorkTile& tile = strip.tile;
     const Mask<SLICE_COLUMNS> mask = {problem, tile};
-    const Blocks blocks = mask.touched(strip.first_row, FRAGMENT_ROWS);
+    const BlockList<SLICE_COLUMNS> list = {SPARSE ? MaskRow::of(problem, tile, tile.row / MASK_BLOCK) : nullptr};
+    const Blocks places = list.among(mask.touched(strip.first_row, FRAGMENT_ROWS));
     OnlineSoftmax softmax = OnlineSoftmax::empty();
-    for (int block = blocks.first; block < blocks.end; ++block) {
+    for (int place = places.first; place < places.end; ++place) {
+      const auto [block, is_partial] = list[place];
       const int key = block * SLICE_COLUMNS;
       const Position first_key = {tile.key_batch, tile.key_start + key, tile.head / problem.group};
       Accumulator<SLICE_COLUMNS> scores = {}, no_output = {};
@@ -58,6 +61,9 @@ struct Queries {
         const Slice k = load(gradients.k, first_key, tile.keys - key, column);
         mma::accumulate<Element>(scores, 0, q, {{k.pairs[0], k.pairs[2], k.pairs[1], k.pairs[3]}});
       }
+      const auto functions = ScoreFunctions<>::of(problem, tile, tile.head, strip.first_row, key, strip.lane);
+      functions.change(scores);
+      if (is_partial) functions.hide(scores);
       mask.apply(scores, strip.first_row, block, strip.lane);
       softmax.settle<false, false>(scores, no_output, problem);
       softmax.absorb<false>(scores, problem);
@@ -97,7 +103,9 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   wait_for_previous_kernel();
   if (blockIdx.x == 0) reset_tickets(problem);
   WorkTile tile;  // backwards, so that what the main kernel needs first is still in L2
-  if (!Scheduler<QUERIES, SLICE_COLUMNS, QUERIES>{problem}.find(gridDim.x - 1 - blockIdx.x, tile)) return;
+  if (!Scheduler<QUERIES, SLICE_COLUMNS, QUERIES, Order::QUERIES, false>{problem}.find(gridDim.x - 1 - blockIdx.x,
+                                                                                       tile))
+    return;
   const int lane = threadIdx.x % WARP_SIZE;
   const int row_in_tile = threadIdx.x / WARP_SIZE * FRAGMENT_ROWS;
   const Strip strip = {problem, tile, tile.row + row_in_tile, lane};
@@ -122,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
       // If the row has a sink that counts, or other keys as in ring attention, only the given `lse` knows of them.
       const float total = quad_sum(softmax.sum[r]);
-      const float missed = lse[r] - fmaf(softmax.reference[r], problem.scale * LN_2, __logf(total));
+      const float missed =
+          lse[r] - fmaf(softmax.reference[r], CHANGES_SCORES ? 1.f : problem.scale * LN_2, __logf(total));
       if (total == 0.f || missed > SOME_ROUNDINGS * fabsf(lse[r])) continue;
       shift[r] = softmax.reference[r];
       exponent[r] = __log2f(total);

@@ -78,9 +78,9 @@ class Layout:
             )
         return None
 
-    def defines(self) -> dict[str, object]:
+    def constants(self) -> dict[str, object]:
         derived = {name: getattr(self, name) for name in ("box_keys", "staged_output", "shared_bytes")}
-        return self.variant.defines(**vars(self.config), **derived)
+        return vars(self.config) | derived
 
     @property
     def _spare_registers(self) -> int:

@@ -1,13 +1,14 @@
 """Compiles the Hopper forward kernel and launches it. dispatch.py says what a backend provides."""
 
 import functools
+from dataclasses import replace
 
 from torch import Tensor
 
 from tilewright.ops.attention import cuda
-from tilewright.ops.attention.call import AttentionCall, Variant
+from tilewright.ops.attention.call import BLOCK, AttentionCall, Variant
 from tilewright.ops.attention.hopper.config import ALL, WARP_ROWS, WARPGROUP_ROWS, HopperAttentionConfig, Layout, padded
-from tilewright.runtime.compiler import Binary, compile_kernel
+from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.launch import LoadedKernel
@@ -40,7 +41,7 @@ def default_config(call: AttentionCall) -> HopperAttentionConfig:
         block_m = 64
     elif (
         narrow
-        and not (variant.changes_scores or variant.page_size or variant.dropout)
+        and not (call.has_functions or variant.page_size or variant.dropout)
         and call.likely_queries >= (2048 if variant.causal else 512)
     ):
         # Here the softmax outweighs the products, and a third warpgroup keeps the tensor cores fed.
@@ -52,7 +53,8 @@ def default_config(call: AttentionCall) -> HopperAttentionConfig:
 def config_for(variant: Variant, block_m: int) -> HopperAttentionConfig:
     """With as many keys to a block as fit."""
     stages = 3 if variant.qk_dim == variant.v_dim == 64 else 2
-    configs = (HopperAttentionConfig(block_m=block_m, block_n=keys, stages=stages) for keys in (128, 96, 64))
+    choices = (128, 64) if variant.sparse else (128, 96, 64)
+    configs = (HopperAttentionConfig(block_m=block_m, block_n=keys, stages=stages) for keys in choices)
     return next(config for config in configs if not Layout(config, variant).misfit())
 
 
@@ -70,7 +72,10 @@ def split_count(call: AttentionCall, config: HopperAttentionConfig) -> int:
 
 def prepare(call: AttentionCall, config: HopperAttentionConfig) -> cuda.ForwardLauncher:
     splits = split_count(call, config)
-    layout = Layout(config, padded(Variant.of(call, splits)))
+    variant = padded(Variant.of(call, splits))
+    if BLOCK % config.block_m or BLOCK % config.block_n:  # the lists only save time
+        variant = replace(variant, sparse=False)
+    layout = Layout(config, variant)
 
     def views(*tensors: Tensor) -> list[EncodedMap]:
         box_rows = (WARPGROUP_ROWS, layout.box_keys, layout.box_keys, WARP_ROWS)
@@ -83,7 +88,7 @@ def prepare(call: AttentionCall, config: HopperAttentionConfig) -> cuda.ForwardL
 def build(layout: Layout) -> Binary:
     if reason := layout.misfit():
         raise ValueError(f"{layout.config} cannot run at dim {layout.variant.qk_dim} ({reason})")
-    return compile_kernel(SOURCE, "sm_90a", layout.defines())
+    return cuda.build(SOURCE, "sm_90a", layout.variant, **layout.constants())
 
 
 @functools.cache

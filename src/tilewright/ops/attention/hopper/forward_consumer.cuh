@@ -11,10 +11,23 @@
 // skipping the hidden half of the diagonal block.
 #pragma once
 #include "device/dropout.cuh"
+#include "device/mask.cuh"
 #include "device/results.cuh"
 #include "device/scores.cuh"
 #include "hopper/forward_layout.cuh"
 
+#ifndef X_TAIL
+#define X_TAIL 0
+#endif
+#ifndef X_ACC
+#define X_ACC 1
+#endif
+#ifndef X_EARLY_V
+#define X_EARLY_V 0
+#endif
+#ifndef X_TRY
+#define X_TRY 3
+#endif
 namespace tw::attention {
 
 struct Consumer {
@@ -27,9 +40,9 @@ struct Consumer {
 
   u32 tiles_taken = 0;
   u32 blocks_taken = 0;
-  int block;     // the next, counting down
-  Blocks whole;  // of this tile's, those that need no mask
-  int first_block;
+  int place;  // of the next block in the tile's list, counting down
+  int first_place;
+  Blocks whole;  // those that the window and the end of the keys leave uncut
   bool output_started = false;
   OnlineSoftmax softmax;
   OnlineSoftmax finished;  // of the tile before
@@ -38,18 +51,19 @@ struct Consumer {
   Slice weights[BLOCK_N / SLICE_COLUMNS];  // of the block before
   Accumulator<V_DIM> output;
 
-  enum class Step { FIRST_OF_ALL, FIRST_OF_TILE, SECOND_OF_TILE, MASKED, UNMASKED };
+  enum class Step { FIRST_OF_ALL, FIRST_OF_TILE, SECOND_OF_TILE, MASKED, UNMASKED, EITHER };
 
   TW_DEVICE void run() {
     if (!take_tile()) return;
     if (index == CONSUMERS - 1) pass_turn();
     step<Step::FIRST_OF_ALL>();
+    if (X_ACC) output = {};
     while (true) {
       finish_blocks();
       finished = softmax;
       if (!take_tile()) break;
       step<Step::FIRST_OF_TILE>();
-      if (block >= first_block) {
+      if (place >= first_place) {
         step<Step::SECOND_OF_TILE>();
       } else {
         store_finished();
@@ -67,28 +81,38 @@ struct Consumer {
 
   TW_DEVICE bool take_tile() {
     shared.q_pipeline[index].wait(tiles_taken++);
-    block = uniform(tile().end_block - 1);
-    first_block = uniform(tile().first_block);
-    const Blocks unmasked = mask().whole(tile().row + index * wgmma::ROWS, wgmma::ROWS);
-    whole = {WINDOWED ? uniform(max(unmasked.first, first_block)) : first_block, uniform(unmasked.end)};
+    place = uniform(tile().end_block - 1);
+    first_place = uniform(tile().first_block);
+    const Blocks uncut = mask().whole(tile().row + index * wgmma::ROWS, wgmma::ROWS);
+    whole = {WINDOWED ? uniform(uncut.first) : 0, uniform(uncut.end)};
     if constexpr (DROPOUT) draws = dropout::Queries::of(tile(), first_row(tile()), lane);
-    return block >= 0;
+    return place >= 0;
   }
 
+  // Functions make a step long, so they have one loop, which also compiles sooner.
   TW_DEVICE void finish_blocks() {
-    if constexpr (CAUSAL) {
-#pragma unroll 1
-      while (block >= max(whole.end, first_block))
-        step<Step::MASKED>();
+    if constexpr (SPARSE || CHANGES_SCORES || HIDES_SCORES) {
+      steps_down_to<Step::EITHER>(first_place);
+    } else {
+      if constexpr (CAUSAL) steps_down_to<Step::MASKED>(max(whole.end, first_place));
+      steps_down_to<Step::UNMASKED>(WINDOWED ? max(whole.first, first_place) : first_place);
+      if constexpr (WINDOWED) steps_down_to<Step::MASKED>(first_place);
     }
+  }
+
+  template <Step KIND>
+  TW_DEVICE void steps_down_to(int last_place) {
 #pragma unroll 1
-    while (block >= whole.first)
-      step<Step::UNMASKED>();
-    if constexpr (WINDOWED) {
-#pragma unroll 1
-      while (block >= first_block)
-        step<Step::MASKED>();
+#if X_TAIL == 2
+    while (place >= last_place) {
+      step<KIND>();
+      if (place < last_place) break;
+      step<KIND>();
     }
+#else
+    while (place >= last_place)
+      step<KIND>();
+#endif
   }
 
   template <Step KIND>
@@ -96,48 +120,59 @@ struct Consumer {
     constexpr bool OPENS_TILE = KIND == Step::FIRST_OF_ALL || KIND == Step::FIRST_OF_TILE;
     constexpr bool HAS_WEIGHTS = KIND != Step::FIRST_OF_ALL;
     const KeyBuffer& keys = shared.k[shared.k_pipeline.wait(blocks_taken)];
+    const ListedBlock block =
+        SPARSE ? shared.blocks[shared.k_pipeline.stage(blocks_taken)] : ListedBlock{place, HIDES_SCORES};
+#if X_EARLY_V
+    if (HAS_WEIGHTS && KIND != Step::SECOND_OF_TILE) shared.v_pipeline.wait(blocks_taken - 1);
+#endif
     wait_turn();
     wgmma::mma(scores, shared.q[index], transposed(keys), false);
     if constexpr (KIND == Step::SECOND_OF_TILE) {
       pass_turn();
       store_finished();
-      start_output();
+      start_output(false);
     } else {
-      if constexpr (HAS_WEIGHTS) start_output();
+      if constexpr (HAS_WEIGHTS) start_output((X_ACC && !OPENS_TILE) || output_started, !X_EARLY_V);
       pass_turn();
     }
 
     wgmma::wait<HAS_WEIGHTS ? 1 : 0>(scores);
+    if constexpr (SPARSE) __syncwarp();  // every lane has read `block`
     shared.k_pipeline.release(blocks_taken, lane == 0);
-    shared.q_pipeline[index].release(0, block == first_block);
-    change_scores(scores, problem, tile(), first_row(tile()), block, lane);
-    if (needs_mask<KIND>()) mask().apply(scores, first_row(tile()), block, lane);
-    if constexpr (OPENS_TILE) softmax.guess_reference(scores, problem);
+    shared.q_pipeline[index].release(0, place == first_place);
+    const int first_key = block.number * BLOCK_N;
+    const auto functions = ScoreFunctions<>::of(problem, tile(), tile().head, first_row(tile()), first_key, lane);
+    functions.change(scores);
+    if (HIDES_SCORES && block.is_partial) functions.hide(scores);
+    if (needs_mask<KIND>(block.number)) mask().apply(scores, first_row(tile()), block.number, lane);
+    constexpr bool TRIES = X_TRY == 2 || (X_TRY == 1 && !CHANGES_SCORES) || (X_TRY == 3 && !OPENS_TILE) ||
+                           !(CHANGES_SCORES || HIDES_SCORES);
+    if constexpr (OPENS_TILE && TRIES) softmax.guess_reference(scores, problem);
     if constexpr (HAS_WEIGHTS) {
       wgmma::wait<0>(output);
       shared.v_pipeline.release(blocks_taken - 1, lane == 0);
     }
     const auto dropped = [&](int r, int i, float weight) {
-      return draws.left_of(weight, r, i, block * BLOCK_N, lane, problem);
+      return draws.left_of(weight, r, i, first_key, lane, problem);
     };
-    const bool absorbed = softmax.try_absorb(scores, weights, problem, dropped);
-    if (__builtin_expect(!absorbed, false)) absorb_with_maxima<OPENS_TILE>();
+    const bool absorbed = TRIES && softmax.try_absorb(scores, weights, problem, dropped);
+    if (__builtin_expect(!absorbed, false)) absorb_with_maxima<OPENS_TILE>(block.number);
     output_started = !OPENS_TILE;
     ++blocks_taken;
-    --block;
+    --place;
   }
 
   // Where the answer is nearly always yes, it is a constant: with no branch, the masking hides among the exponentials.
   template <Step KIND>
-  TW_DEVICE bool needs_mask() const {
+  TW_DEVICE bool needs_mask(int block) const {
     const bool is_cut = block >= whole.end || (WINDOWED && block < whole.first);
     if constexpr (KIND == Step::MASKED || KIND == Step::UNMASKED) return KIND == Step::MASKED;
-    if constexpr (KIND == Step::SECOND_OF_TILE) return (CAUSAL || WINDOWED) && is_cut;
+    if constexpr (KIND == Step::SECOND_OF_TILE || KIND == Step::EITHER) return (CAUSAL || WINDOWED) && is_cut;
     return CAUSAL || is_cut;
   }
 
   template <bool OPENS_TILE>
-  TW_DEVICE void absorb_with_maxima() {
+  TW_DEVICE void absorb_with_maxima(int block) {
     softmax.settle<OPENS_TILE>(scores, output, problem);
     softmax.absorb(scores, problem);
     draws.drop(scores, block, lane, problem);
@@ -150,14 +185,15 @@ struct Consumer {
   // The last product of all has no scores to go out with.
   TW_DEVICE void drain() {
     wait_turn();
-    start_output();
+    start_output(output_started);
     if (index != CONSUMERS - 1) pass_turn();
     wgmma::wait<0>(output);
   }
 
-  TW_DEVICE void start_output() {
-    const ValueBuffer& values = shared.v[shared.v_pipeline.wait(blocks_taken - 1)];
-    wgmma::mma(output, weights, values, output_started);
+  TW_DEVICE void start_output(bool accumulate, bool waits = true) {
+    const ValueBuffer& values =
+        shared.v[waits ? shared.v_pipeline.wait(blocks_taken - 1) : shared.v_pipeline.stage(blocks_taken - 1)];
+    wgmma::mma(output, weights, values, accumulate);
   }
 
   // The consumers start their products in rotation, so that one's softmax falls under another's products.

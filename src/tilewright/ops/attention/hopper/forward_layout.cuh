@@ -4,7 +4,7 @@
 #include <tilewright/pipeline.cuh>
 #include <tilewright/wgmma.cuh>
 
-#include "device/problem.cuh"
+#include "device/block_list.cuh"
 
 namespace tw::attention {
 
@@ -19,8 +19,11 @@ constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
 
 // The warpgroups share 512 registers a lane. Beside one consumer, there are enough without any trading.
 constexpr bool TRADES_REGISTERS = CONSUMERS > 1;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+#ifndef X_REGS
+#define X_REGS 1
+#endif
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : X_REGS && (CHANGES_SCORES || HIDES_SCORES) ? 24 : 40;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 
 using QueryBuffer = PaddedTile<Element, wgmma::ROWS, QK_DIM>;
 using KeyBuffer = PaddedTile<Element, BLOCK_N, QK_DIM>;
@@ -38,6 +41,7 @@ struct SharedMemory {
   OutputBuffer out[CONSUMER_WARPS];  // each warp's own; busy until its last store has been read
 #endif
   WorkTile tiles[TILES_IN_FLIGHT];    // each travels with its Q; one without blocks tells the consumers to stop
+  ListedBlock blocks[STAGES];         // if SPARSE, each travels with its K
   Pipeline<1> q_pipeline[CONSUMERS];  // each consumer has its own
   Pipeline<STAGES> k_pipeline;        // all consumers read every block of these two
   Pipeline<STAGES> v_pipeline;

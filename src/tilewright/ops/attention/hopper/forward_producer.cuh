@@ -15,6 +15,7 @@ struct Producer {
   struct Block {
     Position first;  // with pages: its sequence, and its slot there
     int present;     // keys
+    ListedBlock listed;
   };
 
   u32 tiles_loaded = 0;
@@ -31,16 +32,16 @@ struct Producer {
         continue;
       }
       // Last block first: those that a causal mask cuts then come before the long run that needs none.
-      const int key = (tile.end_block - 1) * BLOCK_N;
       const int kv_head = u32(tile.head) / problem.group;
-      Block block = {{PAGE_SIZE ? tile.sequence : tile.key_batch, tile.key_start + key, kv_head}, tile.keys - key};
-      int remaining = tile.end_block - tile.first_block;
-      open(tile, block);
+      const auto block_at = [&](int place) -> Block {
+        const ListedBlock listed = BlockList<BLOCK_N>{tile.listed}[place];
+        const int key = listed.number * BLOCK_N;
+        return {{PAGE_SIZE ? tile.sequence : tile.key_batch, tile.key_start + key, kv_head}, tile.keys - key, listed};
+      };
+      open(tile, block_at(tile.end_block - 1));
 #pragma unroll 1
-      while (--remaining > 0) {
-        block.first.row -= BLOCK_N;
-        block.present += BLOCK_N;
-        load_keys(block);
+      for (int place = tile.end_block - 2; place >= tile.first_block; --place) {
+        load_keys(block_at(place));
       }
       number = draw(number);
     }
@@ -106,6 +107,7 @@ struct Producer {
       }
     }
     Buffer& buffer = buffers[pipeline.acquire(n)];
+    if (SPARSE && &pipeline == &shared.k_pipeline) shared.blocks[pipeline.stage(n)] = block.listed;
     pipeline.full(n).arrive_expecting(sizeof(Buffer));
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {

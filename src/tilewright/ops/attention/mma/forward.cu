@@ -35,7 +35,8 @@ struct Warp {
   OnlineSoftmax softmax[STRIPS];
 
   TW_DEVICE void run(const StridedView& queries) {
-    int block = first_block() + tile.end_block - tile.first_block - 1;
+    int place = first_place() + tile.end_block - tile.first_block - 1;
+    const int block = listed(place).number;
     const Position last_block = {tile.key_batch, tile.key_start + block * B_C, kv_head()};
     next_keys = shared.k.own_start(k.at(last_block), k.row_bytes, threadIdx.x);
     next_values = shared.v.own_start(v.at(last_block), v.row_bytes, threadIdx.x);
@@ -57,16 +58,16 @@ struct Warp {
     const Mask<B_C> mask = {problem, tile};
     // As a comparison with `whole.end`, this loop's condition makes the best config spill.
 #pragma unroll 1
-    for (; block >= first_block() && (block + 1) * B_C > mask.end(tile.row); --block) {
-      step<true>(block);
+    for (; place >= first_place() && (listed(place).number + 1) * B_C > mask.end(tile.row); --place) {
+      step<true>(place);
     }
 #pragma unroll 1
-    for (; block >= max(mask.whole(tile.row, B_R).first, first_block()); --block) {
-      step<false>(block);
+    for (; place >= first_place() && listed(place).number >= mask.whole(tile.row, B_R).first; --place) {
+      step<false>(place);
     }
 #pragma unroll 1
-    for (; WINDOWED && block >= first_block(); --block) {
-      step<true>(block);
+    for (; WINDOWED && place >= first_place(); --place) {
+      step<true>(place);
     }
     store();
     if constexpr (PAGE_SIZE) report_if(lacks_page, problem);
@@ -74,12 +75,14 @@ struct Warp {
 
   TW_DEVICE int kv_head() const { return u32(tile.head) / problem.group; }
   // A constant saves a register. A tile that sees nothing then takes block 0, which is as wholly masked.
-  TW_DEVICE int first_block() const { return WINDOWED || SPLIT ? tile.first_block : 0; }
+  TW_DEVICE int first_place() const { return WINDOWED || SPLIT || SPARSE ? tile.first_block : 0; }
+  TW_DEVICE ListedBlock listed(int place) const { return BlockList<B_C>{tile.listed}[place]; }
   TW_DEVICE int first_row(int strip) const { return tile.row + row_in_tile + strip * FRAGMENT_ROWS; }
 
   // AT_EDGE: a side of the window or the end of the keys crosses this block.
   template <bool AT_EDGE>
-  TW_DEVICE void step(int block) {
+  TW_DEVICE void step(int place) {
+    const auto [block, is_partial] = listed(place);
     if constexpr (!EAGER) load_keys<AT_EDGE>(block);
     wait_for_copies<ASYNC_COPY>();
     if constexpr (EAGER) load_values<AT_EDGE>(block);
@@ -87,10 +90,12 @@ struct Warp {
 
     if constexpr (!EAGER) load_values<AT_EDGE>(block);
     wait_for_copies<ASYNC_COPY>();
-    if (EAGER && block > first_block()) load_keys<false>(block - 1);
+    if (EAGER && place > first_place()) load_keys<false>(listed(place - 1).number);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
-      change_scores(scores[strip], problem, tile, first_row(strip), block, lane);
+      const auto functions = ScoreFunctions<>::of(problem, tile, tile.head, first_row(strip), block * B_C, lane);
+      functions.change(scores[strip]);
+      if (is_partial) functions.hide(scores[strip]);
       if constexpr (AT_EDGE) Mask<B_C>{problem, tile}.apply(scores[strip], first_row(strip), block, lane);
       softmax[strip].settle<false, OPTIMIZED_SOFTMAX>(scores[strip], output[strip], problem);
     }
@@ -170,7 +175,11 @@ struct Warp {
   template <int DIM, bool BOUNDED>
   TW_DEVICE void load_block(RowTile<B_C, D_HEAD, SWIZZLED>& buffer, const StridedView& view, char*& next, int block) {
     const int present_rows = tile.keys - block * B_C;
-    if constexpr (PAGE_SIZE == 0) {
+    if constexpr (PAGE_SIZE == 0 && SPARSE) {
+      const Position first = {tile.key_batch, tile.key_start + block * B_C, kv_head()};
+      load_tile<DIM, BOUNDED>(buffer, buffer.own_start(view.at(first), view.row_bytes, threadIdx.x), view.row_bytes,
+                              present_rows);
+    } else if constexpr (PAGE_SIZE == 0) {
       load_tile<DIM, BOUNDED>(buffer, next, view.row_bytes, present_rows);
       next -= B_C * view.row_bytes;
     } else {

@@ -10,7 +10,7 @@ from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.mma import config as configs
 from tilewright.ops.attention.mma import rules
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as Config
-from tilewright.runtime.compiler import Binary, compile_kernel
+from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.launch import LoadedKernel
 from tilewright.runtime.tensor_view import StridedView
@@ -67,12 +67,14 @@ def plain_variant(config: Config, causal: bool = False) -> Variant:
 
 
 def build(config: Config, gpu: Gpu, variant: Variant) -> Binary:
-    defines = variant.defines(
+    return cuda.build(
+        SOURCE,
+        gpu.target,
+        variant,
         **{name: value for name, value in vars(config).items() if name != "dtype"},
         shared_bytes=configs.shared_bytes(config),
         blocks_per_sm=max(configs.occupancy(config, gpu).blocks_per_sm, 1),
     )
-    return compile_kernel(SOURCE, gpu.target, defines)
 
 
 @functools.cache
