@@ -11,7 +11,7 @@ from tilewright.engine.scheduler import SHORT_PROMPT
 from tilewright.engine.speculation import Cost
 from tilewright.engine.text import Tokenizer
 
-EVIDENCE = 2.0
+EVIDENCE, FIRST_EVIDENCE = 2.0, 50.0  # a job has a first trial wherever a perfect draft would pay
 HIGHEST_COST = 0.5  # a dearer draft would never be tried, although it was asked for
 READ_FOR_A_TOKEN = 32  # catching up on more tokens than this for each that is still to come would not pay
 
@@ -34,7 +34,9 @@ class DraftModel:
         length, shadow = len(job.tokens), self._shadows.get(job)
         unread = length - (shadow.computed if shadow else 0)
         is_worth_reading = unread <= SHORT_PROMPT + READ_FOR_A_TOKEN * (job.limit - length)
-        return EVIDENCE if is_worth_reading and length + self.deepest <= self.runner.sizes.max_length else 0
+        if not is_worth_reading or length + self.deepest > self.runner.sizes.max_length:
+            return 0
+        return EVIDENCE if job.drafted else FIRST_EVIDENCE
 
     def propose(self, depths: dict[Job, int]) -> Drafts | None:
         for job in [job for job in self._shadows if not job.pages]:

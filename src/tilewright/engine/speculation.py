@@ -34,7 +34,7 @@ class Speeds(NamedTuple):
     wait: float  # seconds that the device idles when a step cannot run ahead
 
 
-SPEEDS = {"cuda": Speeds(6e-6, 1 / 3e12, 0.005, 0.05, 2e-4), "cpu": Speeds(2e-4, 1 / 1e10, 0.15, 0.05, 0)}
+SPEEDS = {"cuda": Speeds(6e-6, 1 / 3e12, 0.005, 0.05, 2e-4), "cpu": Speeds(2e-4, 1 / 5e9, 0.4, 0.05, 0)}
 
 
 class Cost:
