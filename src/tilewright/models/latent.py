@@ -1,4 +1,4 @@
-"""Latent attention, as DeepSeek's. A token leaves one vector in the cache, from which every head's key and value follow.
+"""Latent attention, as DeepSeek's. A token leaves one vector in the cache, which gives every head its key and value.
 
 That vector is the latent, and then a rotated tail that all keys share. There are two ways to attend to it. Expanding
 it into keys and values is cheap for each pair of tokens, but is work for each key. Absorbing that projection into q and
