@@ -50,9 +50,7 @@ def test_on_the_kernels(tmp_path, kernel_device, family):
 @pytest.mark.parametrize("place", tiny_models.PLACES[1:])
 def test_alone_in_chunks_after_a_prefix_hit_and_in_a_batch_that_is_preempted(tmp_path, place, family):
     model, long = save(tmp_path, family), list(range(100, 137))
-    llm = tiny_models.llm_on(
-        place, tmp_path, prefill_chunk=7, max_batch=4, max_length=64, cache_tokens=64
-    )
+    llm = tiny_models.llm_on(place, tmp_path, prefill_chunk=7, max_batch=4, max_length=64, cache_tokens=64)
 
     def checked(prompts, tokens):
         params = tw.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True)
