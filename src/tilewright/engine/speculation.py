@@ -124,9 +124,12 @@ class Speculator:
         """Adds drafts to a step of decoding, if they should pay. No step may be in flight."""
         for job, (depth, before) in self._round.items():
             _learn(job, job.accepted - before, depth)
-        is_decoding = len(pieces) in self.costs and all(piece.samples and piece.size == 1 for piece in pieces)
+        # Whether a job's first step runs ahead depends on the job before, so it has no drafts even if it is one token.
+        is_decoding = len(pieces) in self.costs and all(
+            start + 1 == stop == len(job.tokens) > job.prompt_length for job, start, stop, _ in pieces
+        )
         depths = self._depths([piece.job for piece in pieces]) if is_decoding else {}
-        for job in self._promising.keys() - depths.keys():  # waiting for its token was a bet too
+        for job in self._promising.keys() - depths.keys() if is_decoding else ():  # waiting for its token was a bet too
             _learn(job, 0, 1)
         self._round, self._promising = {}, {}
 
