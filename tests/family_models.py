@@ -62,7 +62,10 @@ FAMILIES = {  # a name is a `model_type`, and after any space, which of its size
 
 def save(folder, family, **changes):
     settings = copy.deepcopy(FAMILIES.get(family, {}) | changes)
-    return tiny_models.save(folder, family=family.split()[0], tokenizer=False, pad_token_id=None, **settings)
+    model = tiny_models.save(folder, family=family.split()[0], tokenizer=False, pad_token_id=None, **settings)
+    for layer in model.model.layers if family == "gpt_oss" else ():
+        layer.mlp.experts.limit = settings["swiglu_limit"]  # which older transformers do not read
+    return model
 
 
 def choosing_every_expert(family):

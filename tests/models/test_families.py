@@ -35,7 +35,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 @every_family
 def test_its_logits_are_transformers(tmp_path, fast_device, family):
     model = save(tmp_path, family, **choosing_every_expert(family))
-    assert_same_logits(tmp_path, model, fast_device, torch.bfloat16)
+    assert_same_logits(tmp_path, model, fast_device, torch.bfloat16, list(range(40, 80)))
 
 
 @pytest.mark.parametrize("family", ["olmo2", "phi3 mini", "gemma4_text small", "gemma4_text large", "gpt_oss"])

@@ -188,6 +188,15 @@ def test_pythons_literals_are_read(actors):
     assert call.arguments == """{"days": 1e999, "note": "it's", "stop": {"at": [null, true]}}"""
 
 
+def test_granite_may_spell_another_marker_than_its_template_asks_for(actors):
+    strict = [{"function": TRIP[0]["function"] | {"strict": True}}, CLOCK]
+    text = "So. " + REPLIES["granite"].replace("<|tool_call|>", "<tool_call>")
+    for tools in (TRIP, strict):
+        assert calls_of(actors["granite"].answer(text, tools=tools)) == [("trip", ARGUMENTS), ("clock", {})]
+    with pytest.raises(ValueError, match="the grammar forbids"):
+        actors["granite"].answer(text.replace("days", "weeks"), tools=strict)
+
+
 def test_gemmas_thought(actors):
     reply = actors["gemma4"].answer("<|channel>thought\nHm.\n<channel|>Yes")
     assert (reply.reasoning, reply.text) == ("Hm.", "Yes")

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tilewright.engine.chat_template import any_of
 from tilewright.engine.grammar import JSON_STYLE
@@ -35,13 +35,13 @@ class Dialect:
 
         self.thought = thought and ThoughtFormat(*map(marked, thought))
         self.has_channels, self.message_mark = tools is HARMONY_TOOLS, marked(MESSAGE)
-        calls, pairs = tuple(map(marked, tools.calls)), tools.pairs and Pairs(*map(marked, tools.pairs))
-        self.tools = tools = tools._replace(
-            start=marked(tools.start), calls=calls, end=marked(tools.end), between=marked(tools.between), pairs=pairs
-        )
+        texts: dict[str, Any] = {name: marked(getattr(tools, name)) for name in ("start", "end", "between", "other_trigger")}
+        pairs = tools.pairs and Pairs(*map(marked, tools.pairs))
+        self.tools = tools = tools._replace(calls=tuple(map(marked, tools.calls)), pairs=pairs, **texts)
         self._pairs = pairs and PairReader(pairs)
-        self._start, self._between, self._end = map(_pattern, (tools.start, tools.between, tools.end))
-        self._calls = [list(map(_pattern, re.split("(?<=ARGUMENTS)", call))) for call in calls]
+        starts = (_pattern(tools.start.replace(tools.trigger, each, 1)).pattern for each in tools.triggers)
+        self._start, self._between, self._end = re.compile("|".join(starts)), _pattern(tools.between), _pattern(tools.end)
+        self._calls = [list(map(_pattern, re.split("(?<=ARGUMENTS)", call))) for call in tools.calls]
 
     def literal(self, text: str) -> str:
         """In Lark, with its white space optional.
@@ -190,4 +190,5 @@ class ReplyForm:
             return f"{at_once} | content"
         if form.is_bare:
             return rf"{at_once} | /\s*([^\s{{](?s:.*))?/"
-        return f"TEXT | {self.dialect.through(form.trigger, 'preamble', rules)} rest"
+        preambles = (self.dialect.through(each, f"preamble_{i}", rules) for i, each in enumerate(form.triggers))
+        return f"TEXT | ({' | '.join(preambles)}) rest"

@@ -36,6 +36,7 @@ class ToolFormat(NamedTuple):
     is_bare: bool = False  # at the head of an answer, `start` may be left out
     one_a_message: bool = False  # its template takes no more
     id_length: int | None = None  # its template takes no other
+    other_trigger: str = ""  # which some of its models write, whatever their template asks for
     hint: str = ""  # tells its template from others, if the start of `start` does not
     shown_in: str = ""  # the field of the system message for the tools, which its template does not take otherwise
 
@@ -44,8 +45,12 @@ class ToolFormat(NamedTuple):
         return self.start.split()[0]
 
     @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, *filter(None, [self.other_trigger])]
+
+    @property
     def texts(self) -> list[str]:
-        return [self.start, *self.calls, self.end, self.between, *(self.pairs or ())]
+        return [self.start, *self.calls, self.end, self.between, self.other_trigger, *(self.pairs or ())]
 
 
 _JSON = (
@@ -71,7 +76,7 @@ TOOL_FORMATS = {
     "mistral": ToolFormat("[TOOL_CALLS]", ("NAME[ARGS]ARGUMENTS", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"), id_length=9),
     "llama3": ToolFormat("<|python_tag|>", _LLAMA + _JSON, between="; ", is_bare=True, one_a_message=True),
     "phi4": ToolFormat("<|tool_call|> [", _JSON, "]<|/tool_call|>", ", ", hint="<|/tool|>", shown_in="tools"),
-    "granite": ToolFormat("<|tool_call|> [", _JSON, end="]", between=", "),
+    "granite": ToolFormat("<|tool_call|> [", _JSON, end="]", between=", ", other_trigger="<tool_call>"),
     "qwen3.5": ToolFormat(
         "<tool_call>\n",
         ("<function=NAME>\nARGUMENTS</function>",),

@@ -64,7 +64,7 @@ class ReplyParser:
     def _in_thought(self, is_last: bool) -> bool:
         assert self._dialect.thought is not None
         _, end, gap, *_ = self._dialect.thought
-        text, has_ended = self._take_until(end, is_last)
+        text, has_ended = self._take_until(is_last, end)
         self._add_thought(text)
         if has_ended:
             self._held, self._gap, self._state = self._held.removeprefix(end), gap, self._before_answer
@@ -93,7 +93,7 @@ class ReplyParser:
         return True
 
     def _in_wrapped(self, is_last: bool) -> bool:
-        text, has_ended = self._take_until(self._answer_end, is_last)
+        text, has_ended = self._take_until(is_last, self._answer_end)
         self._add_content(text if self._has_content else text.lstrip())
         if has_ended:
             self._held, self._space, self._state = self._held.removeprefix(self._answer_end), "", self._in_content
@@ -101,7 +101,7 @@ class ReplyParser:
 
     def _in_content(self, is_last: bool) -> bool:
         if self._offer and self._broken < MOST_BROKEN_CALLS:
-            text, has_ended = self._take_until(self._dialect.tools.trigger, is_last)
+            text, has_ended = self._take_until(is_last, *self._dialect.tools.triggers)
         else:
             text, has_ended, self._held = self._held, False, ""
         self._add_content(text)
@@ -145,7 +145,7 @@ class ReplyParser:
         is_call = self._offer is not None and name in self._offer.functions
         if is_call and not is_last and end not in self._held:
             return False
-        text, has_ended = self._take_until(end, is_last)
+        text, has_ended = self._take_until(is_last, end)
         if is_call and self._is_object(text.strip()):
             self._add_call(name, text.strip())
         elif self._channel == "analysis":
@@ -169,13 +169,13 @@ class ReplyParser:
         except (ValueError, RecursionError):
             return False
 
-    def _take_until(self, marker: str, is_last: bool) -> tuple[str, bool]:
-        """The text before the marker, or before what could begin it, and whether it is there."""
+    def _take_until(self, is_last: bool, *markers: str) -> tuple[str, bool]:
+        """The text before the first marker, or before what could begin one, and whether it is there."""
         text = self._held
-        end = found = text.find(marker)
+        end = found = min((at for at in map(text.find, markers) if at >= 0), default=-1)
         if found < 0:
-            starts = () if is_last else range(max(len(text) - len(marker) + 1, 0), len(text))
-            end = next((start for start in starts if marker.startswith(text[start:])), len(text))
+            starts = () if is_last else range(max(len(text) - max(map(len, markers)) + 1, 0), len(text))
+            end = next((at for at in starts for marker in markers if marker.startswith(text[at:])), len(text))
         self._held = text[end:]
         return text[:end], found >= 0
 
