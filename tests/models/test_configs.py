@@ -82,7 +82,7 @@ def test_a_setting_that_is_not_implemented_is_named_before_weights_are_needed(tm
 
 @pytest.mark.parametrize(
     ("key", "value", "harmless"),
-    [("suppress_tokens", [5], []), ("bad_words_ids", [[5, 6]], None), ("no_repeat_ngram_size", 3, 0)],
+    [("begin_suppress_tokens", [5], []), ("bad_words_ids", [[5, 6]], None), ("no_repeat_ngram_size", 3, 0)],
 )
 def test_a_ban_in_the_generation_config_is_named(tmp_path, key, value, harmless):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1}))

@@ -172,6 +172,18 @@ def test_tensors_that_a_family_is_published_with_and_does_not_need(tmp_path, fam
     assert_same_logits(tmp_path, model)
 
 
+def test_suppressed_tokens_are_never_written(tmp_path):
+    """As Gemma 4's 12B has them."""
+    model, suppressed = save(tmp_path, "gemma4_unified_text"), list(range(3, 400))
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=suppressed)
+    theirs = model.generate(torch.tensor([TOKENS]), max_new_tokens=4, do_sample=False, suppress_tokens=suppressed)
+    (ours,) = tw.LLM(tmp_path, device="cpu").generate([TOKENS], tw.SamplingParams(max_tokens=4, temperature=0))
+    assert ours.token_ids == theirs[0, len(TOKENS) :].tolist()
+    edit_json(tmp_path / "generation_config.json", suppress_tokens="3")
+    with pytest.raises(ValueError, match="suppress_tokens '3'"):
+        tw.LLM(tmp_path, device="cpu")
+
+
 def test_gemma4_with_the_keys_that_it_is_published_with(tmp_path):
     model = save(tmp_path, "gemma4_text large")
     keys = {"global_head_dim": 64, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}

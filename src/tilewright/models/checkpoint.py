@@ -105,6 +105,14 @@ class Checkpoint:
             tokens.update(token for token in ids if token is not None)
         return tokens
 
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        saved = self.read_json(GENERATION_CONFIG).get("suppress_tokens") if self.has(GENERATION_CONFIG) else None
+        if saved and not (isinstance(saved, list) and all(type(token) is int for token in saved)):
+            raise ValueError(
+                f"{GENERATION_CONFIG} of {self.name} has suppress_tokens {saved!r:.80}; it must be a list of integers"
+            )
+        return tuple(saved or ())
+
     def weight_files(self) -> list[Path]:
         return [self._fetched(name) for name in self._weight_names()]
 

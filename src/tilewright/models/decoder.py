@@ -17,6 +17,7 @@ from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.weight import Weight
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
+NEVER = torch.finfo(torch.float16).min  # as a logit; JSON has no infinity for its log-probability
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_softcap: float | None = None
+    suppressed: tuple[int, ...] = ()  # tokens that it must never write
     rope_switch: int | None = None  # a sequence of more tokens has so many added to the positions of them all
 
     def weight_bytes(self, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
@@ -77,6 +79,7 @@ class Decoder:
         self.embedding = weights.embedding(EMBEDDING, vocabulary, hidden)
         # Rounded, as it was when Gemma was trained.
         self._embedding_scale = torch.tensor(architecture.embedding_scale, dtype=dtype, device="cpu").item()
+        self._suppressed = torch.tensor(architecture.suppressed, dtype=torch.int64, device=device)
         self.layers = [replace(layer) for layer in architecture.layers]
         for layer in self.layers:
             layer.allocate(self._rank)
@@ -119,4 +122,5 @@ class Decoder:
             logits.div_(self.architecture.logit_divisor)
         if cap := self.architecture.logit_softcap:
             logits.div_(cap).tanh_().mul_(cap)
-        return self._rank.gather(logits, self._vocabulary, self.architecture.vocab_size)
+        logits = self._rank.gather(logits, self._vocabulary, self.architecture.vocab_size)
+        return logits.index_fill_(1, self._suppressed, NEVER) if self.architecture.suppressed else logits

@@ -242,5 +242,6 @@ def read_architecture(checkpoint: Checkpoint, quantize: str | None = None) -> Ar
         rope_switch=next((each.switch for each in rotaries if isinstance(each, LongRotary)), None),
         dtype=whole.dtype or config.dtype,
         quantization=quantization,
+        suppressed=tuple(token for token in checkpoint.suppressed_tokens() if 0 <= token < config.vocab_size),
         **family.ends(config),
     )

@@ -37,7 +37,7 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 # Those of generation_config.json that change even a greedy answer in transformers.
 UNIMPLEMENTED_IN_GENERATION: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "stop_strings"), (None, [])),
+    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "stop_strings"), (None, [])),
     "sequence_bias": (None, [], {}),
     "no_repeat_ngram_size": (None, 0),
 }
