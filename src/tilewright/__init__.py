@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tilewright.ops.cache.api import append_to_cache as append_to_cache
     from tilewright.ops.deformable.api import deformable_attention as deformable_attention
     from tilewright.ops.deformable.budget import DeformableTmaConfig as DeformableTmaConfig
+    from tilewright.ops.delta.api import gated_delta_rule as gated_delta_rule
+    from tilewright.ops.delta.api import gated_delta_step as gated_delta_step
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.linear.quantized import QuantizedWeight as QuantizedWeight
     from tilewright.ops.linear.rounding import quantize as quantize
@@ -61,6 +63,8 @@ _HOMES = {
     "append_to_cache": "ops.cache.api",
     "deformable_attention": "ops.deformable.api",
     "DeformableTmaConfig": "ops.deformable.budget",
+    "gated_delta_rule": "ops.delta.api",
+    "gated_delta_step": "ops.delta.api",
     "linear": "ops.linear.api",
     "quantize": "ops.linear.rounding",
     "QuantizedWeight": "ops.linear.quantized",

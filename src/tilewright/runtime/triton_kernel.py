@@ -192,7 +192,7 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
         gdc_wait()
 
 
-def _interpreted_range(start: Any, stop: Any, step: int) -> range:
+def _interpreted_range(start: Any, stop: Any, step: int, **_: Any) -> range:
     start, stop = (bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in (start, stop))
     return range(start, stop, step)
 
