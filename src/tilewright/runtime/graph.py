@@ -18,12 +18,12 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _rehearse(work: Callable[[], object], stream: torch.cuda.Stream) -> None:
+def _rehearse(work: Callable[[], Result], stream: torch.cuda.Stream) -> Result:
     """So that its kernels are compiled and loaded before the capture."""
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):
-            work()
+            return work()
     finally:
         torch.cuda.current_stream().wait_stream(stream)
 
@@ -64,14 +64,13 @@ class Graphs:
     def run(self, key: Hashable, work: Callable[..., Result], *arguments: Any) -> Result:
         """Replays `work(*arguments)` on the current stream. It gives None, or a tensor.
 
-        The tensor lasts until the next replay, and the first time for a key, work that gives one runs twice.
+        The tensor lasts until the next replay. The first time for a key, the rehearsal stands in for the replay.
         """
-        if is_new := key not in self._graphs:
+        if key in self._graphs:
+            self._graphs[key][0].replay()
+        else:
             self._graphs[key] = self._capture(functools.partial(work, *arguments))
-        graph, result = self._graphs[key]
-        if not is_new or result is not None:  # or else the rehearsal has done it
-            graph.replay()
-        return result
+        return self._graphs[key][1]
 
     def clear(self) -> None:
         self._graphs.clear()
@@ -87,7 +86,7 @@ class Graphs:
 
         stream, index = _capture_stream(self._device), self._device.index
         with capturing, torch.cuda.device(self._device):
-            _rehearse(work, stream)
+            rehearsed = _rehearse(work, stream)
             with torch.cuda.stream(stream):
                 torch._C._cuda_beginAllocateCurrentStreamToPool(index, self._pool)
                 weakref.finalize(self, torch._C._cuda_releasePool, index, self._pool).atexit = False
@@ -99,7 +98,8 @@ class Graphs:
                 finally:
                     ended = driver.cuStreamEndCapture(stream.cuda_stream)
                     torch._C._cuda_endAllocateToPool(index, self._pool)
-            return _Graph(check(ended, "capturing a graph"), index), None if result is None else _borrowed(result)
+            graph = _Graph(check(ended, "capturing a graph"), index)
+            return graph, None if result is None else _borrowed(result).copy_(rehearsed)
 
 
 class _Graph:
