@@ -3,6 +3,7 @@
 import itertools
 import json
 from array import array
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -92,6 +93,7 @@ def logits_along(llm, tokens, prompt_length):
 def runner_logits(runner, tokens, prompt_length):
     rows = []
     job = Job(list(tokens), tw.SamplingParams(**NEUTRAL), seed=0, limit=len(tokens) + 1)
+    job.states = defaultdict(int)
     count, switch = len(tokens) // 16 + 1, runner.decoder.architecture.rope_switch
     job.shift = switch if switch and prompt_length > switch else 0
     for number, (_, stride) in enumerate(runner.groups):

@@ -125,7 +125,19 @@ class Rows:
             "key_bounds": [0, *accumulate(lengths[decoding:])],
         }
 
+    def recurrent(self) -> dict[str, list[int]]:
+        """The `STATE_FIELDS`. A token that is sure to stay needs no slot apart from the piece's last."""
+        width, targets = self.shape.width, []
+        for job, start, stop, _ in self.pieces:
+            last = job.states[stop]
+            if width > 1:
+                targets += [-1] * (width - (stop - start)) + [job.states.get(at, last) for at in range(start + 1, stop)]
+            targets.append(last)
+        sources = [job.states.get(start, -1) for job, start, _, _ in self.pieces]
+        return {"state_sources": sources + [-1] * (self.spare // width), "state_targets": targets + [-1] * self.spare}
 
+
+STATE_FIELDS = "state_sources", "state_targets"
 PAGED_FIELDS = "slots", "block_table", "lengths", "key_bounds"
 # Each other field's type code and values. `Step` or the sampler reads it by this name.
 FIELDS: dict[str, tuple[str, Callable[[Rows], Any]]] = {
@@ -177,18 +189,26 @@ class Batch(NamedTuple):
         for group in groups:
             sequences = len(group["lengths"]) + len(group["key_bounds"]) - 1
             group["block_table"] = group["block_table"].view(sequences, -1)
-        views |= groups[0]
+        views |= groups[0] | {name: self.field(name, buffer) for name in STATE_FIELDS if name in self.spans}
         return Step(**views, width=self.shape.width, prefill_keys=self.prefill_keys, groups=tuple(groups[1:]))
 
 
 def pack(
-    pieces: list[Piece], shape: Shape, groups: Sequence[Group], origin: int, previous: Mapping[Job, int]
+    pieces: list[Piece],
+    shape: Shape,
+    groups: Sequence[Group],
+    origin: int,
+    previous: Mapping[Job, int],
+    *,
+    is_recurrent: bool = False,
 ) -> tuple[Batch, Rows]:
     """`previous` has each sampling job's row of logits in the step before, or the word where its drafts begin."""
     rows, words, spans = Rows(pieces, shape, origin, previous), bytearray(), {}
     fields = [(name, code, values(rows)) for name, (code, values) in (FIELDS if shape.rows else EAGER_FIELDS).items()]
     for number, (window, _) in enumerate(groups):
         fields += [(f"{name} {number}", "i", values) for name, values in rows.paged(number, window).items()]
+    if is_recurrent:
+        fields += [(name, "i", values) for name, values in rows.recurrent().items()]
     for name, code, values in fields:
         start = len(words)
         words += array(code, values)
@@ -201,4 +221,5 @@ def pack(
 def most_words(groups: Sequence[Group], *, tokens: int, sequences: int, pages: int) -> int:
     """No field but a block table has more than an entry of two words for each token, and its padding."""
     tables = sum(pages if window is None else min(pages, pages_for(window + 2 * tokens) + 1) for window, _ in groups)
-    return (len(EAGER_FIELDS) + len(PAGED_FIELDS) * len(groups)) * (2 * tokens + ALIGNMENT) + sequences * tables
+    fields = len(EAGER_FIELDS) + len(STATE_FIELDS) + len(PAGED_FIELDS) * len(groups)
+    return fields * (2 * tokens + ALIGNMENT) + sequences * tables

@@ -51,6 +51,16 @@ class BlockPool:
         if name not in self.named:
             self.named[name], self._names[page] = page, name
 
+    def forget(self, name: Hashable) -> None:
+        """Its page, if there is one, is the next to be overwritten once it is free."""
+        if (page := self.named.pop(name, None)) is not None:
+            del self._names[page]
+            if page in self._free:
+                self._free.move_to_end(page, last=False)
+
+    def is_private(self, page: int) -> bool:
+        return self._holders[page] == 1 and page not in self._names
+
     def release(self, pages: Sequence[int]) -> None:
         """The end of a sequence is overwritten before its start, which more prompts share."""
         for page in reversed(pages):

@@ -135,7 +135,7 @@ class Engine:
         self.device = placement.choose_device(settings.device)
         checkpoint = Checkpoint(settings.model, settings.revision)
         plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
-        self.dtype, self.max_batch, self.vocabulary = plan.dtype, settings.max_batch, plan.architecture.vocab_size
+        self.dtype, self.vocabulary = plan.dtype, plan.architecture.vocab_size
         self.tokenizer = Tokenizer(checkpoint, settings.chat_template)
         self.grammars = Grammars(self.tokenizer, self.vocabulary)
         self.sampling_defaults = _sampling_defaults(checkpoint)
@@ -148,6 +148,7 @@ class Engine:
         else:
             runner = leader.load(plan, checkpoint, self.device)
         self.max_length, self.cache_tokens = runner.sizes.max_length, runner.sizes.pages * PAGE_SIZE
+        self.max_batch = runner.sizes.max_batch
         paging = runner.paging(prefix_caching=settings.prefix_caching)
         scheduler, speculator = Scheduler(paging, max_batch=runner.sizes.max_batch), None
         if settings.speculate:

@@ -47,6 +47,7 @@ class DraftModel:
         for job, shadow in shadows.items():
             length = len(job.tokens)
             if shadow.computed >= length - 2 and self._paging.grow(shadow, length):
+                self._paging.advance(shadow, length)
                 room = self._paging.reserve(shadow, length + depths[job] - 1) - length + 1
                 if room > 0:
                     possible[job] = min(depths[job], room)
@@ -86,7 +87,9 @@ class DraftModel:
         for shadow in shadows:
             start, length = shadow.computed, len(shadow.tokens)
             if budget and start < length - 2 and self._paging.grow(shadow, length):
-                shadow.computed = min(length - 1, start + budget)
+                stop = min(length - 1, start + budget)
+                self._paging.advance(shadow, stop)
+                shadow.computed = stop
                 budget -= shadow.computed - start
                 pieces.append(Piece(shadow, start, shadow.computed, samples=False))
         if pieces:

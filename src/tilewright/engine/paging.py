@@ -23,6 +23,8 @@ def most_pages(groups: Sequence[Group], tokens: int, prefill_chunk: int) -> int:
 class Paging:
     """The pool has `pages` for each group. A job of more than `rope_switch` tokens has other keys for all of them."""
 
+    is_recurrent = False
+
     def __init__(
         self,
         pages: int,
@@ -87,6 +89,17 @@ class Paging:
         if self._slides and length > job.computed + PAGE_SIZE:  # so that it comes back when its prompt is done
             job.room = min(job.room, length)
         return True
+
+    def awaits(self, job: Job, others: Sequence[Job]) -> bool:
+        """Whether it would find a longer prefix once one of these, which are prefilling, has come further."""
+        return False
+
+    def chunk_end(self, job: Job, stop: int) -> int:
+        """Of its next chunk, which has room to go so far."""
+        return stop
+
+    def advance(self, job: Job, stop: int) -> None:
+        """Is told of each piece before `computed` moves to its end, if the model `is_recurrent`."""
 
     def reserve(self, job: Job, length: int) -> int:
         """Takes pages for drafts if they are free. The length that it then has room for."""

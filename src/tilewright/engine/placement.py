@@ -13,6 +13,7 @@ from tilewright.engine.paging import most_pages
 from tilewright.engine.parallel.group import Group
 from tilewright.engine.runner import Runner, Sizes, memory_errors
 from tilewright.engine.settings import Settings
+from tilewright.engine.states import ADMISSION_SLOTS
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.families import read_architecture
@@ -26,6 +27,8 @@ CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activation
 # By default the cache has room for many requests, but leaves most of the machine to others.
 BATCH_SHARE = 0.25
 BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
+STATE_SHARE = 0.25  # of the memory left after the weights, the most that recurrent states take
+SPARE_STATES = 12  # beside two for each request: enough for one's drafts
 WEIGHT_SHARE = 0.9  # advice is not to fill more of the free memory with weights
 RANKS = 2, 3, 4, 6, 8, 16, 32
 SAMPLER_BYTES = 32  # for each request of a batch and token of the vocabulary: logits, their copies, and the penalties
@@ -66,6 +69,14 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     idle_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle_in_torch
+
+
+def _states(max_batch: int, room: int, state_bytes: int) -> tuple[int, int]:
+    """How many recurrent states to make room for, and the batch that they allow: a third are for snapshots."""
+    states = 2 * max_batch + SPARE_STATES
+    if state_bytes:
+        states = max(min(states, int(room * STATE_SHARE / state_bytes)), 1 + ADMISSION_SLOTS)
+    return states, min(max_batch, (states - 1) * 2 // 3)
 
 
 @dataclass(frozen=True)
@@ -153,9 +164,14 @@ class Plan:
             raise ValueError(f"cache_tokens is {cache_tokens:,}; it must be at least {enough}")
 
         weight_bytes, page_bytes = architecture.weight_bytes(self.dtype, shard), layout.page_bytes(self.cache_dtype)
+        state_bytes = layout.state_bytes(self.dtype)
         if (draft := self.draft) is not None and shard.rank == 0:
             weight_bytes += draft.architecture.weight_bytes(draft.dtype)
-            page_bytes += Layout(draft.architecture.layers, PAGE_SIZE).page_bytes(draft.cache_dtype)
+            its_layout = Layout(draft.architecture.layers, PAGE_SIZE)
+            page_bytes += its_layout.page_bytes(draft.cache_dtype)
+            state_bytes += its_layout.state_bytes(draft.dtype)
+        states, max_batch = _states(settings.max_batch, free - weight_bytes, state_bytes)
+        free -= states * state_bytes
         affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes))
         wanted = min(pages_for(BATCH_TOKENS[device.type]), int(affordable * BATCH_SHARE / CACHE_SHARE))
         if settings.gpu_memory_share is not None and device.type == "cuda":
@@ -168,9 +184,9 @@ class Plan:
             fitting = bisect.bisect_right(range(1, longest + 1), whole_pages, key=pages_of)
             max_length = min(longest, max(fitting, cache_tokens or 0))
         one = pages_of(max_length)
-        pages = pages_for(cache_tokens) if cache_tokens else max(one, min(settings.max_batch * one, wanted))
-        sizes = Sizes(pages, max_length, settings.max_batch, chunk(cache_tokens or pages * PAGE_SIZE))
-        return sizes, weight_bytes, pages * page_bytes
+        pages = pages_for(cache_tokens) if cache_tokens else max(one, min(max_batch * one, wanted))
+        sizes = Sizes(pages, max_length, max_batch, chunk(cache_tokens or pages * PAGE_SIZE), states)
+        return sizes, weight_bytes, pages * page_bytes + states * state_bytes
 
     def _remedies(self, device: torch.device, free: int, shard: Shard) -> list[str]:
         """The settings under which it would fit, with room to work in. Ranks on a CPU share its memory."""

@@ -100,6 +100,9 @@ class Job:
     published: int = 0  # pages
     computed: int = 0  # tokens whose K and V are in the cache, or on their way
     awaited: int = 0  # steps in flight that sample for it
+    states: dict[int, int] = field(default_factory=dict)  # these three are `RecurrentPaging`'s
+    marks: list[int] = field(default_factory=list)
+    saved: int = 0  # the last position at which it found a snapshot, kept one or passed one up
 
     def __post_init__(self) -> None:
         params, self.prompt_length = self.params, len(self.tokens)

@@ -16,6 +16,7 @@ from tilewright.engine.parallel.group import Group
 from tilewright.engine.request import Drafts, Draw, Job, Piece
 from tilewright.engine.sampler import Sampled, Sampler
 from tilewright.engine.speculation import DEPTHS, MOST_ROWS
+from tilewright.engine.states import RecurrentPaging
 from tilewright.models.decoder import Decoder
 from tilewright.models.kv_cache import KVCache
 from tilewright.runtime.graph import Graphs
@@ -32,6 +33,7 @@ class Sizes(NamedTuple):
     max_length: int
     max_batch: int
     prefill_chunk: int
+    states: int = 0  # slots, if the model has recurrent layers
 
 
 class Ranks(Protocol):
@@ -59,8 +61,11 @@ class Runner:
             dtype=cache_dtype or decoder.dtype,
             device=self.device,
             shard=decoder.shard,
+            states=sizes.states,
+            state_dtype=decoder.dtype,
         )
-        self.groups = self.cache.layout.groups
+        self.groups, self._is_recurrent = self.cache.layout.groups, any(self.cache.layout.states)
+        self._pack = functools.partial(pack, is_recurrent=self._is_recurrent)
         self.runs_ahead = self.device.type == "cuda"
         self.graphs = Graphs(self.device)
         self._uses_graphs = self.runs_ahead and (group is None or group.is_nccl)  # gloo works on the host
@@ -90,7 +95,8 @@ class Runner:
 
     def paging(self, *, prefix_caching: bool) -> Paging:
         """To hand out its cache."""
-        return Paging(
+        kind = functools.partial(RecurrentPaging, slots=self.sizes.states) if self._is_recurrent else Paging
+        return kind(
             self.sizes.pages,
             prefill_chunk=self.sizes.prefill_chunk,
             prefix_caching=prefix_caching,
@@ -121,7 +127,7 @@ class Runner:
 
     def pack(self, pieces: list[Piece], shape: Shape | None = None) -> tuple[Batch, Rows]:
         """For the step after the one last packed."""
-        batch, rows = pack(pieces, shape or self.shape_of(pieces), self.groups, self._origin, self._logits_rows)
+        batch, rows = self._pack(pieces, shape or self.shape_of(pieces), self.groups, self._origin, self._logits_rows)
         self._logits_rows = rows.logits_row
         return batch, rows
 
@@ -141,7 +147,8 @@ class Runner:
                 logprobs |= samples and job.params.wants_logprobs
                 top_logprobs |= (samples or scores) and job.params.top_logprobs > 0
                 adjusted |= samples and (job.is_penalized or is_early or job.guide is not None)
-        graphed = self._uses_graphs and tokens <= self._most_rows and prompt_keys <= GRAPHED_PROMPT_KEYS and not scoring
+        most_keys = 0 if self._is_recurrent else GRAPHED_PROMPT_KEYS  # there each token needs the state of the last
+        graphed = self._uses_graphs and tokens <= self._most_rows and prompt_keys <= most_keys and not scoring
         rows, width = _graph_rows(tokens) if graphed else None, depth + 1
         if depth and self._uses_graphs:
             width = _graph_depth(depth) + 1
@@ -209,7 +216,9 @@ class Runner:
         for number, pieces in enumerate(steps):
             width = max([piece.size for piece in pieces], default=1)
             sources = {job: word + number - 1 for job, word in previous.items()}
-            batch, _ = pack(pieces, Shape(sequences * width or None, pages, width=width), self.groups, origin, sources)
+            batch, _ = self._pack(
+                pieces, Shape(sequences * width or None, pages, width=width), self.groups, origin, sources
+            )
             batches.append(batch)
             origin += len(batch.words) // WORD
         drafts = self._drafts[: (sequences or count) * len(steps)].view(-1, len(steps))

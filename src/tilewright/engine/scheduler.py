@@ -43,11 +43,13 @@ class Scheduler:
         preempted = self._grow()
         if len(self.running) < self._queued and not preempted:
             self._admit_by_right()
-        pieces = []
+        pieces, is_recurrent = [], self.paging.is_recurrent
         for job in self.running:
             length = len(job.tokens) + job.awaited
             if job.computed + 1 == length < job.limit:  # at the limit, its last token is on its way
                 pieces.append(_piece((job, job.computed, length, True)))
+                if is_recurrent:
+                    self.paging.advance(job, length)
                 job.computed, job.awaited = length, job.awaited + 1
                 if length // PAGE_SIZE > job.published:
                     self.paging.publish(job)
@@ -122,7 +124,7 @@ class Scheduler:
     def _admit_by_right(self) -> None:
         """Admits the job that is due even if others must give way, and even if they would use the whole budget."""
         job = next(filter(self._may_start, self._queue.waiting()), None)
-        if job is None or job.awaited:
+        if job is None or job.awaited or self.paging.awaits(job, self._prefilling):
             return
         stalled = self._stalled = self._stalled + (not self._prefilling)
         while len(self.running) == self._max_batch or not self._admit(job):
@@ -142,7 +144,7 @@ class Scheduler:
         passed: list[Hashable] = []
         while len(self.running) < min(self._queued, self._max_batch):
             job = next(self._queue.waiting(without=passed), None)
-            if job is None or self._admit(job):
+            if job is None or (not self.paging.awaits(job, self._prefilling) and self._admit(job)):
                 return job
             if not self._queue.is_served(job.caller.client):
                 break
@@ -176,7 +178,8 @@ class Scheduler:
 
     def _prefill(self, job: Job, budget: int, pieces: list[Piece]) -> int:
         """Adds its next chunk to the pieces. How much of the budget that takes."""
-        start, stop = job.computed, min(len(job.tokens), job.computed + budget)
+        start, stop = job.computed, self.paging.chunk_end(job, min(len(job.tokens), job.computed + budget))
+        self.paging.advance(job, stop)
         samples = stop == len(job.tokens)
         pieces.append(Piece(job, start, stop, samples))
         job.computed, job.awaited = stop, job.awaited + samples

@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ _SCORING: dict[str, Any] = {"prompt_logprobs": True, "top_logprobs": 1}
 
 
 def warm_up(runner: Runner, speculator: Speculator | None) -> None:
-    """Every token goes to the cache's first page, so no request may hold or find that afterwards."""
+    """Every token goes to the cache's first page and slot, so no request may hold or find those afterwards."""
     for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
         runner.launch(pieces, None, shape)
     if speculator is not None and runner.graph_rows:
@@ -87,4 +88,5 @@ def _piece_sizes(sizes: Sizes) -> list[list[int]]:
 def _piece(runner: Runner, size: int, options: dict[str, Any]) -> Piece:
     job = Job([0] * size, SamplingParams(**NEUTRAL | options), seed=0, limit=size + 1)
     job.pages = [array("i", [0] * pages_for(size))] * len(runner.groups)
+    job.states = defaultdict(int)
     return Piece(job, 0, size, samples=True)

@@ -35,6 +35,7 @@ class Layout:
         self.groups: list[Group] = []
         self.group_of = [0] * len(layers)
         self.places: list[list[Place]] = [[] for _ in layers]
+        self.states = [layer.state_shapes(shard) for layer in layers]
         self.page_elements = 0
         if len(windows := {layers[i].window for i in shapes}) > 1:
             self._overlay(layers, shapes)
@@ -53,6 +54,10 @@ class Layout:
     def page_bytes(self, dtype: torch.dtype) -> int:
         """Of a page for each group, which is what a page's tokens take until a window has passed them."""
         return len(self.groups) * self.page_elements * dtype.itemsize
+
+    def state_bytes(self, dtype: torch.dtype) -> int:
+        """Of one sequence's recurrent state."""
+        return sum(math.prod(shape) * (own or dtype).itemsize for of_layer in self.states for shape, own in of_layer)
 
     def _overlay(self, layers: Sequence[Layer], shapes: dict[int, list[tuple[int, ...]]]) -> None:
         """The rarest kind of layer just fills a page, and the others are cut into groups of that size."""
@@ -76,7 +81,7 @@ class Layout:
 
 
 class KVCache:
-    """It has `pages` for each group."""
+    """It has `pages` for each group, and slots for so many recurrent `states`."""
 
     def __init__(
         self,
@@ -87,6 +92,8 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
         shard: Shard = WHOLE,
+        states: int = 0,
+        state_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.dtype, self.device, self.layout = dtype, device, Layout(layers, page_size, shard)
         self.groups = self.layout.group_of  # by layer
@@ -99,3 +106,8 @@ class KVCache:
             return memory[pages * place.column.start + place.offset : pages * place.column.stop].view(-1, *place.shape)
 
         self.tensors = [list(map(tensor, places)) for places in self.layout.places]  # by layer
+        self.nbytes += states * self.layout.state_bytes(state_dtype)
+        for tensors, of_layer in zip(self.tensors, self.layout.states, strict=True):
+            for shape, own in of_layer:
+                make = torch.empty if (own or state_dtype).is_floating_point else torch.zeros
+                tensors.append(make(states, *shape, dtype=own or state_dtype, device=device))

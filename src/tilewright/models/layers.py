@@ -18,6 +18,7 @@ from tilewright.ops.linear.weight import Weight
 from tilewright.ops.moe.api import fused_moe_for
 from tilewright.ops.norm.api import RMS_NORM
 
+StateShape = tuple[tuple[int, ...], torch.dtype | None]  # None is the model's dtype
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
 
 
@@ -98,6 +99,10 @@ class Layer(ABC):
 
     def page_shapes(self, page_size: int, shard: Shard) -> list[tuple[int, ...]]:
         """The shape of one page of each tensor that it caches."""
+        return []
+
+    def state_shapes(self, shard: Shard) -> list[StateShape]:
+        """Of the tensors that it keeps for a sequence however long. Those of integers start as zeros."""
         return []
 
     def _norm_of(self, name: str, width: int) -> Norm:

@@ -25,6 +25,10 @@ class Step:
     query_bounds: torch.Tensor  # of the chunks, as `attention_varlen` takes them
     key_bounds: torch.Tensor
     wanted: torch.Tensor | None  # the tokens whose logits to return; None is all
+    # For recurrent layers: the slot that each decoding sequence and each chunk starts from, negative for zeros; and the
+    # slot for the state after each decoded token and each chunk, negative for padding.
+    state_sources: torch.Tensor | None = None
+    state_targets: torch.Tensor | None = None
     width: int = 1  # over 1 where drafted tokens are checked, and then there are no chunks
     prefill_keys: int = 0  # at least the last of `key_bounds`; 0 with no chunks, as in every CUDA graph
     groups: tuple[dict[str, Any], ...] = ()  # the fields that differ for the cache's groups after the first
