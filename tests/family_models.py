@@ -30,11 +30,16 @@ SHARED = QWEN | {"shared_expert_intermediate_size": 32}
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32}
 LATENT |= {"head_dim": 16, "num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
 LATENT |= {"moe_intermediate_size": 32}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
 GEMMA4 = MIXED | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
 FAMILIES = {  # a name is a `model_type`, and after any space, which of its sizes
     "mixtral": LOCAL | {"sliding_window": 3},
     "qwen2_moe": SHARED | {"mlp_only_layers": [0]},
     "qwen3_moe": QWEN | {"norm_topk_prob": True, "rope_parameters": YARN},
+    "qwen3_next": HYBRID | SHARED,
+    "qwen3_5_text": HYBRID | {"rope_parameters": YARN | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}},
+    "qwen3_5_moe_text": HYBRID | SHARED | {"attention_bias": True},
     "granitemoe": LOCAL | MULTIPLIERS | {"logits_scaling": 6.0, "tie_word_embeddings": True},
     "gpt_oss": LOCAL | {"sliding_window": 3, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
     "deepseek_v3": LATENT

@@ -38,7 +38,7 @@ def test_its_logits_are_transformers(tmp_path, fast_device, family):
     assert_same_logits(tmp_path, model, fast_device, torch.bfloat16, list(range(40, 80)))
 
 
-@pytest.mark.parametrize("family", ["olmo2", "phi3 mini", "gemma4_text small", "gemma4_text large", "gpt_oss"])
+@pytest.mark.parametrize("family", ["olmo2", "phi3 mini", "qwen3_5_text", "gemma4_text small", "gemma4_text large", "gpt_oss"])
 def test_on_the_kernels(tmp_path, kernel_device, family):
     """Those that take other paths through them. Small, for the interpreter's sake."""
     shape = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -140,6 +140,8 @@ def test_gemma3_as_transformers_4_saved_it(tmp_path):
         ("mistral3", "ministral3", True),
         ("mistral3", "mistral", False),
         ("gemma4", "gemma4_text small", True),
+        ("qwen3_5", "qwen3_5_text", True),
+        ("qwen3_5_moe", "qwen3_5_moe_text", False),
     ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, whole, family, tied):
@@ -210,6 +212,8 @@ def test_quantization_settings_may_name_a_text_models_layers_in_either_way(tmp_p
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("glm4_moe_lite", {"n_group": 3}, "n_group 3"),
         ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "rms_norm_eps"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),

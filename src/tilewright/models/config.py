@@ -6,6 +6,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from tilewright.models.attention import Attention
+from tilewright.models.delta_net import DeltaNet
 from tilewright.models.experts import Experts
 from tilewright.models.layers import Mlp
 from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary
@@ -27,6 +28,22 @@ def attention(config: Config, i: int, norm: str | None = "input_layernorm", **op
         window=_window(config, i),
         rotary=rotary(config, i, _head_dim(config)),
         **layer_fields(config, i, "self_attn", norm, **options),
+    )
+
+
+def delta_net(config: Config, i: int, **options: Any) -> DeltaNet:
+    key_heads, heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
+    if heads % key_heads:
+        raise ValueError(
+            f"config.json has linear_num_value_heads {heads}; it must be a multiple of linear_num_key_heads, {key_heads}"
+        )
+    return DeltaNet(
+        key_heads=key_heads,
+        value_heads=heads,
+        key_dim=size(config, "linear_key_head_dim"),
+        value_dim=size(config, "linear_value_head_dim"),
+        conv_width=size(config, "linear_conv_kernel_dim"),
+        **layer_fields(config, i, "linear_attn", "input_layernorm", **options),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tilewright.models import gemma4
 from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import CONFIG, Checkpoint
-from tilewright.models.config import Config, attention, experts, mlp, number, size
+from tilewright.models.config import Config, attention, delta_net, experts, mlp, number, size
 from tilewright.models.decoder import Architecture
 from tilewright.models.latent import latent_attention
 from tilewright.models.layers import Layer
@@ -41,6 +41,25 @@ def _qwen2_moe(config: Config, i: int) -> list[Layer]:
 
 def _qwen3_moe(config: Config, i: int) -> list[Layer]:
     return [attention(config, i, head_norms=True, **_biases(config)), _qwen_experts(config, i, shared=False)]
+
+
+def _qwen3_next(config: Config, i: int) -> list[Layer]:
+    return [_qwen_mixer(config, i, saved_stacked=True), _qwen_experts(config, i, shared=True, norm_offset=1)]
+
+
+def _qwen3_5(config: Config, i: int) -> list[Layer]:
+    return [_qwen_mixer(config, i), mlp(config, i, norm_offset=1)]
+
+
+def _qwen3_5_moe(config: Config, i: int) -> list[Layer]:
+    second = experts(config, i, "num_experts", "moe_intermediate_size", norm_offset=1, **_gated_shared_expert(config))
+    return [_qwen_mixer(config, i), second]
+
+
+def _qwen_mixer(config: Config, i: int, **of_delta_net: Any) -> Layer:
+    if config.layer_types[i] == "linear_attention":
+        return delta_net(config, i, norm_offset=1, **of_delta_net)
+    return _without_window(config, attention(config, i, gated=True, head_norms=True, norm_offset=1, **_biases(config)))
 
 
 def _qwen_experts(config: Config, i: int, *, shared: bool, **options: Any) -> Layer:
@@ -188,6 +207,11 @@ _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multip
 _SCALAR, _CAPS = ("query_pre_attn_scalar",), ("attn_logit_softcapping", "final_logit_softcapping")
 _GELU = ("hidden_activation", "gelu_pytorch_tanh")
 _DEEPSEEK = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,), "index_topk": (None,)}
+_HYBRID: dict[str, Any] = {
+    "ends": lambda _: {"norm_offset": 1},
+    "applies": ("partial_rotary_factor",),
+    "only": {"attn_output_gate": (True,), "output_gate_type": (None, "swish", "silu")},
+}
 _ONE_KIND = {"layer_types": (None,)}
 _GEMMA4 = Family(
     "Gemma4ForCausalLM",
@@ -206,6 +230,9 @@ FAMILIES = {  # by `model_type`
     "qwen2_moe": Family("Qwen2MoeForCausalLM", _qwen2_moe),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe),
+    "qwen3_next": Family("Qwen3NextForCausalLM", _qwen3_next, **_HYBRID),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", _qwen3_5, **_HYBRID),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", _qwen3_5_moe, **_HYBRID),
     "gpt_oss": Family("GptOssForCausalLM", _gpt_oss, _gpt_oss_ends, only={"swiglu_alpha": (1.702,)}),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
