@@ -104,7 +104,7 @@ def logits_on_ranks(folder, ranks=2, **options):
 
     def logits(rank):
         group = Group(Shard(rank, ranks), [torch.device("cpu")] * ranks)
-        runner = plan.load(Checkpoint(folder), torch.device("cpu"), Sizes(4, 64, 1, 64), group)
+        runner = plan.load(Checkpoint(folder), torch.device("cpu"), Sizes(4, 64, 1, 64, 1), group)
         group.connect(file_store(str(folder / "store")))
         return tiny_models.runner_logits(runner, TOKENS, 18)
 

@@ -11,6 +11,7 @@ import torch
 import command_line
 import tilewright as tw
 import tiny_models
+from family_models import HYBRID
 from tilewright.bench import decode
 from tilewright.engine import placement, speculation
 from tilewright.engine.request import Drafts
@@ -21,6 +22,7 @@ MODELS = {  # each has its config, and the engine's options
     "llama": ({}, {}),
     "quantized": ({"hidden_size": 128, "intermediate_size": 128}, {"quantize": "int8"}),
     "windows": ({"family": "gemma3_text", "tie_word_embeddings": False, **MIXED}, {}),
+    "recurrent": ({"family": "qwen3_5_text", "pad_token_id": None, **HYBRID}, {}),
     "experts": ({"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}, {}),
 }
 
@@ -130,8 +132,9 @@ def test_any_mix_of_requests_gets_the_same_tokens(folders, model, proposer):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("proposer", ["good", "wrong", "draft"])
-def test_on_a_gpu_too(folders, proposer):
-    check_a_random_mix(folders, "cuda", "windows", proposer, seed=proposer)
+@pytest.mark.parametrize("model", ["windows", "recurrent"])
+def test_on_a_gpu_too(folders, model, proposer):
+    check_a_random_mix(folders, "cuda", model, proposer, seed=proposer)
 
 
 @pytest.mark.parametrize("place", tiny_models.PLACES)

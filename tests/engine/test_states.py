@@ -1,4 +1,4 @@
-"""Recurrent states: their slots and snapshots, over a model that only keeps books, and then over a real one."""
+"""Recurrent states: their slots and snapshots, over a model that only keeps books."""
 
 import itertools
 import random

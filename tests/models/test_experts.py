@@ -45,7 +45,9 @@ def test_a_tensor_for_each_expert_in_each_format(tmp_path, format):
     assert isinstance(experts, torch.Tensor if "desc_act" in format else tw.QuantizedWeight)
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen2_moe", "awq"), ("deepseek_v3", "fp8-block"), ("qwen3_next", "fp8-block")])
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen2_moe", "awq"), ("deepseek_v3", "fp8-block"), ("qwen3_next", "fp8-block")]
+)
 def test_with_a_shared_expert(tmp_path, fast_device, family, format):
     model = quantized(tmp_path, family, format, **choosing_every_expert(family))
     assert_same_logits(tmp_path, model, fast_device, torch.float16 if format == "awq" else torch.float32)

@@ -38,7 +38,9 @@ def test_its_logits_are_transformers(tmp_path, fast_device, family):
     assert_same_logits(tmp_path, model, fast_device, torch.bfloat16, list(range(40, 80)))
 
 
-@pytest.mark.parametrize("family", ["olmo2", "phi3 mini", "qwen3_5_text", "gemma4_text small", "gemma4_text large", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["olmo2", "phi3 mini", "qwen3_5_text", "gemma4_text small", "gemma4_text large", "gpt_oss"]
+)
 def test_on_the_kernels(tmp_path, kernel_device, family):
     """Those that take other paths through them. Small, for the interpreter's sake."""
     shape = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -49,7 +51,7 @@ def test_on_the_kernels(tmp_path, kernel_device, family):
 @every_family
 @pytest.mark.parametrize("place", tiny_models.PLACES[1:])
 def test_alone_in_chunks_after_a_prefix_hit_and_in_a_batch_that_is_preempted(tmp_path, place, family):
-    model, long = save(tmp_path, family), list(range(100, 137))
+    model, long = save(tmp_path, family), list(range(100, 131))
     llm = tiny_models.llm_on(place, tmp_path, prefill_chunk=7, max_batch=4, max_length=64, cache_tokens=64)
 
     def checked(prompts, tokens):

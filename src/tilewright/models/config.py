@@ -35,7 +35,7 @@ def delta_net(config: Config, i: int, **options: Any) -> DeltaNet:
     key_heads, heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
     if heads % key_heads:
         raise ValueError(
-            f"config.json has linear_num_value_heads {heads}; it must be a multiple of linear_num_key_heads, {key_heads}"
+            f"config.json has linear_num_value_heads {heads}; linear_num_key_heads, {key_heads}, must divide it"
         )
     return DeltaNet(
         key_heads=key_heads,

@@ -225,7 +225,9 @@ def _attend_chunk(call: AttentionCall, chunk: Chunk) -> list[Tensor]:
     return [out, lse] if call.return_lse and lse is not None else [out]
 
 
-def _chunk_gradients(call: AttentionCall, chunk: Chunk, backward: BackwardCall, rows: range, learned: list[Tensor]) -> list[Tensor]:
+def _chunk_gradients(
+    call: AttentionCall, chunk: Chunk, backward: BackwardCall, rows: range, learned: list[Tensor]
+) -> list[Tensor]:
     """Of q, k and v. It adds to those of the `learned` tensors."""
     k, v = (x.repeat_interleave(call.group, 1) for x in (chunk.k, chunk.v))
     d_out, given_lse = _heads_first(call, backward.d_out, rows), backward.lse[..., rows.start : rows.stop]

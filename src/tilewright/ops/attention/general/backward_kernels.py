@@ -171,7 +171,9 @@ def query_gradient(
         if dropout is not None:
             d_weights = tl.where(kept(dropout, index), d_weights * dropout.gain, 0.0)
         d_scores = weights * (d_weights - delta[:, None])
-        dq_tile = add_dot(dq_tile, before_functions(d_scores, products, index, band, scale, captured, FUNCTIONS), k_tile)
+        dq_tile = add_dot(
+            dq_tile, before_functions(d_scores, products, index, band, scale, captured, FUNCTIONS), k_tile
+        )
     store_rows(dq, own, queries - first, dq_tile * scale, DIM)
 
 
@@ -265,7 +267,9 @@ def key_gradients(
                 d_weights, dropped = tl.where(stays, d_weights * dropout.gain, 0.0), tl.where(stays, weights, 0.0)
             dv_tile = add_dot(dv_tile, dropped, d_out_tile)
             delta = tl.load(statistics.deltas + record)[None, :]
-            d_scores = before_functions(weights * (d_weights - delta), products, index, band, scale, captured, FUNCTIONS)
+            d_scores = before_functions(
+                weights * (d_weights - delta), products, index, band, scale, captured, FUNCTIONS
+            )
             dk_tile = add_dot(dk_tile, d_scores, q_tile)
     if dropout is not None:
         dv_tile *= dropout.gain

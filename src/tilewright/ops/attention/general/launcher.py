@@ -168,7 +168,9 @@ def prepare(call: AttentionCall, config: GeneralConfig) -> Launcher:
         outputs = [call.q.new_empty(size=shape, dtype=dtype) for shape, dtype in results]
         written = merge.workspace(call.q) if merge else outputs
         read = () if program is None else program.tensors(call.function_tensors)
-        kernel(*written, fault, call.starts, call.block_table, *_shared_tensors(call), *read, call.key_blocks, call.seed)
+        kernel(
+            *written, fault, call.starts, call.block_table, *_shared_tensors(call), *read, call.key_blocks, call.seed
+        )
         if merge:
             merge.launch(*written, *outputs)
         return outputs
@@ -250,7 +252,9 @@ def prepare_backward(backward: BackwardCall, call: AttentionCall, gradients: lis
         dq, dk, dv, *learned = gradients
         shared = backward.d_out, *workspace(backward.lse), *_shared_tensors(call)
         first, second = (() if x is None else x.tensors(call.function_tensors) for x in (learning, program))
-        query_kernel(dq, backward.out, backward.lse, backward.d_lse, *shared, *first, *learned, call.key_blocks, call.seed)
+        query_kernel(
+            dq, backward.out, backward.lse, backward.d_lse, *shared, *first, *learned, call.key_blocks, call.seed
+        )
         key_kernel(dk, dv, *shared, *second, call.query_blocks, call.seed)
         return reference.sink_gradient(backward.normalized(call), call) if backward.wants_sinks else []
 

@@ -123,7 +123,11 @@ def crosses_edge(
 ) -> tl.tensor:
     first_place, last_key = first_query + band.keys - band.queries, first_key + KEYS - 1
     too_early = first_key < first_place + QUERIES - 1 - band.left
-    return too_early | (first_query + QUERIES > band.queries) | (last_key > tl.minimum(first_place + band.right, band.keys - 1))
+    return (
+        too_early
+        | (first_query + QUERIES > band.queries)
+        | (last_key > tl.minimum(first_place + band.right, band.keys - 1))
+    )
 
 
 @triton.jit

@@ -60,7 +60,9 @@ def block_mask(
     device = device or (traced.captured[0].device if traced.captured else default_device())
     if not torch.compiler.is_compiling() and queries and keys:
         like = torch.empty(0, dtype=torch.int32, device=device)
-        if all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))) and uses_kernels(like):
+        if all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))) and uses_kernels(
+            like
+        ):
             lists = _lists().for_block_mask(traced, (batch or 1, heads or 1, queries, keys), like)
     return BlockMask(mask_mod, batch, heads, queries, keys, device, *lists)
 

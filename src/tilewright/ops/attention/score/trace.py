@@ -124,8 +124,12 @@ class _Recorder(Graph):
 
     def _scalar(self, tensor: Tensor) -> Value:
         if tensor.numel() != 1:
-            raise refusal(f"a whole tensor of shape {tuple(tensor.shape)} as a number", "give it an index for each axis")
-        if tensor.is_cpu and self.device.type != "cpu":  # as `torch.tensor(0.0)` is; a copy could not be in a CUDA graph
+            raise refusal(
+                f"a whole tensor of shape {tuple(tensor.shape)} as a number", "give it an index for each axis"
+            )
+        if (
+            tensor.is_cpu and self.device.type != "cpu"
+        ):  # as `torch.tensor(0.0)` is; a copy could not be in a CUDA graph
             if not (tensor.requires_grad or torch.compiler.is_compiling()):
                 return self.value(tensor.item())
             tensor = tensor.to(self.device)

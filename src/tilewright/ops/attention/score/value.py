@@ -94,7 +94,9 @@ class Graph:
             if kind == "float":
                 raise refusal(f"{name} on floats")
             kind = operation.kinds[0]
-        return self.add(name, "bool" if operation.compares else kind, condition + [self.value(x, kind) for x in operands])
+        return self.add(
+            name, "bool" if operation.compares else kind, condition + [self.value(x, kind) for x in operands]
+        )
 
 
 class Value:
@@ -256,7 +258,10 @@ def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _operation(name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "minimum", "maximum")},
-    **{name: _operation(name) for name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf")},
+    **{
+        name: _operation(name)
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf")
+    },
     **{f"bitwise_{name}": _operation(name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
     **{name: _cast("float") for name in ("float", "double", "half", "bfloat16")},
@@ -310,7 +315,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 _SYNONYMS = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg", "clip": "clamp"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne", "absolute": "abs"},
-    **{"type": "to", "type_as": "to", "__neg__": "neg", "__abs__": "abs", "__invert__": "bitwise_not", "__pos__": "clone"},
+    **{
+        "type": "to",
+        "type_as": "to",
+        "__neg__": "neg",
+        "__abs__": "abs",
+        "__invert__": "bitwise_not",
+        "__pos__": "clone",
+    },
     **{f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 _OPERATORS = {
