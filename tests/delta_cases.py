@@ -46,6 +46,7 @@ def rule_inputs(device, dtype, tokens, *, batch=1, key_heads=1, heads=2, dim=32,
     g = {"usual": -0.1 * g, "strong decay": -(g**8) * 100}.get(kind, 0 * g)
     if kind == "strong decay":
         g[:, 5::37] = -torch.inf
+        q = q + k  # or a row is as small as its own q·k, and all rounding
     if kind == "repeated keys":  # runs of one key, which the queries ask for
         k = k[:, torch.arange(tokens, device=device) // 100 % 3]
         q, beta = q + k, beta**0.1
@@ -60,3 +61,16 @@ def layer_inputs(device, dtype, tokens, slots, *, key_heads=2, heads=4, dim=32, 
     shapes |= {"conv_weight": (channels, width), "A_log": (heads,), "dt_bias": (heads,), "norm_weight": (v_dim,)}
     inputs = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
     return inputs | {"state": inputs["state"].float(), "A_log": inputs["A_log"].float() - 2}
+
+
+def mix_call(device, dtype, **sizes):
+    """A model's step, by name. Two sequences decode up to three tokens, and a chunk is shorter than the convolution."""
+    inputs = {
+        name: x.to(device) for name, x in layer_inputs("cpu", dtype, 6 + 275, 9, key_heads=1, heads=2, **sizes).items()
+    }
+    sources, targets, bounds = (
+        torch.tensor(x, dtype=torch.int32).to(device)
+        for x in ([0, 1, 2, -1, 1], [0, 3, 4, -1, -1, 5, 2, 6, 7], [0, 2, 5, 275])
+    )
+    inputs |= {"eps": 1e-6, "sources": sources, "targets": targets}
+    return inputs | {"tickets": torch.zeros(9, 1, dtype=torch.int64).to(device), "depth": 3, "bounds": bounds}

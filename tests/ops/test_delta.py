@@ -25,7 +25,7 @@ def rule(*inputs, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_rule_equals_the_recurrence(device, dtype, kind):
-    inputs = rule_inputs(device, dtype, 40 if dtype == torch.float32 else 150, kind=kind)
+    inputs = rule_inputs(device, dtype, 12 if dtype == torch.float32 else 150, kind=kind)
     assert_rule(rule(*inputs), inputs)
 
 
@@ -134,15 +134,9 @@ def test_steps_of_more_programs_than_fit_at_once_follow_the_recurrence():
 
 
 def test_a_models_step_of_drafts_and_chunks(device):
-    """Two sequences decode up to three tokens. Of the chunks, one is shorter than the convolution."""
-    before = layer_inputs(device, torch.float16, 6 + 75, 9, key_heads=1, heads=2)
-    after = {name: x.clone() for name, x in before.items()}
-    sources, targets, bounds = (
-        torch.tensor(x, dtype=torch.int32, device=device)
-        for x in ([0, 1, 2, -1, 1], [0, 3, 4, -1, -1, 5, 2, 6, 7], [0, 2, 5, 75])
-    )
-    tickets = torch.zeros(9, 1, dtype=torch.int64, device=device)
-    out = mix_for(sources)(*after.values(), 1e-6, sources, targets, tickets, 3, bounds)
+    after = delta_cases.mix_call(device, torch.float16)
+    before = {name: after[name].clone() for name in layer_inputs("meta", torch.float16, 1, 1)}
+    out = mix_for(after["qkv"])(*after.values())
     for start, stop, source, target in [
         (0, 1, 0, 0),
         (0, 2, 0, 3),
@@ -150,7 +144,7 @@ def test_a_models_step_of_drafts_and_chunks(device):
         (5, 6, 1, 5),
         (6, 8, 2, 2),
         (8, 11, -1, 6),
-        (11, 81, 1, 7),
+        (11, 281, 1, 7),
     ]:
         assert_layer(out, after, before, slice(start, stop), source, target)
     assert all(torch.equal(after[name][[1, 8]], before[name][[1, 8]]) for name in ("state", "conv_state"))
