@@ -256,6 +256,13 @@ def test_harmony_under_a_grammar(actors, options, allowed, forbidden):
         actors["harmony"].answer(THOUGHT + forbidden, **options)
 
 
+def test_harmonys_last_message_can_be_continued(actors):
+    options = {"messages": [*ASK, {"role": "assistant", "content": "One"}], "continue_final_message": True}
+    assert actors["harmony"].answer(" two", tools=TOOLS, **options).text == " two"
+    reply = actors["harmony"].answer(NEXT + WEATHER_CALL, tools=TOOLS, tool_choice="required", **options)
+    assert (reply.text, calls_of(reply)) == ("", PARIS)
+
+
 def test_harmonys_history_has_each_result_after_its_call(actors):
     calls = [tw.ToolCall(name, name, "{}").as_json() for name in ("weather", "clock")]
     results = [{"role": "tool", "tool_call_id": name, "content": f"{name}'s"} for name in ("clock", "weather")]

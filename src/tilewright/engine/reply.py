@@ -154,9 +154,10 @@ class ReplyForm:
         form, literal = self.dialect.thought, self.dialect.literal
         assert form is not None
         answer, channel = "content" if "content" in rules else "TEXT", literal(self.dialect.tools.start)
+        following = literal(form.end + form.gap)
         if self.thought == "over":  # the answer's header is in the prompt
-            return answer
-        body = f"{literal(self.dialect.message_mark)} TEXT {literal(form.end + form.gap)}"
+            return f"{following} {channel} call" if self.offer and self.offer.is_required else answer
+        body = f"{literal(self.dialect.message_mark)} TEXT {following}"
         endings = [f"{channel} call"] if self.offer else []
         if not (self.offer and self.offer.is_required):
             endings.append(f"{literal(form.answer_start)} {answer}")

@@ -30,7 +30,9 @@ class ReplyParser:
         self._dialect, self._offer = form.dialect, form.offer
         self._spellings = {ord(mark): spellings[id_] for id_, mark in form.dialect.marks.items()}
         states = {"open": self._in_thought, "possible": self._before_thought, "over": self._before_answer}
-        self._state = self._in_header if form.dialect.has_channels and form.thought != "over" else states[form.thought]
+        if form.dialect.has_channels:
+            states = {"possible": self._in_header, "over": self._in_message}
+        self._state = states[form.thought]
         self._channel = self._recipient = self._answer_end = ""
         self._may_be_wrapped = False
         self._held = self._content = self._space = self._gap = ""
@@ -155,12 +157,8 @@ class ReplyParser:
         if has_ended or (is_last and self._channel == "analysis"):
             self._space = ""
         if has_ended:
-            self._held, self._channel, self._recipient, self._state = (
-                self._held.removeprefix(end),
-                "",
-                "",
-                self._in_header,
-            )
+            self._held, self._state = self._held.removeprefix(end), self._in_header
+            self._channel = self._recipient = ""
         return has_ended
 
     def _is_object(self, text: str) -> bool:
