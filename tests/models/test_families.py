@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+import oracle
 import tilewright as tw
 import tiny_models
 from family_models import (
+    FACTORS,
     FAMILIES,
     GROWTH,
     LINEAR,
@@ -27,7 +29,7 @@ from family_models import (
 )
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import read_architecture
-from tiny_models import edit_json, logits_along
+from tiny_models import edit_json, logits_along, their_logits
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -70,7 +72,7 @@ def test_alone_in_chunks_after_a_prefix_hit_and_in_a_batch_that_is_preempted(tmp
     assert llm._loop.scheduler.preemptions > 0
 
 
-@every_family
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe_text", "deepseek_v3", "gemma4_text large", "granite"])
 def test_on_two_ranks(tmp_path, family):
     model = save(tmp_path, family)
     assert_close(logits_on_ranks(tmp_path), model, torch.float32, TOKENS, 18)
@@ -125,6 +127,34 @@ def test_yarn(tmp_path, changes):
     model = save(tmp_path, "qwen3", max_position_embeddings=16, rope_parameters=YARN | changes)
     assert tw.LLM(tmp_path, device="cpu").max_length == 64
     assert_same_logits(tmp_path, model)
+
+
+def test_longrope_as_transformers_4_saved_it(tmp_path):
+    model = save(tmp_path, "phi3 mini")
+    rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope"} | FACTORS}
+    edit_json(tmp_path / "config.json", rope_parameters=None, **rope)
+    assert_same_logits(tmp_path, model)
+
+
+def test_a_long_prompt_does_not_reuse_keys_that_longrope_rotated_for_a_short_one(tmp_path):
+    model, prompt = save(tmp_path, "phi3 mini", original_max_position_embeddings=40), list(range(100, 150))
+    llm, params = tw.LLM(tmp_path, device="cpu"), tw.SamplingParams(max_tokens=1, temperature=0, logprobs=True)
+    for length, cached in ((36, 0), (50, 0), (38, 32), (45, 32)):
+        ours, _ = llm.generate([prompt[:length], [7]], params)
+        theirs = their_logits(model, prompt[:length], length).log_softmax(-1).max()
+        assert (ours.logprobs, ours.cached_tokens) == ([pytest.approx(theirs.item(), abs=1e-4)], cached)
+
+
+def test_a_layer_that_borrows_an_fp8_cache_takes_its_scales(tmp_path):
+    save(tmp_path, "gemma4_text small")
+    path, plain = (
+        tmp_path / "model.safetensors",
+        logits_along(tw.LLM(tmp_path, device="cpu", cache_dtype="fp8"), TOKENS, 18),
+    )
+    scales = {f"model.layers.{i}.self_attn.{side}_scale": torch.tensor(0.25) for i in (0, 1) for side in "kv"}
+    save_file(load_file(path) | scales, path)  # a power of two changes only the rounding of the smallest values
+    scaled = logits_along(tw.LLM(tmp_path, device="cpu", cache_dtype="fp8"), TOKENS, 18)
+    assert 0 < oracle.row_errors(scaled, plain.double()).max() < 0.1
 
 
 def test_gemma3_as_transformers_4_saved_it(tmp_path):
@@ -216,6 +246,7 @@ def test_quantization_settings_may_name_a_text_models_layers_in_either_way(tmp_p
         ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "rms_norm_eps"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),

@@ -35,12 +35,18 @@ class Dialect:
 
         self.thought = thought and ThoughtFormat(*map(marked, thought))
         self.has_channels, self.message_mark = tools is HARMONY_TOOLS, marked(MESSAGE)
-        texts: dict[str, Any] = {name: marked(getattr(tools, name)) for name in ("start", "end", "between", "other_trigger")}
+        texts: dict[str, Any] = {
+            name: marked(getattr(tools, name)) for name in ("start", "end", "between", "other_trigger")
+        }
         pairs = tools.pairs and Pairs(*map(marked, tools.pairs))
         self.tools = tools = tools._replace(calls=tuple(map(marked, tools.calls)), pairs=pairs, **texts)
         self._pairs = pairs and PairReader(pairs)
         starts = (_pattern(tools.start.replace(tools.trigger, each, 1)).pattern for each in tools.triggers)
-        self._start, self._between, self._end = re.compile("|".join(starts)), _pattern(tools.between), _pattern(tools.end)
+        self._start, self._between, self._end = (
+            re.compile("|".join(starts)),
+            _pattern(tools.between),
+            _pattern(tools.end),
+        )
         self._calls = [list(map(_pattern, re.split("(?<=ARGUMENTS)", call))) for call in tools.calls]
 
     def literal(self, text: str) -> str:

@@ -132,6 +132,12 @@ def rope_type(parameters: Any) -> type[Rotary]:
     return ROPE_TYPES[name]
 
 
+def of_layer(config: Config, name: str, i: int) -> Any:
+    if len(values := getattr(config, name)) <= i:
+        raise ValueError(f"config.json has fewer {name} than num_hidden_layers")
+    return values[i]
+
+
 def size(config: Config, name: str) -> int:
     value = getattr(config, name, None)
     if not isinstance(value, int) or value < 1:

@@ -5,7 +5,7 @@ from typing import Any
 from tilewright.models import gemma4
 from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import CONFIG, Checkpoint
-from tilewright.models.config import Config, attention, delta_net, experts, mlp, number, size
+from tilewright.models.config import Config, attention, delta_net, experts, mlp, number, of_layer, size
 from tilewright.models.decoder import Architecture
 from tilewright.models.latent import latent_attention
 from tilewright.models.layers import Layer
@@ -87,9 +87,15 @@ def _gpt_oss_ends(config: Config) -> dict[str, Any]:
 
 
 def _deepseek(config: Config, i: int) -> list[Layer]:
-    kinds = getattr(config, "mlp_layer_types", None) if config.model_type == "glm4_moe_lite" else None
-    is_dense = kinds[i] != "sparse" if kinds else i < config.first_k_dense_replace
-    return [latent_attention(config, i), mlp(config, i) if is_dense else _deepseek_experts(config, i)]
+    dense = config.first_k_dense_replace
+    if not isinstance(dense, int):
+        raise ValueError(f"config.json has first_k_dense_replace {dense!r}; it must be an integer")
+    return [latent_attention(config, i), mlp(config, i) if i < dense else _deepseek_experts(config, i)]
+
+
+def _glm4_moe_lite(config: Config, i: int) -> list[Layer]:
+    is_sparse = of_layer(config, "mlp_layer_types", i) == "sparse"
+    return [latent_attention(config, i), _deepseek_experts(config, i) if is_sparse else mlp(config, i)]
 
 
 def _deepseek_experts(config: Config, i: int) -> Layer:
@@ -137,9 +143,7 @@ def _granite_ends(config: Config) -> dict[str, Any]:
 
 def _smollm3(config: Config, i: int) -> list[Layer]:
     first = attention(config, i, **_biases(config))
-    if len(config.no_rope_layers) <= i:
-        raise ValueError("config.json has fewer no_rope_layers than num_hidden_layers")
-    if not config.no_rope_layers[i]:  # despite its name, 1 is a layer with RoPE
+    if not of_layer(config, "no_rope_layers", i):  # despite its name, 1 is a layer with RoPE
         first.rotary = NoRotary(first.head_dim, first.rotary.rope_theta)
     return [first, mlp(config, i, bias=config.mlp_bias)]
 
@@ -235,7 +239,7 @@ FAMILIES = {  # by `model_type`
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", _qwen3_5_moe, **_HYBRID),
     "gpt_oss": Family("GptOssForCausalLM", _gpt_oss, _gpt_oss_ends, only={"swiglu_alpha": (1.702,)}),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
-    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _deepseek, _deepseek_ends, only=_DEEPSEEK),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _glm4_moe_lite, _deepseek_ends, only=_DEEPSEEK),
     "granite": Family("GraniteForCausalLM", _granite, _granite_ends, _MULTIPLIERS),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite, _granite_ends, _MULTIPLIERS),
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3, applies=("no_rope_layers",)),
