@@ -47,7 +47,7 @@ class Naming:
             for theirs, ours in _RENAMED.items():
                 name = name.replace(theirs, ours)
         stack = _STACK.fullmatch(name)
-        if not stack or len(shape) < (1 if stack[3] else 3):
+        if not stack or len(shape) < (1 if stack[3] else 3) or 0 in shape:
             return {name: lambda whole: whole}
         module, projections, suffix = stack.groups("")
         role = suffix[1:] if suffix in ("_bias", "_activation_scale") else f"weight{suffix}"
