@@ -36,7 +36,8 @@ HOPPER_ONLY = {
     "hopper_backward_finish",
 }
 NEED_TMA = {"tma_move", "tma_broadcast", "tma_transpose", "tma_gather", "deformable_staged"}
-READ_AHEAD = {"gemv", "rotate_and_cache"}  # of the wait: weights, tables and positions, which no running kernel writes
+# Of the wait: weights, tables, positions and recurrent states, which no running kernel writes.
+READ_AHEAD = {"gemv", "rotate_and_cache", "delta_step"}
 TENSOR_MEMORY_COLUMNS = 512
 WARPGROUP = 128
 

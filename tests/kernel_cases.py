@@ -4,6 +4,7 @@ import torch
 
 import tilewright as tw
 from adjust_calls import adjust_call
+from delta_cases import mix_call, rule_inputs
 from latent_calls import store_call
 from op_calls import WITH_GRADIENTS, calls
 from tilewright.models.attention import Attention
@@ -26,6 +27,7 @@ from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
 from tilewright.ops.deformable.reference import DeformableCall
+from tilewright.ops.delta.step import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.sample.adjust import ADJUST
@@ -52,6 +54,8 @@ def each_kernel(gpu, record):
     for head_norms in (False, True):
         _decode(head_norms)
     _fp8_cache()
+    mix(*mix_call("cpu", HALF, dim=128, v_dim=128).values())
+    tw.gated_delta_rule(*rule_inputs("cpu", HALF, 1))
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
     STORE_LATENT(*store_call("cpu", HALF))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from delta_cases import layer_inputs
 
 
 @contextmanager
@@ -32,6 +33,10 @@ def quantized_linear(x, data, scales, zeros, bias):
     return tw.linear(x, tw.QuantizedWeight(data, scales, zeros, "int4", 512, 128), bias)
 
 
+def delta_rule(q, k, v, g, beta, state):
+    return tw.gated_delta_rule(q, k, v, -g.abs(), beta.sigmoid(), initial_state=state, use_qk_l2norm_in_kernel=True)[0]
+
+
 def calls(device, dtype=torch.float16, length=20, dim=64):
     """Name -> (function, its tensors). The floats are new each time."""
 
@@ -44,7 +49,7 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
     def heads(batch, tokens, count=2):
         return floats(batch, tokens, count, dim)
 
-    pages = length + 16
+    pages, delta = length + 16, layer_inputs(device, dtype, length, length, key_heads=1, heads=2)
     return {
         "attention": (
             lambda q, k, v: tw.attention(q, k, v, causal=True),
@@ -61,6 +66,21 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
         "append_to_cache": (
             append,
             [heads(2, length + 3), heads(2, length + 3), heads(2, length), heads(2, length), integers([0, 3])],
+        ),
+        "gated_delta_rule": (
+            delta_rule,
+            [
+                heads(1, length, 1),
+                heads(1, length, 1),
+                heads(1, length),
+                floats(1, length, 2),
+                floats(1, length, 2),
+                floats(1, 2, dim, dim).float(),
+            ],
+        ),
+        "gated_delta_step": (
+            lambda *tensors: tw.gated_delta_step(**dict(zip(delta, tensors, strict=True))),
+            list(delta.values()),
         ),
         "linear": (lambda x, weight, bias: tw.linear(x, weight, bias), [floats(1, 512), floats(16, 512), floats(16)]),
         "quantized_linear": (

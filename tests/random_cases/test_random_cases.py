@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 import tilewright as tw
-from random_cases import attention, latent, layers, reductions, tma
+from random_cases import attention, delta, latent, layers, reductions, tma
 from random_cases.case import CASES_PER_VARIANT, Case
 from random_cases.pool import Pool
 
@@ -36,6 +36,8 @@ OPS = {
     "attention_latent": Op(latent.latent, 8),
     "attention_dropout": Op(attention.dropout, 5),
     "append_to_cache": Op(attention.append, 12),
+    "gated_delta_rule": Op(delta.rule, 8),
+    "gated_delta_step": Op(delta.step, 5),
     "deformable": Op(layers.deformable, 8),
     "deformable_tma": Op(partial(layers.deformable, through_tma=True), 6, needs_tma=True),
     "linear": Op(layers.linear, 18),

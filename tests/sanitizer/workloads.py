@@ -13,8 +13,10 @@ import tile_kernels
 import tilewright as tw
 from adjust_calls import adjust_call
 from attention_kernels import forced
+from delta_cases import mix_call, rule_inputs
 from latent_calls import store_call
 from tilewright.ops.attention.latent.store import STORE_LATENT
+from tilewright.ops.delta.step import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
@@ -155,6 +157,11 @@ def sort():
     sort_launcher.launch.run(call, sort_launcher.Network(512, 8))
 
 
+def delta_rule():
+    mix(*mix_call(DEVICE, torch.bfloat16, dim=128, v_dim=128).values())
+    tw.gated_delta_rule(*(x.to(DEVICE) for x in rule_inputs("cpu", torch.float32, 5, dim=24, v_dim=40)))
+
+
 def topk():
     tw.topk(floats(3, 1203), 3)
 
@@ -201,5 +208,5 @@ WORKLOADS = {
     "users_tiles": tile_kernels.under_sanitizer,
     "hopper_gemm": hopper_projections,
     "two_tokens": partial(projections, 2),
-    **{work.__name__: work for work in (latent_attention, layers, reductions, sort, topk, sample, tma)},
+    **{work.__name__: work for work in (latent_attention, delta_rule, layers, reductions, sort, topk, sample, tma)},
 }

@@ -19,6 +19,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "cached": "Attention over a KV cache against SDPA: one query, 32 heads over 8, dim 128.",
     "latent": "Decoding with latent attention, 576/512, from 16 to 128 heads.",
     "ablation": "The mma attention kernel from its plainest config to its best, one field at a time, at dim 128.",
+    "delta": "The gated delta rule in bfloat16, against flash-linear-attention if it is installed.",
     "deformable": "Deformable attention in float16, against deformops if it is installed.",
     "tma": "The TMA operations on 512 MB, against torch's copies.",
     "linear": "The projections of an 8B model for 1 to 64 rows: bfloat16 against cuBLAS, and FP8 and int4.",
