@@ -1,5 +1,6 @@
 """Inputs and checks that the tests of every attention kernel share."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -53,19 +54,29 @@ def score_options(q):
 
 
 def check(q, k, v, config=None, **options):
-    out, lse = tw.attention(q, k, v, **options, return_lse=True, config=config)
+    out, lse = tw.attention(q, k, v, **_with_lists(q, k, options), return_lse=True, config=config)
     oracle.assert_accurate(out, oracle.attention, q, k, v, **options)
     oracle.assert_lse_accurate(lse, q, k, v, **options)
 
 
-def check_gradients(q, k, v, bounds=None, return_lse=False, deterministic=False, **options):
-    """Of q, k, v and sinks, and of a mask that requires one. With `return_lse` the loss depends on that too.
+def _with_lists(q, k, options):
+    """The oracle's options as ours: a mask function that is alone goes by way of a `BlockMask`."""
+    if options.get("mask_mod") is None or "mask" in options:
+        return options
+    sizes = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    return options | {"mask_mod": None, "mask": tw.block_mask(options["mask_mod"], *sizes, q.device)}
+
+
+def check_gradients(q, k, v, bounds=None, return_lse=False, deterministic=False, captured=None, **options):
+    """Of q, k, v and sinks, and of a mask or slopes that require one. With `return_lse` the loss depends on that too.
 
     `bounds` is two lists, for queries and for keys, by which `tw.attention_varlen` cuts up a batch of one.
+    `captured` has more tensors to learn, which `score_mod` takes as keywords.
     """
-    inputs = {"q": q, "k": k, "v": v, "sinks": options.pop("sinks", None)}
-    if options.get("mask") is not None and options["mask"].requires_grad:
-        inputs["mask"] = options.pop("mask")
+    inputs = {"q": q, "k": k, "v": v, "sinks": options.pop("sinks", None), **(captured or {})}
+    for name in ("mask", "alibi_slopes"):
+        if options.get(name) is not None and options[name].requires_grad:
+            inputs[name] = options.pop(name)
     inputs = {name: x for name, x in inputs.items() if x is not None}
     d_out = torch.randn(*q.shape[:3], v.shape[3], device=q.device, dtype=q.dtype)
     d_lse = torch.randn(q.shape[0], q.shape[2], q.shape[1], device=q.device) * return_lse
@@ -73,16 +84,20 @@ def check_gradients(q, k, v, bounds=None, return_lse=False, deterministic=False,
     if chance:
         factors = next_dropout_factors(q, k, chance, bounds)
 
+    def with_learned(learned):
+        bound = {name: learned.pop(name) for name in captured or ()}
+        return options | learned | ({"score_mod": partial(options["score_mod"], **bound)} if bound else {})
+
     def ours(q, k, v, **learned):
-        given = options | learned | {"dropout": chance, "return_lse": return_lse, "deterministic": deterministic}
+        given = with_learned(learned) | {"dropout": chance, "return_lse": return_lse, "deterministic": deterministic}
         if bounds is None:
-            results = tw.attention(q, k, v, **given)
+            results = tw.attention(q, k, v, **_with_lists(q, k, given))
             return results if return_lse else [results]
         results = tw.attention_varlen(q[0], k[0], v[0], *(integers(side, q.device) for side in bounds), **given)
         return [x[None] for x in results] if return_lse else [results[None]]
 
     def naive(q, k, v, **learned):
-        return naive_attention(q, k, v, bounds, factors, **options, **learned)
+        return naive_attention(q, k, v, bounds, factors, **with_learned(learned))
 
     def gradients(function, dtype=None):
         leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
@@ -93,7 +108,10 @@ def check_gradients(q, k, v, bounds=None, return_lse=False, deterministic=False,
     found, own, truth = gradients(ours), gradients(naive), gradients(naive, torch.float64)
     sizes = _sizes_of_terms(naive, inputs, d_out, d_lse, factors, options.get("scale"))
     for name, *versions in zip(inputs, found, truth, own, strict=True):
-        _assert_gradient_accurate(name, *versions, sizes[name], q.dtype)
+        if name in sizes:
+            _assert_gradient_accurate(name, *versions, sizes[name], q.dtype)
+        else:  # each score has a term somewhere in it
+            _assert_gradient_accurate(name, *(x.flatten() for x in versions), sizes["scores"], q.dtype)
 
 
 def _assert_gradient_accurate(name, result, truth, own, size, dtype):
@@ -136,6 +154,7 @@ def _sizes_of_terms(naive, inputs, d_out, d_lse, factors, scale):
         "v": over_queries(dropped * d_out.square().sum(3).mT[..., None]),
         # A few numbers, each one long sum: too few to compare errors by chance, so held to the bound of any such sum.
         "sinks": ((1 - weights.sum(3)).abs() * delta[..., 0].sqrt()).sum((0, 2)).norm(),
+        "scores": d_scores.sum().sqrt(),
     }
     if "mask" in inputs:
         sizes["mask"] = d_scores.sum_to_size(inputs["mask"].shape).sum(-1).sqrt()
@@ -153,9 +172,20 @@ def naive_attention(q, k, v, bounds=None, factors=None, undropped=False, alibi_s
             alibi_slopes if alibi_slopes is None or alibi_slopes.dim() == 1 else alibi_slopes[b % len(alibi_slopes)]
         )
         own = None if factors is None else factors[:, :, rows, keys]
-        results.append(naive_attention(q[:, rows], k[:, keys], v[:, keys], None, own, alibi_slopes=slopes, **options))
+        moved = in_sequence(options, b, (keys.stop - keys.start) - (rows.stop - rows.start))
+        results.append(naive_attention(q[:, rows], k[:, keys], v[:, keys], None, own, alibi_slopes=slopes, **moved))
     outs, lses = zip(*results, strict=True)
     return torch.cat(outs, 1), torch.cat(lses, 2)
+
+
+def in_sequence(options, sequence, shift):
+    """For the oracle on one packed or cached sequence, whose functions count a query by its place among the keys."""
+
+    def moved(function):
+        return lambda *given: function(*given[:-4], given[-4] + sequence, given[-3], given[-2] + shift, given[-1])
+
+    functions = {name: options[name] for name in ("score_mod", "mask_mod") if options.get(name) is not None}
+    return options | {name: moved(function) for name, function in functions.items()}
 
 
 def next_dropout_factors(q, k, chance, bounds=None):

@@ -6,19 +6,24 @@ import torch.nn.functional as F
 
 def attention(
     q, k, v, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, mask=None,
-    return_lse=False, factors=None,
+    return_lse=False, factors=None, score_mod=None, mask_mod=None,
 ):  # fmt: skip
     """`factors` are dropout's, as (batch, heads, queries, keys)."""
     queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
     k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
     ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
+    index = [torch.arange(size, device=q.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(scores.shape)]
+    if score_mod is not None:
+        scores = (score_mod(scores, *index) + torch.zeros_like(scores)).to(q.dtype)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(q.dtype)
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
+    if mask_mod is not None:
+        scores = scores.masked_fill(~mask_mod(*index), -torch.inf)
     left, right = window or (None, None)
     hidden = (ahead > 0) & causal
     if left is not None:

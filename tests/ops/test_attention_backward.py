@@ -141,6 +141,13 @@ def test_the_reference_in_chunks(monkeypatch):
     check_gradients(q, k, v, window=(9, 2), mask=torch.randn(2, 1, 40, requires_grad=True), dropout=0.2)
 
 
+def test_sinks_learn_through_the_log_sum_exp_of_rows_without_keys(device):
+    sinks = torch.tensor([0.5, -torch.inf], device=device, requires_grad=True)
+    _, lse = tw.attention(*tensors(device, HALF, 2, 3, 0), sinks=sinks, return_lse=True)
+    lse.backward(torch.ones_like(lse))
+    assert sinks.grad.tolist() == [6, 0]
+
+
 def test_sinks_learn_alone():
     q, k, v = tensors("cpu", torch.float32, 1, 5, 2)
     sinks = torch.tensor([0.5, -torch.inf], requires_grad=True)

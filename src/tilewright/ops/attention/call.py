@@ -73,6 +73,8 @@ def _sinks(call: "AttentionCall", sinks: Tensor) -> Tensor:
 
 
 def _mask(call: "AttentionCall", mask: Tensor) -> Tensor:
+    if callable(mask):
+        raise TypeError("mask is a function; make a BlockMask of it with tw.block_mask, or pass it as mask_mod")
     if call.packed:
         raise TypeError("packed sequences take no mask")
     if call.starts is not None:
