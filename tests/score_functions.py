@@ -59,7 +59,7 @@ class RandomFunctions:
             return pick([
                 lambda b, h, i, j: i + n // 4 >= j,
                 lambda b, h, i, j: (i - j).abs() < n + 30 * h,
-                lambda b, h, i, j: self.documents[b, i] == self.documents[b][j],
+                lambda b, h, i, j: self.documents[b, i] == self.documents[b, j],
                 lambda b, h, i, j: i // n == j // n,
                 lambda b, h, i, j: self.flags[h, i] & (j > n // 2),
                 lambda *index: x(*index) <= y(*index),

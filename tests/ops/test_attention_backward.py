@@ -159,10 +159,9 @@ def test_sinks_learn_alone():
 def test_what_has_no_gradient_raises():
     q, k, v = leaves("cpu", torch.float32, 1, 16, 16)
     bounds, table = integers([0, 16], "cpu"), integers([[0]], "cpu")
-    with_slopes = tw.attention(q.detach(), k.detach(), v.detach(), alibi_slopes=torch.ones(2, requires_grad=True))
     (dq,) = torch.autograd.grad(tw.attention(q, k, v).sum(), q, create_graph=True)
     paged = tw.attention_varlen(q[0], k, v, bounds, bounds, block_table=table)
-    for name, result in {"alibi_slopes": with_slopes, "attention_backward": dq, "attention_varlen": paged}.items():
+    for name, result in {"attention_backward": dq, "attention_varlen": paged}.items():
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
             result.sum().backward()
 

@@ -291,14 +291,12 @@ _MMA_FIELDS: list[tuple[str, Any]] = [(field.name, field.type) for field in data
 _PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 _DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
 _BEFORE_HEADS_FIRST = _DEFAULTS[_PLACE["return_lse"] + 1 : _PLACE["heads_first"]]
-_FUNCTIONS, _CAPTURED = _PLACE["functions"], _PLACE["captured"]
+_FUNCTIONS = _PLACE["exact_lse"]  # the first of the fields that only a trace fills in
 
 
-def _spread(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+def _spread(call: AttentionCall) -> tuple[Any, ...]:
     """With the captured tensors after all the fields, since autograd does not look into a list."""
-    if len(fields) <= _CAPTURED or fields[_CAPTURED] is None:
-        return fields
-    return (*AttentionCall(*fields)._replace(captured=None), *fields[_CAPTURED])
+    return (*call._replace(captured=None), *(call.captured or ()))
 
 
 def _gathered(inputs: Sequence[Any]) -> Sequence[Any]:
@@ -315,7 +313,9 @@ class _WithGradients(torch.autograd.Function):
     @classmethod
     def apply(cls, *fields: Any) -> Any:
         place = _PLACE["return_lse"]
-        fields = _spread(fields) + _DEFAULTS[len(fields) : place + 1]
+        fields += _DEFAULTS[len(fields) : place + 1]
+        if len(fields) > place + 1 and (call := AttentionCall(*fields)).has_functions:
+            fields = _spread(call._replace(exact_lse=call.exact_lse and call.return_lse))
         if not torch._C._are_functorch_transforms_active():
             apply = cls._apply_directly  # torch's own binds by `inspect`, which takes longer than the rest of a call
         elif torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode):

@@ -140,6 +140,7 @@ class AttentionCall(NamedTuple):
     k_scale: Annotated[float, _k_scale] = 1.0  # the keys are an FP8 cache's numbers times this
     v_scale: Annotated[float, _v_scale] = 1.0
 
+    exact_lse: bool = True  # false if only the backward pass reads it
     functions: str | None = None  # these four are the trace of `score_mod` and the mask function; see score/trace.py
     captured: list[Tensor] | None = None
     integers: list[int] | None = None
@@ -461,7 +462,7 @@ class Variant:
             sinks=call.sinks is not None,
             dropout=call.dropout > 0,
             code=code,
-            exact=code is not None and call.return_lse and any(node.name == "tanh" for node in code.nodes),
+            exact=code is not None and call.return_lse and call.exact_lse and any(node.name == "tanh" for node in code.nodes),
             sparse=call.sparse,
         )
 

@@ -54,7 +54,7 @@ def word_count(code: Code) -> int:
 def source(code: Code) -> str:
     first_buffer = _numbers(code) + len(code.dtypes)
     additions = [
-        f"add_gradient({_address('float', first_buffer + buffer, offsets)}, d * v{slope}, d);"
+        f"add_gradient({_address(code, 'float', first_buffer + buffer, offsets)}, d * v{slope}, d);"
         for buffer, slope, offsets in code.gradients
     ]
     learned = [number for found in code.gradients for number in (found.slope, *found.offsets)]
@@ -86,18 +86,19 @@ def _expression(code: Code, number: int) -> str:
         dtype, word = code.dtypes[slot], _numbers(code) + slot
         element = f"const {_ELEMENTS[dtype]}"
         if number == code.paired:
-            key, size = code.nodes[operands[-1]].operands
-            load = f"load_paired({_address(element, word, operands[:-1])}, v{key}, v{size})"
+            key, size = next(code.nodes[n] for n in code.needed(operands[-1]) if code.nodes[n].name == "within").operands
+            load = f"load_paired({_address(code, element, word, operands[:-1])}, v{key}, v{size})"
         else:
-            load = f"load({_address(element, word, operands)})"
+            load = f"load({_address(code, element, word, operands)})"
         return f"{load}.widened()" if dtype in (torch.float16, torch.bfloat16) else load
     if name == "tanh" and any(code.nodes[n].name == "score" for n in code.needed(number)):
         return f"tanh_of(v{operands[0]})"
     return OPERATIONS[name].cuda.format(*(f"v{operand}" for operand in operands))
 
 
-def _address(element: str, word: int, offsets: Sequence[int]) -> str:
-    return " + ".join([f"c.pointer<{element}>({word})", *(f"v{offset}" for offset in offsets)])
+def _address(code: Code, element: str, word: int, offsets: Sequence[int]) -> str:
+    terms = [f"u32(v{offset})" if code.nodes[offset].kind == "int" else f"v{offset}" for offset in offsets]
+    return f"c.pointer<{element}>({word}) + ({' + '.join(terms) or 0})"
 
 
 def _numbers(code: Code) -> int:

@@ -91,7 +91,7 @@ def _expression(code: Code, number: int) -> str:
 
 
 def _address(place: int, offsets: Sequence[int]) -> str:
-    return " + ".join([f"captured[{place}]", *(f"v{offset}" for offset in offsets)])
+    return f"captured[{place}] + ({' + '.join(f'v{offset}' for offset in offsets) or 0})"
 
 
 def _numbers(code: Code) -> int:
@@ -114,8 +114,12 @@ def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quotient(x: tl.tensor, multiplier: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    sign = x >> 31
-    return ((x ^ sign).to(tl.int64) * (multiplier.to(tl.int64) + 2**31) >> 31 + shift).to(tl.int32) ^ sign
+    return (x.to(tl.int64) * (multiplier.to(tl.int64) + 2**31) >> 31 + shift).to(tl.int32)
+
+
+@triton.jit
+def below(x: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return (x >= 0) & (x < end)
 
 
 @triton.jit

@@ -35,8 +35,7 @@ def _pow_slopes(y: Any, base: Any, exponent: Any) -> tuple[Any, ...]:
 
 
 def _quotient(x: Tensor, multiplier: Tensor, shift: Tensor) -> Tensor:
-    sign = x >> 63
-    return (x ^ sign) * (multiplier + 2**31) >> (31 + shift) ^ sign
+    return x * (multiplier + 2**31) >> 31 + shift
 
 
 def _within(index: Tensor, size: Tensor) -> Tensor:
@@ -84,5 +83,6 @@ OPERATIONS = {
     # `program.py` rewrites the first of these, and it alone makes the others.
     "floor_divide": Operation(INTS, torch.floor_divide, "", ""),
     "quotient": Operation(INTS, _quotient, "quotient({}, {}, {})", "quotient({}, {}, {})"),
+    "below": Operation(INTS, lambda x, end: (x >= 0) & (x < end), "below({}, {})", "below({}, {})", compares=True),
     "within": Operation(INTS, _within, "within({}, {})", "within({}, {})", bound=lambda index, size: size),
 }

@@ -49,7 +49,7 @@ class Code(NamedTuple):
     visible: int | None
     reachable: int | None  # visible, and not at minus infinity by an additive mask
     gradients: tuple[Gradient, ...]
-    paired: int | None  # an additive mask's load, if neighbouring keys can share it
+    paired: int | None  # the mask tensor's load, if neighbouring keys can share it
 
     def needed(self, *results: int | None) -> list[int]:
         return _needed(self.nodes, results)
@@ -129,7 +129,7 @@ def _compose(
         else:
             score = score + given
             reachable = given != -math.inf if visible is None else visible & (given != -math.inf)
-            paired = given if _comes_in_pairs(mask) and not sizes.is_empty else None
+        paired = given if _comes_in_pairs(mask) and not sizes.is_empty else None
     if only_masks:
         score = scaled
     return graph.finish(None if score is scaled else score, visible, reachable, learned, paired)
@@ -201,6 +201,10 @@ class _Builder(Graph):
             return first * (1 / number if number else math.inf)
         if name == "floor_divide":
             return self._floor_divide(first, last)
+        inner = self.nodes[first.number]
+        if name in ("lt", "le") and number is not None and inner[:2] == ("abs", "int") and abs(number) < 2**29:
+            reach = number if name == "le" else number - 1  # one unsigned comparison then tests both sides
+            return self.apply("below", self._value(inner.operands[0]) + reach, max(2 * reach + 1, 0))
         if name == "trunc_divide":
             operands = [first, last + (last == 0)]  # as it may be in a tile's padding
         if name == "right_shift":
@@ -286,14 +290,23 @@ class _Builder(Graph):
 
     def _floor_divide(self, x: Any, divisor: Any) -> Any:
         number, bound = self._number(divisor), self.bounds[x.number]
-        if number is not None and 0 < number < 2**31 and bound < 2**31:
+        if number is not None and 0 < number < 2**31 and bound < 2**30:
             # Granlund and Montgomery's product, where a division would take some twenty instructions.
             shift = (number - 1).bit_length()
             multiplier = -(-(2 ** (31 + shift)) // number) - 2**31  # whose top bit is always set
-            operands = x.number, self.capture(multiplier, "int").number, self.capture(shift, "int").number
-            return self._node(Node("quotient", "int", operands), bound // number + 1)
+            sign = None if self._is_natural(x.number) else x >> 31  # the bits of a negative number are turned over
+            operands = x if sign is None else x ^ sign, self.capture(multiplier, "int"), self.capture(shift, "int")
+            quotient = self._node(Node("quotient", "int", tuple(x.number for x in operands)), bound // number + 1)
+            return quotient if sign is None else quotient ^ sign
         quotient = self.apply("trunc_divide", x, divisor)
         return quotient - ((quotient * divisor != x) & ((x < 0) ^ (divisor < 0)))
+
+    def _is_natural(self, number: int) -> bool:
+        """Whether it is never negative, whatever is captured."""
+        name, _, operands, _ = self.nodes[number]
+        return name in ("batch", "head", "query", "key", "abs") or (
+            name in ("add", "mul", "quotient") and all(map(self._is_natural, operands[: 1 if name == "quotient" else 2]))
+        )
 
     def _offsets(self, indices: list[Any], shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
         offsets = []
@@ -305,8 +318,9 @@ class _Builder(Graph):
             offset = index if is_last and by_score else index * (stride if size > 1 else 0)
             if not by_score and (size == 1 or stride == 0):  # it stays in the code, so a batch of one has no other
                 self.varies[offset.number] = frozenset()
-            offsets.append(offset.number)
-        return tuple(offsets)
+            offsets.append(offset)
+        fits = sum(self.bounds[offset.number] for offset in offsets) < 2**31
+        return tuple((offset if fits else self._as("long", offset)).number for offset in offsets)
 
     def _operate(self, name: str, kind: str, operands: list[Any]) -> Any:
         integers = [x.number for x in operands if x.kind == "int"]
