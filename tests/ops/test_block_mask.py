@@ -91,7 +91,9 @@ def test_a_mask_serves_only_its_own_sizes():
         with pytest.raises(ValueError, match="mask was made for"):
             tw.attention(q, k, v, mask=tw.block_mask(lambda b, h, i, j: i > j, *sizes, "cpu"))
     with pytest.raises(TypeError, match="mask_mod="):
-        tw.attention_cached(q, k, v, torch.tensor([7, 7]), mask=tw.block_mask(lambda b, h, i, j: i > j, 2, 2, 5, 7, "cpu"))
+        tw.attention_cached(
+            q, k, v, torch.tensor([7, 7]), mask=tw.block_mask(lambda b, h, i, j: i > j, 2, 2, 5, 7, "cpu")
+        )
 
 
 @pytest.mark.gpu

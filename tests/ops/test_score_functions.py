@@ -59,7 +59,9 @@ def test_a_paged_cache(attention_device, queries):
     out = tw.attention_cached(q, *caches, lengths, block_table=table, causal=True, **options)
     for b, length in enumerate(lengths.tolist()):
         own = q[b : b + 1], k[b : b + 1, :length], v[b : b + 1, :length]
-        oracle.assert_accurate(out[b : b + 1], oracle.attention, *own, True, **in_sequence(options, b, length - queries))
+        oracle.assert_accurate(
+            out[b : b + 1], oracle.attention, *own, True, **in_sequence(options, b, length - queries)
+        )
 
 
 def _of_floats(x, y):
@@ -74,7 +76,18 @@ def _of_floats(x, y):
 
 def _of_integers(x, y):
     return [
-        *(x // 7, x % 7, x // -3, x % -3, x // 1, x // y, x % y, 100 // y, torch.div(x, y, rounding_mode="trunc"), x / 8),
+        *(
+            x // 7,
+            x % 7,
+            x // -3,
+            x % -3,
+            x // 1,
+            x // y,
+            x % y,
+            100 // y,
+            torch.div(x, y, rounding_mode="trunc"),
+            x / 8,
+        ),
         *(x << 2, x >> 1, ~x, x & y, x | 5, x**2 // 9, 2 ** (y % 5), (x % 4) ** 3, x * 2**40 // 2**39, x.sign()),
         *(x.minimum(y), (x > 0) + (y > 0), (x > 0) * 3, torch.logical_xor(x, y > 0), (x / 3).floor(), x * np.int64(2)),
     ]
@@ -89,7 +102,10 @@ def _changed(function, x):
 @pytest.mark.parametrize("kind", ["floats", "integers"])
 def test_every_operation_and_its_derivative(attention_device, kind):
     dtype = torch.float32 if attention_device == "cpu" else HALF  # which the CUDA kernels take
-    x, y = torch.linspace(-2.9, 3.1, 8, device=attention_device), integers([3, -4, 9, -1, 2, 5, -6, 7], attention_device)
+    x, y = (
+        torch.linspace(-2.9, 3.1, 8, device=attention_device),
+        integers([3, -4, 9, -1, 2, 5, -6, 7], attention_device),
+    )
 
     def each(x, row):
         return _of_floats(x, x * x + 0.5) if kind == "floats" else _of_integers(row * 11 - 40, y[row].long())
@@ -149,7 +165,7 @@ def test_captured_values_are_never_stale_and_do_not_change_the_code(device):
         "score_mod": lambda s, b, h, i, j: s * Settings.gain + table[j + Settings.offset],
         "mask_mod": lambda b, h, i, j: i // width == j // width,
     }
-    for Settings.gain, Settings.offset, width in [(1.0, 0, 3), (0.5, 1, 1), (2, 16, 16)]:  # noqa: B007, B020
+    for Settings.gain, Settings.offset, width in [(1.0, 0, 3), (0.5, 1, 1), (2, 16, 16)]:
         table = table.flip(0) if width == 1 else table.neg_()
         oracle.assert_accurate(tw.attention(q, k, v, **options), oracle.attention, q, k, v, **options)
         codes.add(Variant.of(AttentionCall(q[:, width:], k, v).with_options(options)).code)

@@ -462,7 +462,10 @@ class Variant:
             sinks=call.sinks is not None,
             dropout=call.dropout > 0,
             code=code,
-            exact=code is not None and call.return_lse and call.exact_lse and any(node.name == "tanh" for node in code.nodes),
+            exact=code is not None
+            and call.return_lse
+            and call.exact_lse
+            and any(node.name == "tanh" for node in code.nodes),
             sparse=call.sparse,
         )
 

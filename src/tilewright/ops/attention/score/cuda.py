@@ -86,7 +86,9 @@ def _expression(code: Code, number: int) -> str:
         dtype, word = code.dtypes[slot], _numbers(code) + slot
         element = f"const {_ELEMENTS[dtype]}"
         if number == code.paired:
-            key, size = next(code.nodes[n] for n in code.needed(operands[-1]) if code.nodes[n].name == "within").operands
+            key, size = next(
+                code.nodes[n] for n in code.needed(operands[-1]) if code.nodes[n].name == "within"
+            ).operands
             load = f"load_paired({_address(code, element, word, operands[:-1])}, v{key}, v{size})"
         else:
             load = f"load({_address(code, element, word, operands)})"

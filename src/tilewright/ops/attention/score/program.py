@@ -305,7 +305,8 @@ class _Builder(Graph):
         """Whether it is never negative, whatever is captured."""
         name, _, operands, _ = self.nodes[number]
         return name in ("batch", "head", "query", "key", "abs") or (
-            name in ("add", "mul", "quotient") and all(map(self._is_natural, operands[: 1 if name == "quotient" else 2]))
+            name in ("add", "mul", "quotient")
+            and all(map(self._is_natural, operands[: 1 if name == "quotient" else 2]))
         )
 
     def _offsets(self, indices: list[Any], shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
