@@ -5,7 +5,7 @@ from transformers import masking_utils
 
 import oracle
 from tilewright.compat.transformers import attention as layer
-from tilewright.compat.transformers import masks
+from tilewright.compat.transformers import masks, register
 from transformers_models import (
     DECODER,
     DECODERS,
@@ -113,14 +113,41 @@ def test_a_users_own_mask_replaces_the_causal_one(fast_device, dtype):
         ("create_bidirectional_sliding_window_mask", {}, {"or_mask_function": lambda batch, head, query, key: key < 1}),
     ],
 )
-def test_other_patterns_get_eager_attentions_mask(create, settings, overlay):
+def test_other_patterns_are_handed_over_as_functions(create, settings, overlay):
+    register()
+
     def made(implementation):
         config = transformers.MistralConfig(**SLIDING, **settings, attn_implementation=implementation)
         return getattr(masking_utils, create)(config, torch.zeros(2, LENGTH, 1), None, None, **overlay)
 
     ours, eager = made("tilewright"), made("eager")
-    assert type(ours) is torch.Tensor
+    q, k, v = torch.randn(3, 2, 2, LENGTH, 8)
+    for bias in (None, torch.randn(1, 2, LENGTH, LENGTH)):
+        torch.testing.assert_close(*(layer.attend(None, q, k, v, x, position_bias=bias)[0] for x in (ours, eager)))
+    assert isinstance(ours, masks.FunctionMask)
+    assert ours.built is None
     assert torch.equal(ours, eager)
+
+
+def test_a_function_that_is_not_elementwise_gets_eager_attentions_tensor():
+    codes = torch.randint(2, (LENGTH, 3))
+    arguments = {"batch_size": 1, "q_length": LENGTH, "kv_length": LENGTH}
+    arguments["mask_function"] = lambda b, h, i, j: (codes[i] == codes[j]).any(-1)
+    assert torch.equal(masks.make_mask(**arguments), masking_utils.eager_mask(**arguments))
+
+
+@pytest.mark.parametrize("way", ["static cache", "compiled"])
+def test_chunked_attention(fast_device, way):
+    settings = DECODER | {"attention_chunk_size": WINDOW, "moe_layers": [], "intermediate_size_mlp": 64}
+    ids, mask = prompts(fast_device, "left")
+
+    def run(model):
+        cache = static_cache(model) if way == "static cache" else None
+        if cache is None and model.config._attn_implementation == "tilewright":
+            model = torch.compile(model, fullgraph=True, backend="eager")
+        return model(ids, attention_mask=mask, past_key_values=cache, use_cache=cache is not None).logits[mask == 1]
+
+    assert_matches_eager(run, "llama4_text", fast_device, **settings)
 
 
 @pytest.mark.parametrize("offset", [0, 3, torch.tensor(3), 7], ids=str)

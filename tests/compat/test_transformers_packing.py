@@ -113,7 +113,7 @@ def test_which_positions_start_a_document(positions, real, starts):
     assert ([] if found is None else found[0].nonzero()[:, 0].tolist()) == starts
 
 
-def test_a_pattern_that_needs_a_full_mask_keeps_documents_apart():
+def test_a_pattern_that_is_no_window_keeps_documents_apart():
     config, positions = build("llama", "cpu").config, positions_of(ROWS)
     mask = transformers.masking_utils.create_causal_mask(
         config, torch.zeros(2, LENGTH, 1), torch.ones(2, LENGTH), None, positions, lambda b, h, query, key: key >= 0
@@ -128,7 +128,7 @@ def test_where_the_host_cannot_read_the_positions_a_mask_keeps_documents_apart(m
     expected = alone(model, ids)
     monkeypatch.setattr(packing, "can_read", lambda _: False)
     torch.testing.assert_close(model(ids, position_ids=positions_of(ROWS)).logits.flatten(0, 1), expected)
-    assert calls[-1] == ("attention", (WINDOW - 1, 0), (2, 1, LENGTH, LENGTH))
+    assert calls[-1] == ("attention", (WINDOW - 1, 0), None)
 
 
 def test_one_compiled_model_serves_packed_padded_and_plain_batches(fast_device):

@@ -9,6 +9,6 @@ __all__ = ["install"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("flash_attn", "flash_attn_interface", "mmcv", "sdpa", "transformers"):
+    if name not in ("flash_attn", "flash_attn_interface", "flex_attention", "mmcv", "sdpa", "transformers"):
         raise AttributeError(f"module 'tilewright.compat' has no attribute {name!r}")
     return import_module(f"tilewright.compat.{name}")

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+from transformers.masking_utils import and_masks, packed_sequence_mask_function
 
 from tilewright.compat.arguments import autocast, top_left_causal
 from tilewright.compat.transformers import packing
-from tilewright.compat.transformers.masks import EVERYTHING, BandMask
+from tilewright.compat.transformers.masks import EVERYTHING, BandMask, FunctionMask, LazyMask
 from tilewright.compat.transformers.packing import Documents, unsupported
 from tilewright.ops.attention.api import Window, attention_cached, attention_heads_first
+from tilewright.ops.attention.score.block_mask import BlockMask
 from tilewright.ops.checks import any_autocast
 
 # A layer also passes on whatever the model was called with, so other keywords cannot be refused.
@@ -26,7 +28,7 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | BandMask | None,
+    attention_mask: torch.Tensor | LazyMask | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -45,7 +47,7 @@ def attend(
     if softcap or dropout or s_aux is not None:  # a call with no options takes a shorter way
         options |= {"softcap": softcap or None, "sinks": s_aux, "dropout": dropout}
 
-    band, mask, window = _pattern(attention_mask, queries, keys)
+    band, mask, window = _pattern(attention_mask, q, keys)
     if attention_mask is None:
         if (size := keywords.get("sliding_window")) is not None and size < keys:
             raise unsupported(f"sliding_window={size} from a layer that has no mask")
@@ -65,11 +67,18 @@ def attend(
 
     if isinstance(documents, Documents) and position_bias is None and not is_full_mask:
         return documents.attend(q, k, v, window, **options), None
-    mask = None if mask is None else mask.to(q.device)
+    functions = []
     if documents is not None:
-        mask = _both(packing.as_mask(documents, batch, queries).to(q.device), mask)
+        functions.append(packed_sequence_mask_function(packing.numbers(documents, batch, queries).to(q.device)))
+    if isinstance(mask, BlockMask):
+        if not functions and position_bias is None:
+            return attention_heads_first(q, k, v, heads_first_out=False, mask=mask, **options), None
+        mask, functions = None, [*functions, mask.mask_mod]
+    if functions:
+        options["mask_mod"] = and_masks(*functions)
+    mask = None if mask is None else mask.to(q.device)
     if position_bias is not None:
-        mask = _both(mask, position_bias)
+        mask = _with_bias(mask, position_bias)
     if mask is not None:
         options["mask"] = mask
     if band is not None and band.lengths is not None:
@@ -79,12 +88,15 @@ def attend(
 
 
 def _pattern(
-    given: torch.Tensor | BandMask | None, queries: int, keys: int
-) -> tuple[BandMask | None, torch.Tensor | None, Window]:
-    """The band, if that is still all there is to the mask; the tensor for the kernel; and the window."""
-    if isinstance(given, BandMask):
-        if given.built is None and (given.window == EVERYTHING or given.shape[2:] == (queries, keys)):
+    given: torch.Tensor | LazyMask | None, q: torch.Tensor, keys: int
+) -> tuple[BandMask | None, torch.Tensor | BlockMask | None, Window]:
+    """The band, if that is still all there is to the mask; the mask for the kernel; and the window."""
+    if isinstance(given, LazyMask):
+        fits = given.shape[2:] == (q.shape[2], keys)
+        if isinstance(given, BandMask) and given.built is None and (fits or given.window == EVERYTHING):
             return given, given.real_keys, given.window
+        if isinstance(given, FunctionMask) and given.built is None and fits and given.device == q.device:
+            return None, given.blocks, EVERYTHING
         return None, given.tensor(), EVERYTHING
     if given is not None and given.dim() != 4:  # a 2-D one has a row for each sequence, not for each query
         raise ValueError(
@@ -130,10 +142,7 @@ def _is_causal(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     return getattr(module, "is_causal", False) if stated is None else stated
 
 
-def _both(mask: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
-    """`other` is boolean only if `mask` is."""
-    if mask is None or other is None:
-        return other if mask is None else mask
-    if other.dtype == torch.bool:
-        return mask & other
-    return torch.where(mask, other, -torch.inf) if mask.dtype == torch.bool else other + mask
+def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask

@@ -1,7 +1,7 @@
-"""Describes a mask where its pattern is known, so that the kernels can skip what it hides, and builds it otherwise."""
+"""Describes a mask as a window or as a function, so that no tensor of it is built and the kernels skip what it hides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from transformers import masking_utils
 
 from tilewright.compat.transformers import packing
 from tilewright.ops.attention.api import Window
+from tilewright.ops.attention.call import FEW_QUERIES
+from tilewright.ops.attention.score.block_mask import BlockMask, block_mask
 
 NAME = "tilewright"
 EVERYTHING: Window = (None, None)
@@ -17,8 +19,8 @@ _their_mask_arguments = masking_utils._preprocess_mask_arguments
 
 
 @dataclass(eq=False)
-class BandMask:
-    """A (batch, 1, queries, keys) mask that is a window around each query, less padding and other documents.
+class LazyMask:
+    """A (batch, 1, queries, keys) mask.
 
     Some models compute with their mask before attention, or instead of calling ours. To them this acts as the
     additive tensor that eager attention gets, which is built on first use and from then on is the mask.
@@ -27,45 +29,76 @@ class BandMask:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    built: torch.Tensor | None = field(default=None, kw_only=True)
+    ndim = 4
+
+    def hidden(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def tensor(self) -> torch.Tensor:
+        if self.built is None:
+            zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.built = zeros.masked_fill_(self.hidden(), torch.finfo(self.dtype).min)
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(LazyMask, LazyMask.tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"a mask has no attribute {name!r}")
+        return getattr(self.tensor(), name)
+
+
+@dataclass(eq=False)
+class BandMask(LazyMask):
+    """A window around each query, less padding and other documents."""
+
     window: Window
     lengths: torch.Tensor | None  # (batch): how much of a static cache is filled, these queries' keys included
     real_keys: torch.Tensor | None  # (batch, 1, 1, keys): False for padding
     knows_packing: bool = False  # it is looked for once in a forward pass, since that waits for the GPU
     documents: packing.Packing | None = None
-    built: torch.Tensor | None = None
-    ndim = 4
 
     @property
     def real(self) -> torch.Tensor | None:
         return None if self.real_keys is None else self.real_keys[:, 0, 0]
 
-    def tensor(self) -> torch.Tensor:
-        if self.built is None:
-            batch, _, queries, keys = self.shape
-            ends = keys if self.lengths is None else self.lengths[:, None, None, None]
-            places = torch.arange(-queries, 0, device=self.device)[:, None] + ends
-            ahead = torch.arange(keys, device=self.device) - places
-            left, right = self.window
-            hidden = torch.zeros_like(ahead, dtype=torch.bool) if left is None else ahead < -left
-            if right is not None:
-                hidden = hidden | (ahead > right)
-            if self.real_keys is not None:
-                hidden = hidden | ~self.real_keys
-            if self.documents is not None:
-                hidden = hidden | ~packing.as_mask(self.documents, batch, queries)
-            zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-            self.built = zeros.masked_fill_(hidden, torch.finfo(self.dtype).min)
-        return self.built
+    def hidden(self) -> torch.Tensor:
+        batch, _, queries, keys = self.shape
+        ends = keys if self.lengths is None else self.lengths[:, None, None, None]
+        places = torch.arange(-queries, 0, device=self.device)[:, None] + ends
+        ahead = torch.arange(keys, device=self.device) - places
+        left, right = self.window
+        hidden = torch.zeros_like(ahead, dtype=torch.bool) if left is None else ahead < -left
+        if right is not None:
+            hidden = hidden | (ahead > right)
+        if self.real_keys is not None:
+            hidden = hidden | ~self.real_keys
+        if self.documents is not None:
+            numbers = packing.numbers(self.documents, batch, queries)
+            hidden = hidden | (numbers[:, None, :, None] != numbers[:, None, None, :])
+        return hidden
 
-    @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
-        return function(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"'BandMask' object has no attribute {name!r}")
-        return getattr(self.tensor(), name)
+@dataclass(eq=False)
+class FunctionMask(LazyMask):
+    """Any other pattern, such as chunks or image tokens, by transformers' own function."""
+
+    blocks: BlockMask
+
+    def hidden(self) -> torch.Tensor:
+        batch, _, queries, keys = self.shape
+        return ~masking_utils.sdpa_mask(
+            batch_size=batch,
+            q_length=queries,
+            kv_length=keys,
+            mask_function=self.blocks.mask_mod,
+            allow_is_causal_skip=False,
+            device=self.device,
+        )
 
 
 def _on_the_tensor(name: str) -> Callable[..., Any]:
@@ -74,7 +107,7 @@ def _on_the_tensor(name: str) -> Callable[..., Any]:
 
 # Python looks operators up on the class, past `__getattr__`.
 for _operator in ("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "rsub", "mul", "truediv"):
-    setattr(BandMask, f"__{_operator}__", _on_the_tensor(f"__{_operator}__"))
+    setattr(LazyMask, f"__{_operator}__", _on_the_tensor(f"__{_operator}__"))
 
 
 class Queries(NamedTuple):
@@ -109,13 +142,13 @@ def make_mask(
     q_offset: int | torch.Tensor | Queries = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., torch.Tensor] = masking_utils.causal_mask_function,
-    attention_mask: torch.Tensor | BandMask | None = None,
+    attention_mask: torch.Tensor | LazyMask | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> torch.Tensor | BandMask:
+) -> torch.Tensor | LazyMask:
     """What `AttentionMaskInterface` calls. Never None, which would leave causality to a guess."""
-    if isinstance(attention_mask, BandMask):  # `generate` makes a static cache's masks before it calls the model
+    if isinstance(attention_mask, LazyMask):  # `generate` makes a static cache's masks before it calls the model
         return attention_mask
     offset, positions = q_offset if isinstance(q_offset, Queries) else (q_offset, None)
     window = _window(mask_function, options)
@@ -138,10 +171,14 @@ def make_mask(
 
     if starts is not None and _is_chunked(options):
         starts, window = packing.in_chunks(starts, real, options["local_size"]), (None, 0)
+    shape = torch.Size((batch_size, 1, q_length, kv_length))
     if window is None:
         if starts is not None:
             within = masking_utils.packed_sequence_mask_function(starts.cumsum(1))
             mask_function = masking_utils.and_masks(mask_function, within)
+        # A decode step's tensor is small, and keeps one form in a compiled model.
+        if q_length > FEW_QUERIES and (blocks := _blocks(mask_function, shape, offset, kv_offset, real, device)):
+            return FunctionMask(shape, dtype, blocks.device, blocks)
         return masking_utils.eager_mask(
             batch_size=batch_size,
             q_length=q_length,
@@ -154,7 +191,6 @@ def make_mask(
             device=device,
             **options | {"allow_is_bidirectional_skip": False},
         )
-    shape = torch.Size((batch_size, 1, q_length, kv_length))
     real_keys = None if real is None else real[:, None, None].contiguous()
     return BandMask(
         shape,
@@ -166,6 +202,27 @@ def make_mask(
         knows_packing=isinstance(q_offset, Queries),
         documents=packing.from_starts(starts, real),
     )
+
+
+def _blocks(
+    function: Callable[..., Any],
+    shape: torch.Size,
+    offset: int | torch.Tensor,
+    kv_offset: int,
+    real: torch.Tensor | None,
+    device: torch.device | str,
+) -> BlockMask | None:
+    """None if the function is more than elementwise code."""
+    offset = offset + 0  # a copy, since a static cache advances its own before attention runs
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        seen = function(b, h, i + offset, j + kv_offset)
+        return seen if real is None else seen & real[b, j]
+
+    try:
+        return block_mask(visible, shape[0], None, shape[2], shape[3], device)
+    except (NotImplementedError, TypeError):
+        return None
 
 
 def _starts(

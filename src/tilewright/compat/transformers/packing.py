@@ -35,20 +35,16 @@ class Documents(NamedTuple):
         return out.unflatten(0, (batch, length))
 
 
-# Where the host cannot learn how many documents there are, as while a CUDA graph is captured, it is their mask.
+# Where the host cannot learn how many documents there are, as while a CUDA graph is captured, it is `numbers`.
 Packing = Documents | torch.Tensor
 
 
-def as_mask(packing: Packing, batch: int, length: int) -> torch.Tensor:
-    """(batch, 1, queries, keys): whether the two are of one document."""
+def numbers(packing: Packing, batch: int, length: int) -> torch.Tensor:
+    """(batch, length): of each token's document."""
     if isinstance(packing, torch.Tensor):
         return packing
     tokens = torch.arange(batch * length, device=packing.bounds.device)
-    return _together(torch.bucketize(tokens, packing.bounds.long(), right=True).view(batch, length))
-
-
-def _together(document_of: torch.Tensor) -> torch.Tensor:
-    return document_of[:, None, :, None] == document_of[:, None, None, :]
+    return torch.bucketize(tokens, packing.bounds.long(), right=True).view(batch, length)
 
 
 def can_read(tensor: torch.Tensor) -> bool:
@@ -89,7 +85,7 @@ def from_starts(starts: torch.Tensor | None, real: torch.Tensor | None) -> Packi
         return None
     is_readable = can_read(starts)
     if not (is_readable or torch.compiler.is_compiling()):
-        return _together(starts.cumsum(1))
+        return starts.cumsum(1)
     with_rows = F.pad(starts[:, 1:], (1, 0), value=True)
     bounds = F.pad(with_rows.flatten(), (0, 1), value=True).nonzero()[:, 0]
     torch._check(bounds.shape[0] >= 2)  # the compiler cannot tell

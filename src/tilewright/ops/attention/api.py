@@ -67,12 +67,13 @@ def attention_heads_first(
     heads_first_out: bool,
     scale: float | None = None,
     window: Window | None = None,
+    return_lse: bool = False,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
     scale, left, right = _scale_and_window(False, scale, window)
-    arguments = q, k, v, scale, left, right, False, *_BEFORE_HEADS_FIRST, True, heads_first_out
-    if options or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+    arguments: tuple[Any, ...] = q, k, v, scale, left, right, bool(return_lse), *_BEFORE_HEADS_FIRST, True, heads_first_out
+    if options or return_lse or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
     return ATTENTION(*arguments)[0]
 

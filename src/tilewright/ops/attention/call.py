@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tilewright.ops import checks
 from tilewright.ops.attention.score import cuda as score_cuda
+from tilewright.ops.attention.score.block_mask import BLOCK as BLOCK
 from tilewright.ops.attention.score.block_mask import BlockMask
 from tilewright.ops.attention.score.program import Code, Program
 from tilewright.ops.attention.score.trace import trace
@@ -24,7 +25,6 @@ DTYPES = (*checks.FLOATS, torch.float64)
 LARGEST_DIM = 256  # of the CUDA kernels, and of any backward pass; plain PyTorch serves what no kernel takes
 LARGEST_FORWARD_DIM = 512
 ROTARY_TAIL = 64  # the channels that q and k may have beyond that, as in latent attention
-BLOCK = 128  # queries, and keys, in a block of a mask's lists
 FEW_QUERIES = 16  # a tile then has those of several heads, so it follows no list
 FEWEST_SCORES_TO_LIST = 512 * 512  # in a head; with fewer, listing a mask's blocks takes longer than it can save
 BAD_INDEX = Fault("attention was given a bound, a length, a start or a page that lies outside its tensors")

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.hardware.packages import gpu_packages
 from tilewright.ops import checks
+from tilewright.ops.attention.score.program import of_mask
+from tilewright.ops.attention.score.reference import Evaluation
 from tilewright.ops.attention.score.trace import default_device, trace
 from tilewright.runtime.device import uses_kernels
+
+BLOCK = 128  # queries, and keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +35,23 @@ class BlockMask:
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.batch or 1, self.heads or 1, self.queries, self.keys
+
+    def to_dense(self) -> Tensor:
+        """(batch, heads, blocks of queries, blocks of keys): whether any of a block's pairs is visible."""
+        traced = trace(None, self.mask_mod, self.device)
+        program, tensors = of_mask(traced, self.shape)
+        *outer, query, key = torch.meshgrid(*(torch.arange(n, device=self.device) for n in self.shape), indexing="ij")
+        blocks = torch.zeros(*self.shape[:2], *(-(-n // BLOCK) for n in self.shape[2:]), device=self.device).bool()
+        for row, queries in enumerate(query[:1, :1, :, :1].split(BLOCK, 2) if blocks.numel() else ()):
+            inputs = *(x[:, :, :1, :1] for x in outer), queries, key[:1, :1, :1], key.new_zeros(())
+            visible: Any = Evaluation(program, tensors, inputs, torch.float32).visible()
+            columns = visible.expand(*self.shape[:2], queries.shape[2], self.keys).any(2)
+            blocks[:, :, row] = F.pad(columns, (0, -self.keys % BLOCK)).unflatten(2, (-1, BLOCK)).any(3)
+        return blocks
+
+    def sparsity(self) -> float:
+        """The percentage of blocks that are skipped."""
+        return 100 * (1 - self.to_dense().float().mean().item())
 
     def to(self, device: torch.device | str) -> "BlockMask":
         return block_mask(self.mask_mod, self.batch, self.heads, self.queries, self.keys, device)

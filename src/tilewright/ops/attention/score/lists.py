@@ -15,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tilewright.ops.attention.call import BLOCK, AttentionCall
+from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.attention.score import jit
-from tilewright.ops.attention.score.program import Program, compose
+from tilewright.ops.attention.score.block_mask import BLOCK
+from tilewright.ops.attention.score.program import Program, of_mask
 from tilewright.ops.attention.score.trace import Trace
 from tilewright.runtime.prepared import Launcher, Prepared
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
@@ -102,9 +103,7 @@ def _stream(like: Tensor) -> int | None:
 
 
 def _prepare(like: Tensor, sizes: tuple[int, ...], *fields: Any) -> Launcher:
-    trace = Trace(*fields)
-    tensors = [None, None, *(trace.captured or ())]
-    lister = Lister(compose(trace, tensors, sizes, None, 0, only_masks=True), tensors, sizes, like)
+    lister = Lister(*of_mask(Trace(*fields), sizes), sizes, like)
     return lambda like, sizes, text, captured, *_: lister.kept([None, None, *(captured or ())], like)
 
 
@@ -112,7 +111,7 @@ _prepared = Prepared(_prepare)
 
 
 def for_block_mask(trace: Trace, sizes: tuple[int, ...], like: Tensor) -> Sequence[Tensor]:
-    return _prepared(like, sizes, *trace)  # type: ignore[no-any-return]
+    return _prepared(like, sizes, *trace)
 
 
 def for_call(call: AttentionCall) -> tuple[AttentionCall, Callable[[AttentionCall], AttentionCall]]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.attention.score.operations import OPERATIONS
-from tilewright.ops.attention.score.trace import ARGUMENTS
+from tilewright.ops.attention.score.trace import ARGUMENTS, Trace
 from tilewright.ops.attention.score.value import Graph, Value, kind_of_dtype
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MASK, SLOPES, FIRST_CAPTURED = range(3)  # places in `AttentionCall.function_tensors`
 INPUTS = (*ARGUMENTS, "shift")  # which is the sequence's keys less its queries
+_BY_SCORE = frozenset(["score", "query", "key"])  # those that differ within a block
 _ONE: Any = object()  # a slope that needs no product
 
 
@@ -66,7 +67,7 @@ class Program(NamedTuple):
     def of(call: "AttentionCall", learned: int = 0, only_masks: bool = False) -> "Program":
         """`learned` has a bit for each of the `function_tensors`, set if its gradient is wanted."""
         sizes = _Sizes(call.sequences, call.heads, call.queries, call.capacity, call.ragged, call.is_empty)
-        return compose(call, call.function_tensors, sizes, call.softcap, learned, only_masks)
+        return _described(call, call.function_tensors, sizes, call.softcap, learned, only_masks)
 
     def tensors(self, function_tensors: Sequence[Any]) -> list[Tensor]:
         return [function_tensors[place] for place in self.places]
@@ -77,8 +78,8 @@ class _Sizes(NamedTuple):
     heads: int
     queries: int
     keys: int
-    ragged: bool = False
-    is_empty: bool = False
+    ragged: bool
+    is_empty: bool
 
 
 class _Layout(NamedTuple):
@@ -88,15 +89,21 @@ class _Layout(NamedTuple):
     starts_a_pair: bool
 
 
-def compose(
-    trace: Any, tensors: Sequence[Tensor | None], sizes: Any, softcap: float | None, learned: int, only_masks: bool
+def of_mask(trace: Trace, sizes: Sequence[int]) -> tuple[Program, list[Tensor | None]]:
+    """A mask function's program for (batch, heads, queries, keys), and what would be a call's `function_tensors`."""
+    tensors = [None, None, *(trace.captured or ())]
+    return _described(trace, tensors, _Sizes._make([*sizes, False, 0 in sizes]), None, 0, only_masks=True), tensors
+
+
+def _described(
+    trace: Any, tensors: Sequence[Tensor | None], sizes: _Sizes, softcap: float | None, learned: int, only_masks: bool
 ) -> Program:
     layouts = [
         None if x is None else _Layout(x.shape, x.stride(), x.dtype, x.data_ptr() // x.element_size() % 2 == 0)
         for x in tensors
     ]
     numbers = tuple(trace.integers or ()), tuple(trace.floats or ())
-    return _compose(trace.functions or "", *numbers, tuple(layouts), _Sizes(*sizes), softcap, learned, only_masks)
+    return _compose(trace.functions or "", *numbers, tuple(layouts), sizes, softcap, learned, only_masks)
 
 
 @functools.lru_cache(256)
@@ -196,9 +203,9 @@ class _Builder(Graph):
             if kind == "int" and first.kind == "float":
                 return self._node(Node(name, "long", (first.number,)), 2**63)
             return self._node(Node(name, kind, (first.number,)))
-        if name == "div" and number is not None and "score" in self.varies[first.number]:
+        if name == "div" and "score" in self.varies[first.number] and not self.varies[last.number] & _BY_SCORE:
             # A position's quotient stays exact, since it may be rounded down next.
-            return first * (1 / number if number else math.inf)
+            return first * (1 / number if number else 1 / last)
         if name == "floor_divide":
             return self._floor_divide(first, last)
         inner = self.nodes[first.number]
@@ -253,13 +260,10 @@ class _Builder(Graph):
             if slot not in used:
                 used.append(slot)
             nodes.append(Node(name, kind, tuple(map(new.__getitem__, operands)), used.index(slot)))
-        code = Code(
-            tuple(nodes),
-            tuple(self.layouts[place].dtype for place in slots["load"]),  # type: ignore[union-attr]
-            *map(new.get, results),  # type: ignore[call-arg]
-            gradients=tuple(Gradient(b, new[s], tuple(map(new.__getitem__, o))) for b, s, o in gradients),
-            paired=None if paired is None else new.get(paired.number),
-        )
+        dtypes = tuple(self.layouts[place].dtype for place in slots["load"])  # type: ignore[union-attr]
+        gradients = [Gradient(b, new[s], tuple(map(new.__getitem__, o))) for b, s, o in gradients]
+        named: list[Any] = [*map(new.get, results), tuple(gradients), None if paired is None else new.get(paired.number)]
+        code = Code(tuple(nodes), dtypes, *named)
         return Program(
             code,
             numbers=tuple(self.numbers[slot] for slot in slots["number"]),
@@ -312,7 +316,7 @@ class _Builder(Graph):
     def _offsets(self, indices: list[Any], shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
         offsets = []
         for axis, (index, size, stride) in enumerate(zip(indices, shape, strides, strict=True)):
-            by_score = index is not None and self.varies[index.number] - {"batch", "head"}
+            by_score = index is not None and self.varies[index.number] & _BY_SCORE
             if index is None or (by_score and size > 1 and stride == 0):
                 continue
             is_last = axis == len(shape) - 1 and (stride == 1 or size == 1)
@@ -365,6 +369,6 @@ def _chained(name: str, slope: Any, own: Any) -> Any:
         return slope if own == 1 else -_plain(slope)
     if slope is _ONE:
         return own
-    if isinstance(slope, Value) and name in ("sqrt", "log", "log2", "pow"):  # infinite at 0, as after a clamp
+    if not isinstance(slope, float) and name in ("sqrt", "log", "log2", "pow"):  # infinite at 0, as after a clamp
         return (slope * own).where(slope != 0, 0.0)
     return slope * own

@@ -92,8 +92,8 @@ class _Recorder(Graph):
         self.device, self._is_settled = device or default_device(), device is not None
         self.lines: list[str] = []
         self.tensors: list[Tensor] = []
-        self.integers: list[int] = []
-        self.floats: list[float] = []
+        self.integers: list[Any] = []
+        self.floats: list[Any] = []
 
     def add(self, name: str, kind: str, operands: list[Value]) -> Value:
         return self._write(name, kind, [x.number for x in operands])
@@ -102,11 +102,14 @@ class _Recorder(Graph):
         if isinstance(x, Tensor):
             return self._scalar(x)
         if kind == "float":
-            self.floats.append(x if isinstance(x, torch.SymFloat) else float(x))
+            if torch.compiler.is_dynamo_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(x):
+                # It has been seen to change, and an operator's floats would be constants of the graph.
+                return self.load(torch.ones((), dtype=torch.float64, device=self.device) * x, [])
+            self.floats.append(x if isinstance(x, (float, torch.SymFloat)) else float(x))
             return self._write("float", kind, [len(self.floats) - 1])
         if not torch.compiler.is_compiling() and not -(2**63) <= x < 2**63:
             raise refusal(f"{x}, which does not fit 64 bits")
-        self.integers.append(x if isinstance(x, torch.SymInt) else int(x))
+        self.integers.append(x if kind == "int" and isinstance(x, (int, torch.SymInt)) else int(x))
         return self._write("integer", kind, [len(self.integers) - 1])
 
     def load(self, tensor: Tensor, indices: list[Value]) -> Value:

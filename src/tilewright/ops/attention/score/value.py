@@ -114,7 +114,7 @@ class Value:
 
     @property
     def device(self) -> torch.device:
-        return self.graph.device  # type: ignore[no-any-return]
+        return self.graph.device
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -170,7 +170,7 @@ class Row(Value):
                 indices[axis] = self.graph.value(x)
         if any(x is None for x in indices):
             return Row(self.graph, self.tensor, indices)
-        return self.graph.load(self.tensor, indices)  # type: ignore[no-any-return]
+        return self.graph.load(self.tensor, indices)
 
 
 # The functions below are made of the operations. The first operand of each is a `Value`.
