@@ -31,7 +31,9 @@ def test_a_mask_of_either_library(device, create):
 
 
 def test_a_mask_of_blocks_alone_and_a_change_to_them(fast_device):
-    counts, indices = (torch.tensor(x, dtype=torch.int32, device=fast_device) for x in ([[[1, 1]]], [[[[1, 0], [0, 1]]]]))
+    counts, indices = (
+        torch.tensor(x, dtype=torch.int32, device=fast_device) for x in ([[[1, 1]]], [[[[1, 0], [0, 1]]]])
+    )
     mask = pytorch.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=32)
     q, k, v = tensors(fast_device, torch.float16, 2, 64, 64)
     assert_flex(q, k, v, lambda b, h, i, j: i // 32 != j // 32, block_mask=mask)
@@ -48,7 +50,9 @@ def test_under_torch_compile(fast_device, create):
 
 def test_results_and_blocks_are_pytorchs():
     q, k, v = torch.randn(3, 2, 2, 300, 8)
-    ours, theirs = (create(PATTERN, 2, None, 300, 300, "cpu") for create in (create_block_mask, pytorch.create_block_mask))
+    ours, theirs = (
+        create(PATTERN, 2, None, 300, 300, "cpu") for create in (create_block_mask, pytorch.create_block_mask)
+    )
     assert ours.shape == theirs.shape
     assert torch.equal(ours.to_dense(), theirs.to_dense().bool())
     assert ours.sparsity() == pytest.approx(100 * 3 / 9)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
-from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, and_masks, noop_mask, or_masks
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, or_masks
 
 from tilewright.compat.arguments import autocast, number
 from tilewright.ops import checks

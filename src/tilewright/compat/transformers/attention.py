@@ -73,7 +73,8 @@ def attend(
     if isinstance(mask, BlockMask):
         if not functions and position_bias is None:
             return attention_heads_first(q, k, v, heads_first_out=False, mask=mask, **options), None
-        mask, functions = None, [*functions, mask.mask_mod]
+        functions.append(mask.mask_mod)
+        mask = None
     if functions:
         options["mask_mod"] = and_masks(*functions)
     mask = None if mask is None else mask.to(q.device)

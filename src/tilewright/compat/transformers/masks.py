@@ -1,4 +1,4 @@
-"""Describes a mask as a window or as a function, so that no tensor of it is built and the kernels skip what it hides."""
+"""Describes a mask as a window or a function, so that no tensor is built and the kernels skip what it hides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -72,7 +72,18 @@ def attention_heads_first(
 ) -> Any:
     """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
     scale, left, right = _scale_and_window(False, scale, window)
-    arguments: tuple[Any, ...] = q, k, v, scale, left, right, bool(return_lse), *_BEFORE_HEADS_FIRST, True, heads_first_out
+    arguments: tuple[Any, ...] = (
+        q,
+        k,
+        v,
+        scale,
+        left,
+        right,
+        bool(return_lse),
+        *_BEFORE_HEADS_FIRST,
+        True,
+        heads_first_out,
+    )
     if options or return_lse or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
     return ATTENTION(*arguments)[0]

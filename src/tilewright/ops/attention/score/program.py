@@ -262,7 +262,11 @@ class _Builder(Graph):
             nodes.append(Node(name, kind, tuple(map(new.__getitem__, operands)), used.index(slot)))
         dtypes = tuple(self.layouts[place].dtype for place in slots["load"])  # type: ignore[union-attr]
         gradients = [Gradient(b, new[s], tuple(map(new.__getitem__, o))) for b, s, o in gradients]
-        named: list[Any] = [*map(new.get, results), tuple(gradients), None if paired is None else new.get(paired.number)]
+        named: list[Any] = [
+            *map(new.get, results),
+            tuple(gradients),
+            None if paired is None else new.get(paired.number),
+        ]
         code = Code(tuple(nodes), dtypes, *named)
         return Program(
             code,
