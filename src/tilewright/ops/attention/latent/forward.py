@@ -14,7 +14,7 @@ from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.general.merge import Merge
 from tilewright.runtime import tensor_map
-from tilewright.runtime.compiler import Binary, compile_kernel
+from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.launch import Launch, LoadedKernel
 from tilewright.runtime.prepared import Launcher, Prepared
@@ -128,7 +128,7 @@ def prepare(call: AttentionCall, config: LatentConfig) -> Launcher:
 
 
 def build(variant: Variant, heads: int) -> Binary:
-    return compile_kernel(SOURCE, "sm_90a", variant.defines(heads=heads, shared_bytes=SHARED_BYTES))
+    return cuda.build(SOURCE, "sm_90a", variant, heads=heads, shared_bytes=SHARED_BYTES)
 
 
 @functools.cache

@@ -24,18 +24,18 @@ struct Scorer {
     const Blocks whole = {uniform(unmasked.first) - first_block, uniform(unmasked.end) - first_block};
 #pragma unroll 1
     for (int n = 0; n < blocks; ++n) {
-      const u32 stage = shared.latents.wait(n);
-      multiply(shared.latent[stage]);
+      multiply(n);
       if (n >= whole.end || (WINDOWED && n < whole.first)) hide(first_block + n);
-      weigh(stage);
-      shared.weighted[stage].arrive();
+      weigh(shared.latents.stage(n));
     }
+    hand_over(blocks - 1);
     finish(blocks);
   }
 
   TW_DEVICE int row(int r) const { return warp * FRAGMENT_ROWS + scores.row(lane, r); }
   TW_DEVICE Rows rows() const { return {problem, shared.tile}; }
   TW_DEVICE Mask<BLOCK_N> mask() const { return {problem, shared.tile}; }
+  TW_DEVICE void hand_over(int n) { shared.weighted[shared.latents.stage(n)].arrive(n >= 0); }
 
   // A quad reads 64 bytes of a row at a time, which are its share of two slices.
   TW_DEVICE void load_queries(const StridedView& queries) {
@@ -76,24 +76,20 @@ struct Scorer {
     sync_named(SCORES_READ, WARPGROUP_SIZE);
   }
 
-  TW_DEVICE void multiply(const LatentBuffer& latent) {
+  // The weights of the block before go out only now, so that the summers' products fall under this block's softmax.
+  TW_DEVICE void multiply(int n) {
+    const LatentBuffer& latent = shared.latent[shared.latents.wait(n)];
     wgmma::mma(scores, q, transposed(TilePart<LatentBuffer, BLOCK_N, HELD_SLICES * SLICE_COLUMNS>{latent}), false);
+    hand_over(n - 1);
     wgmma::mma(scores, shared.q_slice, transposed(column_part<SLICE_COLUMNS>(latent, HELD_SLICES)));
     wgmma::mma(scores, shared.q_tail, transposed(column_part<TAIL>(latent, V_DIM / TAIL)));
     wgmma::wait<0>(scores);
   }
 
   TW_DEVICE void hide(int block) {
-    const int origin = block * BLOCK_N + scores.column(lane, 0);
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      const int from = mask().begin(rows().query(row(r))) - origin;
-      const int to = mask().end(rows().query(row(r))) - origin;
-#pragma unroll
-      for (int i = 0; i < scores.PER_ROW; ++i) {
-        const int column = scores.column(0, i);
-        if (column >= to || (WINDOWED && column < from)) scores.at(r, i) = minus_infinity();
-      }
+      mask().apply_to_row(scores, r, rows().query(row(r)), block, lane);
     }
   }
 
@@ -131,7 +127,7 @@ struct Scorer {
         problem.lse[index] = sums.lse();
       }
     }
-    shared.weighted[stage].arrive();
+    hand_over(blocks);
   }
 };
 
