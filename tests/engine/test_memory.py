@@ -10,9 +10,9 @@ import tilewright as tw
 import tiny_models
 from tilewright.engine import placement
 from tilewright.engine.settings import Settings
+from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.kv_cache import KVCache
-from tilewright.models.layers import Attention
 from tilewright.models.rotary import Rotary
 
 SCORED = tw.SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logprobs=True)

@@ -207,4 +207,4 @@ def test_the_benchmark_gives_costs_for_shapes_and_acceptance_for_checkpoints(mon
         options = "--model", model, "--draft", model, "--tokens", 8, "--device", "cpu", "--json"
         (tmp_path / "run.json").write_text(printed := command_line.run("bench", "speculate", *options).out)
         assert case in command_line.run("bench", "report", tmp_path / "run.json").out
-    assert json.loads(printed)["tasks"][case]["steps"] == 2 * 3
+    assert json.loads(printed)["tasks"][case]["accepted"] == 2 * 4

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, cast
@@ -57,8 +58,9 @@ class Steady(Speculator):
     """Drafts in every step, whether that pays or not."""
 
     def _depths(self, jobs: Sequence[Job]) -> dict[Job, int]:
-        depths = {job: min(DEPTH, job.limit - len(job.tokens) - 1) for job in jobs if self.proposer.evidence(job)}
-        return {job: depth for job, depth in depths.items() if depth > 0}
+        if isinstance(self.proposer, Lookup):
+            jobs = [job for job in jobs if self.proposer.evidence(job)]
+        return {job: DEPTH for job in jobs if len(job.tokens) + DEPTH < job.limit}
 
 
 def measure(
@@ -153,6 +155,7 @@ class Trials:
         job = self.llm._engine.job([0] * context, SamplingParams(temperature=0))
         pages = range(pages_for(context + depth))
         job.pages = [array("i", [page * group.stride for page in pages]) for group in self.runner.groups]
+        job.states = defaultdict(int)
         pieces = [Piece(job, context - 1, context + depth, samples=True)]
         drafts = Drafts({job: depth}, torch.zeros(1, depth, dtype=torch.int32, device="cpu")) if depth else None
         for count in (2, TIMED_STEPS):
@@ -180,9 +183,12 @@ def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, A
     for calls, params, kind in cases.values():  # compiles, and puts the prompt in the prefix cache
         trials.run(calls, replace(params, max_tokens=min(params.max_tokens, 12 if calls is many else 80)), kind)
     if "draft" in trials.proposers:
-        for length in (8, min(TIMED_STEPS + 1, tokens)):
-            rounds = trials.run(one, replace(greedy, max_tokens=length), "draft", steady=True)
-        seconds[f"a round that drafts {DEPTH}"] = (rounds["seconds"] - seconds["plain"]) / (rounds["steps"] - 1)
+        for length in (8, min(TIMED_STEPS + DEPTH + 1, tokens)):
+            trial = trials.run(one, replace(greedy, max_tokens=length), "draft", steady=True)
+        rounds = trial["drafted"] / DEPTH  # the first step and the last few are plain
+        seconds[f"a round that drafts {DEPTH}"] = (
+            trial["seconds"] - (trial["steps"] - rounds) * seconds["plain"]
+        ) / rounds
     alone = trials.run(one, greedy, None)["rate"]
     together = trials.run(*cases[f"lookup, batch {batch}"][:2], None)["rate"]
     rates = {
