@@ -52,7 +52,7 @@ def source(kernel: str, file: str) -> Source:
 def build(kernel: Source, target: str, variant: Variant, **config: object) -> Binary:
     """With the variant's score and mask functions ahead of the kernel's own text."""
     if variant.functions:
-        kernel = replace(kernel, text=f"#define HAS_FUNCTIONS\n{variant.functions}\n#line 1\n{kernel.text}")
+        kernel = replace(kernel, text=f"#define FUNCTIONS_GIVEN\n{variant.functions}\n#line 1\n{kernel.text}")
     return compile_kernel(kernel, target, variant.defines(**config))
 
 

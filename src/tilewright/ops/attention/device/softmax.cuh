@@ -6,12 +6,6 @@
 #pragma once
 #include "device/problem.cuh"
 
-#ifndef X_HUGE
-#define X_HUGE 1
-#endif
-#ifndef X_OFF
-#define X_OFF 1
-#endif
 namespace tw::attention {
 
 struct OnlineSoftmax {
@@ -26,7 +20,7 @@ struct OnlineSoftmax {
 
   float reference[ROWS_PER_LANE];  // a score near the row's largest
   float sum[ROWS_PER_LANE];        // this lane's share of the row's weights
-  float offset[ROWS_PER_LANE];     // the reference, scaled
+  float offset[ROWS_PER_LANE];     // the reference, scaled, for `try_absorb`
   bool is_huge;                    // one of the references
 
   static TW_DEVICE OnlineSoftmax empty() { return {{NO_REFERENCE, NO_REFERENCE}}; }
@@ -58,7 +52,7 @@ struct OnlineSoftmax {
       reference[r] = wanted[r];
       shift[r] = now.unscaled;
     }
-    note_huge(problem);
+    note_references(problem);
     if constexpr (!FIRST) output.scale_rows(correction);
     if (FUSED && !CHANGES_SCORES && __any_sync(ALL_LANES, is_huge)) {
 #pragma unroll
@@ -73,26 +67,24 @@ struct OnlineSoftmax {
   TW_DEVICE void absorb(Accumulator<N>& scores, const Problem& problem) {
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      const float offset = subtrahend<FUSED>(reference[r], problem).scaled;
+      const float taken_off = subtrahend<FUSED>(reference[r], problem).scaled;
 #pragma unroll
       for (int i = 0; i < scores.PER_ROW; ++i) {
-        scores.at(r, i) = weight<FUSED>(scores.at(r, i), r, offset, problem);
+        scores.at(r, i) = weight<FUSED>(scores.at(r, i), r, taken_off, problem);
         sum[r] += scores.at(r, i);
       }
     }
   }
 
-  // Starts new rows for `try_absorb`, from their first few scores, unless a function may have hidden or lowered those.
+  // Starts new rows for `try_absorb`, from their first few scores.
   template <int N>
   TW_DEVICE void guess_reference(Accumulator<N>& scores, const Problem& problem) {
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      const bool is_uneven = CHANGES_SCORES || HIDES_SCORES;
-      const float guess = is_uneven ? row_max(scores, r) : quad_max(fmaxf(scores.at(r, 0), scores.at(r, 1)));
-      reference[r] = fmaxf(guess, NO_REFERENCE);
+      reference[r] = fmaxf(quad_max(fmaxf(scores.at(r, 0), scores.at(r, 1))), NO_REFERENCE);
       sum[r] = 0.f;
     }
-    note_huge(problem);
+    note_references(problem);
   }
 
   // Takes the weights against the reference as it stands, which spares finding the maxima and all that waits for them.
@@ -105,9 +97,8 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < scores.SIZE; i += 2) {
       const int r = i / 2 % ROWS_PER_LANE;
-      const float first = weight<true>(scores.values[i], r, X_OFF ? offset[r] : reference[r] * scale(problem), problem);
-      const float second =
-          weight<true>(scores.values[i + 1], r, X_OFF ? offset[r] : reference[r] * scale(problem), problem);
+      const float first = weight<true>(scores.values[i], r, offset[r], problem);
+      const float second = weight<true>(scores.values[i + 1], r, offset[r], problem);
       weights[i / 8].pairs[i / 2 % 4] = Element::pack(dropped(r, i / 4 * 2, first), dropped(r, i / 4 * 2 + 1, second));
       added[r] = i < 2 * ROWS_PER_LANE ? first + second : added[r] + (first + second);
     }
@@ -148,7 +139,7 @@ struct OnlineSoftmax {
   };
 
   static TW_DEVICE bool huge(float reference, const Problem& problem) {
-    return X_HUGE && !CHANGES_SCORES && fabsf(reference * problem.scale) > HUGE_EXPONENT;
+    return !CHANGES_SCORES && fabsf(reference * problem.scale) > HUGE_EXPONENT;
   }
 
   template <bool FUSED>
@@ -157,8 +148,8 @@ struct OnlineSoftmax {
     return {0.f, __fmul_rn(reference, problem.scale)};
   }
 
-  // A row with no reference has only masked scores, which need no care.
-  TW_DEVICE void note_huge(const Problem& problem) {
+  // Works out what follows from the references. A row with none has only masked scores, which need no care.
+  TW_DEVICE void note_references(const Problem& problem) {
     is_huge = false;
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
@@ -168,8 +159,8 @@ struct OnlineSoftmax {
   }
 
   template <bool FUSED>
-  TW_DEVICE float weight(float score, int r, float offset, const Problem& problem) const {
-    if constexpr (FUSED && !CHANGES_SCORES) return fast_exp2(fmaf(score, problem.scale, -offset));
+  TW_DEVICE float weight(float score, int r, float taken_off, const Problem& problem) const {
+    if constexpr (FUSED && !CHANGES_SCORES) return fast_exp2(fmaf(score, problem.scale, -taken_off));
     return fast_exp2(__fsub_rn(score, reference[r]) * scale(problem));
   }
 

@@ -21,7 +21,7 @@ constexpr bool SINKS = CONFIG_SINKS;
 constexpr bool DROPOUT = CONFIG_DROPOUT;
 
 // cuda.py puts a call's own functions ahead of the source. These are what a call without any has in their place.
-#ifndef HAS_FUNCTIONS
+#ifndef FUNCTIONS_GIVEN
 constexpr bool CHANGES_SCORES = false;  // `changed_score` does anything
 constexpr bool CHANGES_SLOPE = false;   // its derivative is not always 1
 constexpr bool HIDES_SCORES = false;    // `is_visible` is not always true
@@ -32,6 +32,7 @@ TW_DEVICE float changed_score(float score, Where, const Captures&) { return scor
 TW_DEVICE bool is_visible(Where, const Captures&) { return true; }
 TW_DEVICE float score_gradient(float, float d_changed, Where, const Captures&) { return d_changed; }
 #endif
+constexpr bool HAS_FUNCTIONS = CHANGES_SCORES || HIDES_SCORES || SPARSE;
 static_assert(CHANGES_SCORES || !(CHANGES_SLOPE || LEARNS));
 
 }  // namespace tw::attention

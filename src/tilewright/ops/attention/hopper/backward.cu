@@ -96,7 +96,7 @@ TW_DEVICE void pass_turns(u32 sender, const Gradients& gradients, SharedMemory& 
     if (sent.turn == 0) {
       bulk_store(&entry.dq, shared.dq);
     } else {
-      if (X_WAIT) wait_for_flag(&entry.turn, sent.turn);
+      wait_for_flag(&entry.turn, sent.turn);
       settle_stores();
       bulk_add(&entry.dq, shared.dq);
     }

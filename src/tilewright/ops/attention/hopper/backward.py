@@ -23,10 +23,9 @@ PREPARE = cuda.source("hopper_backward_prepare", "hopper/backward_prepare.cu")
 MAIN = cuda.source("hopper_attention_backward", "hopper/backward.cu")
 FINISH = cuda.source("hopper_backward_finish", "hopper/backward_finish.cu")
 THREADS = 384
-X_STAGED = True
 FEWEST_WAVES = 2  # of tiles; with fewer, the SMs would end far apart
 FEW_KEYS = 256  # up to here, adding in turn is the faster way, since it spares clearing the sums
-SORTED_WAVES = {False: 1, True: 4}  # by `in_turn`: enough to keep a head's tiles apart, where more would crowd L2
+WAVES_IN_TURN = 4  # of tiles dealt together: enough to keep those of a head apart, where more would crowd L2
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -74,8 +73,8 @@ class Layout:
 
     @property
     def staged(self) -> bool:
-        """Whether dQ leaves by TMA, through a buffer. That gains 2% at this dim, and nothing at 64."""
-        return self.variant.qk_dim == 128 and (X_STAGED or not self.in_turn)
+        """Whether dQ leaves by TMA, through a buffer. That gains 2% at this dim, more in turn, and nothing at 64."""
+        return self.variant.qk_dim == 128
 
     @property
     def piece_columns(self) -> int:
@@ -151,7 +150,7 @@ class Backward:
         self._transposed = transposed = cuda.Problem.of(swapped)
         transposed.heads = call.kv_heads * parts
         blocks = transposed.deal(swapped.tiles(layout.keys) * transposed.heads, main, THREADS)
-        transposed.sorted_tiles = round(SORTED_WAVES[layout.in_turn] * blocks)
+        transposed.sorted_tiles = round(blocks * (WAVES_IN_TURN if layout.in_turn and not layout.staged else 1))
 
         self._problem = problem = cuda.Problem.of(call)
         problem.out = StridedView.of(backward.out)

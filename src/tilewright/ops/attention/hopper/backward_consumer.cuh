@@ -15,9 +15,6 @@
 #include "device/scores.cuh"
 #include "hopper/backward_layout.cuh"
 
-#ifndef X_WAIT
-#define X_WAIT 1
-#endif
 namespace tw::attention {
 
 enum class Finds { BOTH, DK, DV };
@@ -241,8 +238,9 @@ struct Consumer {
     if (PIECES >= CONSUMERS || first < PIECES) {
       start_piece(dq, first);
       if constexpr (WITHIN_STEP) start_key_gradients(stage);
-      if (X_WAIT && IN_TURN && !CONFIG_STAGED && previous.turn)
+      if (IN_TURN && !CONFIG_STAGED && previous.turn) {
         wait_for_flag(&gradients.entries[previous.entry].turn, previous.turn);
+      }
       wgmma::wait<WITHIN_STEP ? KEY_PRODUCTS : 0>(dq);
       if (first + CONSUMERS >= PIECES) release_operands<WITHIN_STEP>();
       add_piece(dq, first);

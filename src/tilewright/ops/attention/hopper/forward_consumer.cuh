@@ -16,18 +16,6 @@
 #include "device/scores.cuh"
 #include "hopper/forward_layout.cuh"
 
-#ifndef X_TAIL
-#define X_TAIL 0
-#endif
-#ifndef X_ACC
-#define X_ACC 1
-#endif
-#ifndef X_EARLY_V
-#define X_EARLY_V 0
-#endif
-#ifndef X_TRY
-#define X_TRY 3
-#endif
 namespace tw::attention {
 
 struct Consumer {
@@ -57,7 +45,7 @@ struct Consumer {
     if (!take_tile()) return;
     if (index == CONSUMERS - 1) pass_turn();
     step<Step::FIRST_OF_ALL>();
-    if (X_ACC) output = {};
+    output = {};  // so that the loops can always add to it: a choice there would hold up their second product
     while (true) {
       finish_blocks();
       finished = softmax;
@@ -91,7 +79,7 @@ struct Consumer {
 
   // Functions make a step long, so they have one loop, which also compiles sooner.
   TW_DEVICE void finish_blocks() {
-    if constexpr (SPARSE || CHANGES_SCORES || HIDES_SCORES) {
+    if constexpr (HAS_FUNCTIONS) {
       steps_down_to<Step::EITHER>(first_place);
     } else {
       if constexpr (CAUSAL) steps_down_to<Step::MASKED>(max(whole.end, first_place));
@@ -103,16 +91,8 @@ struct Consumer {
   template <Step KIND>
   TW_DEVICE void steps_down_to(int last_place) {
 #pragma unroll 1
-#if X_TAIL == 2
-    while (place >= last_place) {
-      step<KIND>();
-      if (place < last_place) break;
-      step<KIND>();
-    }
-#else
     while (place >= last_place)
       step<KIND>();
-#endif
   }
 
   template <Step KIND>
@@ -122,9 +102,6 @@ struct Consumer {
     const KeyBuffer& keys = shared.k[shared.k_pipeline.wait(blocks_taken)];
     const ListedBlock block =
         SPARSE ? shared.blocks[shared.k_pipeline.stage(blocks_taken)] : ListedBlock{place, HIDES_SCORES};
-#if X_EARLY_V
-    if (HAS_WEIGHTS && KIND != Step::SECOND_OF_TILE) shared.v_pipeline.wait(blocks_taken - 1);
-#endif
     wait_turn();
     wgmma::mma(scores, shared.q[index], transposed(keys), false);
     if constexpr (KIND == Step::SECOND_OF_TILE) {
@@ -132,7 +109,7 @@ struct Consumer {
       store_finished();
       start_output(false);
     } else {
-      if constexpr (HAS_WEIGHTS) start_output((X_ACC && !OPENS_TILE) || output_started, !X_EARLY_V);
+      if constexpr (HAS_WEIGHTS) start_output(!OPENS_TILE || output_started);
       pass_turn();
     }
 
@@ -145,8 +122,7 @@ struct Consumer {
     functions.change(scores);
     if (HIDES_SCORES && block.is_partial) functions.hide(scores);
     if (needs_mask<KIND>(block.number)) mask().apply(scores, first_row(tile()), block.number, lane);
-    constexpr bool TRIES = X_TRY == 2 || (X_TRY == 1 && !CHANGES_SCORES) || (X_TRY == 3 && !OPENS_TILE) ||
-                           !(CHANGES_SCORES || HIDES_SCORES);
+    constexpr bool TRIES = !(OPENS_TILE && HAS_FUNCTIONS);  // which may hide or lower the scores that a guess rests on
     if constexpr (OPENS_TILE && TRIES) softmax.guess_reference(scores, problem);
     if constexpr (HAS_WEIGHTS) {
       wgmma::wait<0>(output);
@@ -190,9 +166,8 @@ struct Consumer {
     wgmma::wait<0>(output);
   }
 
-  TW_DEVICE void start_output(bool accumulate, bool waits = true) {
-    const ValueBuffer& values =
-        shared.v[waits ? shared.v_pipeline.wait(blocks_taken - 1) : shared.v_pipeline.stage(blocks_taken - 1)];
+  TW_DEVICE void start_output(bool accumulate) {
+    const ValueBuffer& values = shared.v[shared.v_pipeline.wait(blocks_taken - 1)];
     wgmma::mma(output, weights, values, accumulate);
   }
 

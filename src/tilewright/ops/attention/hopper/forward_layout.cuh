@@ -19,10 +19,7 @@ constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
 
 // The warpgroups share 512 registers a lane. Beside one consumer, there are enough without any trading.
 constexpr bool TRADES_REGISTERS = CONSUMERS > 1;
-#ifndef X_REGS
-#define X_REGS 1
-#endif
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : X_REGS && (CHANGES_SCORES || HIDES_SCORES) ? 24 : 40;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : HAS_FUNCTIONS ? 24 : 40;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 
 using QueryBuffer = PaddedTile<Element, wgmma::ROWS, QK_DIM>;
