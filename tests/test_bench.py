@@ -11,7 +11,7 @@ import tilewright as tw
 import tiny_models
 from command_line import run
 from tilewright import bench
-from tilewright.bench import machine, tables, training
+from tilewright.bench import decode, machine, tables, training
 from tilewright.bench.table import Row, Table
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -108,8 +108,19 @@ def test_bench_decode(tmp_path, fast_device):
     assert "transformers, eager" in run("bench", "report", tmp_path / "run.json").out
 
 
+@pytest.mark.parametrize("model", ["qwen3-30b-a3b", "gpt-oss-20b"])
+def test_bench_decode_counts_only_the_experts_that_a_step_reads(monkeypatch, model):
+    small = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "vocab_size": 100}
+    monkeypatch.setitem(decode.SHAPES, model, decode.SHAPES[model] | small | {"num_hidden_layers": 1})
+    measured = decode.measure([model], tokens=2, prompt=3, batch=[1, 4], rounds=1, device="cpu")
+    one, four = measured["models"]
+    assert one["bytes_per_step"] < four["bytes_per_step"]
+    assert one["flops_per_token"] == four["flops_per_token"]
+    assert "Step, ms" in tables([measured])[0].markdown()
+
+
 def test_bench_sampling(monkeypatch, tmp_path, fast_device):
-    monkeypatch.setitem(bench.load("decode").SHAPES, "small", (128, 96, 1, 2, 1, 5000, True))
+    monkeypatch.setitem(decode.SHAPES, "small", decode.shape(128, 96, 1, 2, 1, 5000))
     printed = run(
         "bench", "sampling", "--model", "small", "--batch", 2, "--tokens", 9, "--device", fast_device, "--json"
     ).out
