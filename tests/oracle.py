@@ -63,6 +63,23 @@ def linear(x, weight, bias=None):
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+def gated(x, activation="silu", limit=None):
+    gate, up = x.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def moe(x, gate_up, down, experts, weights, gate_up_bias=None, down_bias=None, **activation):
+    out = torch.zeros_like(x)
+    for expert in experts.unique().tolist():
+        biases = [None if bias is None else bias[expert] for bias in (gate_up_bias, down_bias)]
+        inner = gated(linear(x, gate_up[expert], biases[0]), **activation)
+        out += linear(inner, down[expert], biases[1]) * (weights * (experts == expert)).sum(1, True).to(x.dtype)
+    return out
+
+
 def widened(arguments):
     return [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in arguments]
 

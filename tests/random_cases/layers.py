@@ -39,6 +39,30 @@ def quantized_linear(case):
     )
 
 
+def moe(case):
+    format, dtype = case.in_turn(None, "mxfp4", None, "int4", "fp8-block", "int8"), case.dtype()
+    tokens = case.length(*case.fixed.choice([(1, 1), (2, 8), (9, 40), case.most((200, 400), (41, 50))]))
+    hidden, inner = case.fixed.choice([33, 64, case.most(520, 72)]), case.fixed.choice([7, 32, case.most(264, 40)])
+    count, top_k = case.fixed.choice([1, 3, case.most(40, 4)]), case.fixed.choice([1, 2, 3])
+
+    def stack(*shape):
+        values = (torch.randn(count, *shape) / shape[1] ** 0.5).to(dtype)
+        if format is None:
+            return case.place(values)
+        packed = tw.quantize(values, format)
+        return replace(packed, **{name: case.place(tensor, ["dense"]) for name, tensor in packed.tensors().items()})
+
+    x, stacks = case.floats((tokens, hidden), dtype), [stack(2 * inner, hidden), stack(hidden, inner)]
+    routed = case.indices((torch.rand(tokens, top_k) ** 2 * count).long()), case.place(0.1 + torch.rand(tokens, top_k))
+    options = case.fixed.choice([{}, {"activation": "gelu_tanh"}, {"limit": 1.5}])
+
+    def naive(x):
+        values = (each.dequantize(x.dtype) if format else each.to(x.dtype) for each in stacks)
+        return oracle.moe(x, *values, routed[0], routed[1].double(), **options)
+
+    _check(case, lambda x: tw.moe(x, *stacks, *routed, **options), naive, [x], backward=False)
+
+
 def rms_norm(case):
     low, high = case.in_turn((33, 64), (1025, 2048), (1, 32), (129, 256), (8193, 9000), (513, 1024), (2049, 4096))
     dtype, shape = case.dtype(), (*_rows(case, low), case.size(low, high))

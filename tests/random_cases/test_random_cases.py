@@ -42,6 +42,7 @@ OPS = {
     "deformable_tma": Op(partial(layers.deformable, through_tma=True), 6, needs_tma=True),
     "linear": Op(layers.linear, 18),
     "quantized_linear": Op(layers.quantized_linear, 10),
+    "moe": Op(layers.moe, 8),
     "rms_norm": Op(layers.rms_norm, 14),
     "rope": Op(layers.rope, 12),
     "swiglu": Op(layers.swiglu, 9),

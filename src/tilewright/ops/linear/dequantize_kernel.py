@@ -1,4 +1,5 @@
 """How Triton kernels read a weight in any format, and the kernel that only writes it out."""
+# ruff: noqa: RUF005 (Triton has no starred expressions)
 
 import math
 from dataclasses import replace
@@ -28,7 +29,7 @@ def stored_arguments(matrix: Matrix, step: int) -> dict[str, Any]:
     if isinstance(matrix, torch.Tensor):
         return {"weight": Stored(view(matrix)), "FORMAT": "plain", "GROUP": 0, "SPAN": step, "STEP": step}
     zeros = None if matrix.zeros is None else view(matrix.zeros)
-    group = matrix.group_size if matrix.scales.shape[1] > 1 else 0
+    group = matrix.group_size if matrix.scales.shape[-1] > 1 else 0
     return {
         "weight": Stored(view(matrix.data.view(torch.int8)), view(matrix.scales), zeros, matrix.block_rows),
         "FORMAT": matrix.format.removesuffix("-block"),
@@ -68,7 +69,7 @@ def dequantize(
     follow_previous_kernel(OVERLAP)
     steps = (width + STEP - 1) // STEP
     feature, start = tl.program_id(0) // steps * ROWS + tl.arange(0, ROWS), tl.program_id(0) % steps * STEP
-    values = load_weights(weight, tl.minimum(feature, features - 1), start, width, FORMAT, GROUP, SPAN, STEP)
+    values = load_weights(weight, (), tl.minimum(feature, features - 1), start, width, FORMAT, GROUP, SPAN, STEP)
     row, column = feature[:, None], start + tl.arange(0, STEP)[None, :]
     tl.store(out + row.to(tl.int64) * width + column, values, (row < features) & (column < width))
 
@@ -76,6 +77,7 @@ def dequantize(
 @triton.jit
 def load_weights(
     weight: Stored,
+    matrix: tl.tuple,  # its index, if the weight is a stack
     feature: tl.tensor,
     start: tl.tensor,
     width: tl.tensor,
@@ -88,18 +90,18 @@ def load_weights(
     ROWS: tl.constexpr = feature.shape[0]
     row, column = feature[:, None], start + tl.arange(0, STEP)[None, :]
     if FORMAT == "int4" or FORMAT == "mxfp4":
-        words = at(weight.data, (row, 0)).to(tl.pointer_type(tl.int16))
+        words = at(weight.data, matrix + (row, 0 * row)).to(tl.pointer_type(tl.int16))
         word = start // 4 + tl.arange(0, STEP // 4)[None, :]
         runs = tl.load(words + word, word // 8 * 32 < width, other=0).reshape(ROWS, STEP // 32, 1, 8)
         codes = (runs.to(tl.int32) >> 4 * tl.arange(0, 4)[None, None, :, None] & 15).reshape(ROWS, STEP)
     else:
-        codes = tl.load(at(weight.data, (row, column)), column < width, other=0)
+        codes = tl.load(at(weight.data, matrix + (row, column)), column < width, other=0)
     if FORMAT == "plain":
         values = codes
     else:
         first = start + SPAN * tl.arange(0, STEP // SPAN)[None, :]
         group = tl.minimum(first, width - 1) // GROUP if GROUP else 0 * first
-        scales = tl.load(at(weight.scales, (row // weight.block_rows, group)))
+        scales = tl.load(at(weight.scales, matrix + (row // weight.block_rows, group)))
         codes = codes.to(tl.int32).reshape(ROWS, STEP // SPAN, SPAN)
         # Each number is built from its bits, since an SM converts integers to floats eight times slower than it adds.
         if FORMAT == "fp8":
@@ -112,7 +114,7 @@ def load_weights(
             if weight.zeros is None:
                 zeros = 128 if FORMAT == "int8" else 8
             else:
-                zeros = tl.load(at(weight.zeros, (row, group))).to(tl.float32)[:, :, None]
+                zeros = tl.load(at(weight.zeros, matrix + (row, group))).to(tl.float32)[:, :, None]
             values = _as_float(codes + (0x4B000000 - LOWEST)) - (2.0**23 + zeros)
         values = (values * scales.to(tl.float32)[:, :, None]).reshape(ROWS, STEP)
     return values

@@ -57,6 +57,10 @@ class LinearCall(NamedTuple):
         return Weight(self.matrix, self.bias)
 
     @property
+    def on_hopper(self) -> hopper.GemmCall:
+        return hopper.GemmCall.of(self.x, self.weight)
+
+    @property
     def tokens(self) -> int:
         return self.x.shape[:-1].numel()
 
@@ -88,8 +92,8 @@ class Linear(PreparedTunable):
     def default(self, call: LinearCall) -> Config:
         if call.suits_gemv:
             return _default_gemv(call)
-        if (call.format or call.tokens <= MOST_PLAIN_TOKENS) and not hopper.refusal(call.x, call.weight):
-            return hopper.default_config(hopper.GemmCall.of(call.x, call.weight))
+        if (call.format or call.tokens <= MOST_PLAIN_TOKENS) and not hopper.refusal(call.on_hopper):
+            return hopper.default_config(call.on_hopper)
         # Tensor cores do not take float32. For a plain weight, the Triton GEMM is left to the tuner.
         return _default_gemm(call) if call.format and call.is_small and call.x.itemsize == 2 else Cublas()
 
@@ -100,12 +104,12 @@ class Linear(PreparedTunable):
             configs += [Gemv(features, loads * warps * WARP_STEP, warps) for features, loads, warps in shapes]
         elif 0 < call.tokens <= SMALL_BATCH and call.data.numel() > 0 and call.x.itemsize == 2:
             configs += itertools.starmap(Gemm, itertools.product((16, 32, 64), (128, 256), (2, 4), (3, 4)))
-            configs += hopper.candidates(hopper.GemmCall.of(call.x, call.weight))
+            configs += hopper.candidates(call.on_hopper)
         return configs
 
     def pruned(self, call: LinearCall, config: Config) -> str | None:
         if isinstance(config, hopper.HopperGemm):
-            return (refusal := hopper.refusal(call.x, call.weight)) and f"refused: it {refusal}"
+            return (refusal := hopper.refusal(call.on_hopper)) and f"refused: it {refusal}"
         if not isinstance(config, Cublas) and config.step > max(rounded(call.x.shape[-1]), WARP_STEP):
             return "idle-lanes: the step is wider than the weight"
         if isinstance(config, Gemv) and call.x.shape[-1] > MOST_STEPS * config.step:

@@ -69,7 +69,7 @@ def gemm(
             wide = inputs.to(tl.float32)
             squares += wide * wide
             inputs = weighted(fusion, wide, column, width).to(dtype)
-        weights = load_weights(weight, feature, start, width, FORMAT, GROUP, SPAN, STEP)
+        weights = load_weights(weight, (), feature, start, width, FORMAT, GROUP, SPAN, STEP)
         sums = tl.dot(weights.to(dtype), inputs.T, sums, input_precision="ieee")
     fetched = fetch(fusion, tokens, TOKENS, PAIRS, DISTANCE, False)
     finish(fusion, fetched, sums.T, tl.sum(squares, 1, keep_dims=True) / width, tokens, DISTANCE)

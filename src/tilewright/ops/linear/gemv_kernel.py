@@ -65,14 +65,14 @@ def gemv(
         inputs = tl.load(row_of(x, token, (column,)), column < width, other=0.0).to(tl.float32)
         weights = first_weights if SETTLED and start == 0 else _load_weights(weight, feature, column, width)
         if fusion.norm is not None:
-            squares += _sum_in_lane(inputs * inputs, VECTOR)
+            squares += sum_in_lane(inputs * inputs, VECTOR)
             inputs = weighted(fusion, inputs, column, width)
-        products += _sum_in_lane(weights.to(tl.float32) * inputs, VECTOR)
+        products += sum_in_lane(weights.to(tl.float32) * inputs, VECTOR)
     finish(fusion, fetched, tl.sum(products, 2), tl.sum(squares, 2) / width, TOKENS, DISTANCE)
 
 
 @triton.jit
-def _sum_in_lane(terms: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+def sum_in_lane(terms: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """One accumulator for each load, not for each element, which leaves registers for more programs."""
     return tl.sum(terms.reshape(terms.shape[0], terms.shape[1], terms.shape[2] // VECTOR, VECTOR), 3)
 

@@ -12,7 +12,7 @@ from tilewright.ops.linear.weight import Matrix
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.mixture import Addends, MixCall, Mixture, Routing, Stack
 from tilewright.ops.norm.api import RMS_NORM
-from tilewright.runtime.registration import Operator
+from tilewright.runtime.registration import Function, Operator
 
 MOST_EXPERTS = 4096  # a program holds a number for each
 MOST_PAIRS = 2**30  # of a token and one of its experts
@@ -149,7 +149,12 @@ class FusedMoe:
 
     def __init__(self, like: torch.Tensor) -> None:
         self._linear, self._rms_norm = fused_linear_for(like), RMS_NORM.implementation(like)
-        self._route, self._mix = reference.route, reference.mix
+        self._route: Function = reference.route
+        self._mix: Function = reference.mix
+        if MOE.takes_kernel(like):
+            from tilewright.ops.moe import dispatch, routing_kernel  # which need Triton
+
+            self._route, self._mix = routing_kernel.route, dispatch.mix
 
     def __call__(
         self, x: torch.Tensor, mixture: Mixture, *, before: Norm | None = None, then: Residual | None = None

@@ -76,8 +76,8 @@ def gated(gate: tl.tensor, up: tl.tensor, terms: tl.tuple | None) -> tl.tensor:
         result = gate * tl.sigmoid(gate) * up
     else:
         slope, cubic, limit, shift = terms
-        gate = tl.where(gate > limit, limit, gate)  # which keeps a NaN, as a minimum would not
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+        up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
         result = gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
     return result
 

@@ -24,6 +24,8 @@ struct Epilogue {
   Element residuals[ROWS_PER_LANE][RUN];
   u32 positions[RUN];
   int slots[RUN];
+  int pairs[RUN];
+  static_assert(!EXPERTS || RUN == Products::PER_ROW, "a block's pairs are looked up at once");
   float cosines[RUN], sines[RUN];
 
   TW_DEVICE void run() {
@@ -40,7 +42,7 @@ struct Epilogue {
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
           const float first = finished(products, 0, start, i), second = finished(products, 1, start, i);
-          if (token(start + i) < problem.tokens && features.first < problem.features) store(first, second, start, i);
+          if (exists(start + i) && features.first < problem.features) store(first, second, start, i);
         }
         if constexpr (RUN < Products::PER_ROW) look_up_tokens((start + RUN) % Products::PER_ROW);
         if (start + RUN < Products::PER_ROW) load_run(start + RUN);
@@ -56,6 +58,7 @@ struct Epilogue {
   static constexpr bool SCALED = FORMAT != Format::PLAIN && GROUP == 0;
 
   TW_DEVICE int token(int i) const { return Products::column(lane, i); }
+  TW_DEVICE bool exists(int i) const { return EXPERTS ? pairs[i] >= 0 : token(i) < problem.tokens; }
   TW_DEVICE int readable_token(int i) const { return min(token(i), problem.tokens - 1); }
 
   TW_DEVICE void find_inverse_roots() {
@@ -69,7 +72,7 @@ struct Epilogue {
         const Chunk chunk = first + lane < CHUNKS ? row[first + lane] : Chunk{};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const float value = widened<Element>(chunk.pairs[i / 2], i % 2);
+          const float value = widened<Element>(chunk.words[i / 2], i % 2);
           sum = fmaf(value, value, sum);
         }
       }
@@ -94,10 +97,14 @@ struct Epilogue {
   }
 
   TW_DEVICE void open(int round) {
-    features = Features::of(schedule.tile(round), strip, lane);
+    features = Features::of(schedule, round, strip, lane);
+#pragma unroll
+    for (int i = 0; EXPERTS && i < RUN; ++i) {
+      pairs[i] = schedule.pair(round, token(i));
+    }
 #pragma unroll
     for (int r = 0; r < ROWS_PER_LANE; ++r) {
-      if constexpr (SCALED) groups[r] = Group::load(problem, features.readable(r, problem), 0);
+      if constexpr (SCALED) groups[r] = Group::load(problem, features, r, 0);
       biases[r] = problem.bias ? problem.bias[features.readable(r, problem)] : Element{};
     }
     load_run(0);
@@ -157,7 +164,8 @@ struct Epilogue {
   }
 
   TW_DEVICE void store(float first, float second, int start, int i) const {
-    Element* const out = problem.out + token(start + i) * problem.out_width;
+    Element* const out =
+        problem.out + (EXPERTS ? i64(pairs[i]) * problem.out_width : token(start + i) * problem.out_width);
     if constexpr (THEN == Then::SWIGLU) {
       out[features.first] = Element::rounded(gated(first, second));
       return;

@@ -6,6 +6,7 @@ namespace tw::linear {
 
 constexpr bool IS_BFLOAT = Element::EXPONENT_BITS == 8;
 constexpr int MANTISSA_BITS = 15 - Element::EXPONENT_BITS;
+constexpr int QUAD = 4;
 constexpr u32 BOTH = 0x10001;  // times a half's bits, makes a pair of it
 // The half whose last bit is worth 1: set bits in its mantissa, and it has grown by their value.
 constexpr u32 INTEGER_BASE = IS_BFLOAT ? 0x4300 : 0x6400;
@@ -29,14 +30,15 @@ struct Group {
 
   TW_DEVICE float widened() const { return reinterpret_cast<const Scale&>(scale).widened(); }
 
-  static TW_DEVICE const CONFIG_SCALE_BITS* scale_at(const Problem& problem, u32 row, int group) {
-    return static_cast<const CONFIG_SCALE_BITS*>(problem.scales) + (row / BLOCK_ROWS * GROUPS + min(group, GROUPS - 1));
+  static TW_DEVICE const CONFIG_SCALE_BITS* scale_at(const Problem& problem, Features features, int r, int group) {
+    const u32 row = features.readable<BLOCK_ROWS>(r, problem);
+    return static_cast<const CONFIG_SCALE_BITS*>(problem.scales) + (row * GROUPS + min(group, GROUPS - 1));
   }
-  static TW_DEVICE const unsigned char* zero_at(const Problem& problem, u32 row, int group) {
-    return problem.zeros + (row * GROUPS + min(group, GROUPS - 1));
+  static TW_DEVICE const unsigned char* zero_at(const Problem& problem, Features features, int r, int group) {
+    return problem.zeros + (features.readable(r, problem) * GROUPS + min(group, GROUPS - 1));
   }
-  static TW_DEVICE Group load(const Problem& problem, u32 row, int group) {
-    return {*scale_at(problem, row, group), ZEROS ? *zero_at(problem, row, group) : 8u};
+  static TW_DEVICE Group load(const Problem& problem, Features features, int r, int group) {
+    return {*scale_at(problem, features, r, group), ZEROS ? *zero_at(problem, features, r, group) : 8u};
   }
 };
 
@@ -49,6 +51,12 @@ struct Scaling {
     const float scale = group.widened() * SCALE_FACTOR;
     const float rest = scale - Element::rounded(scale).widened();
     return {Element::pack(scale, scale), Element::pack(rest, rest), (INTEGER_BASE + group.zero) * BOTH};
+  }
+
+  // That of one lane of this quad.
+  TW_DEVICE Scaling in_quad(int lane) const {
+    const auto get = [&](u32 own) { return __shfl_sync(ALL_LANES, own, lane, QUAD); };
+    return {get(high), IN_TWO ? get(low) : low, ZEROS ? get(zero) : zero};
   }
 
   TW_DEVICE u32 applied(u32 pair) const {
@@ -78,12 +86,17 @@ TW_DEVICE u32 unpack_bytes(u32 bytes) {
 
 // Of nibbles `p` and `p + 4` of a word, which quantized.py has made neighbours.
 TW_DEVICE u32 unpack_nibbles(u32 word, int p, const Scaling& scaling) {
-  word >>= 4 * p;
   if constexpr (FORMAT == Format::INT4) {
-    return Element::subtract(keep_and_set(word, 0xf * BOTH, INTEGER_BASE * BOTH), scaling.zero);
+    return Element::subtract(keep_and_set(word >> 4 * p, 0xf * BOTH, INTEGER_BASE * BOTH), scaling.zero);
   }
   constexpr int SHIFT = MANTISSA_BITS - 1;
-  const u32 pair = keep_and_set(word << 12, 0x8000 * BOTH, word << SHIFT & (7 << SHIFT) * BOTH);
+  // One product copies a code to two places: where its sign belongs, and where the rest of it does.
+  const int offset = p % 2 * 4;
+  const u32 codes = word >> p / 2 * 8 & (0xf << offset) * BOTH;
+  constexpr u32 COPIES = 1 << 12 | 1 << SHIFT;
+  const u32 pair =
+      IS_BFLOAT ? codes * (COPIES >> offset) & (0x8000 | 7 << SHIFT) * BOTH
+                : keep_and_set(codes << 12 - offset, 0x8000 * BOTH, codes << SHIFT - offset & (7 << SHIFT) * BOTH);
   return Element::multiply(pair, Element::pack(MXFP4_FACTOR, MXFP4_FACTOR));
 }
 

@@ -9,25 +9,31 @@ using namespace tw;
 using namespace tw::linear;
 
 TW_DEVICE void load_weights(const TensorMap& weights, const Schedule& schedule, SharedMemory& shared) {
-  // The map of paired rows has axes for the heads, the strips in half of one, the two halves and a strip's rows.
-  const auto origin = [&](u32 n) {
+  // The map of paired rows has axes for the heads or experts, the strips in half of one, the halves and a strip's rows.
+  const auto origin = [&](u32 n, int expert) {
     const int strip = schedule.tile(n / STEPS) * STRIPS, byte = schedule.step(n) * PANEL_ROW_BYTES;
     constexpr bool PAIRED = THEN == Then::SWIGLU || THEN == Then::ROTATION;
-    return PAIRED ? Coord<5>{strip / SPAN, strip % SPAN, 0, 0, byte} : Coord<5>{0, 0, 0, strip * FRAGMENT_ROWS, byte};
+    return PAIRED ? Coord<5>{expert + strip / SPAN, strip % SPAN, 0, 0, byte}
+                  : Coord<5>{expert, 0, 0, strip * FRAGMENT_ROWS, byte};
   };
   const u32 steps = schedule.rounds * STEPS;
-  if constexpr (!SETTLED) {
+  if constexpr (!SETTLED && !EXPERTS) {
 #pragma unroll 1
     for (u32 n = 0; n < min(steps, PREFETCHED); ++n) {
-      tma_prefetch(weights, origin(n));
+      tma_prefetch(weights, origin(n, 0));
     }
     wait_for_previous_kernel();
   }
+  int expert, next = schedule.expert(0);
 #pragma unroll 1
   for (u32 n = 0; n < steps; ++n) {
+    if (n % STEPS == 0) {
+      expert = next;
+      next = schedule.expert(n / STEPS + 1);
+    }
     const u32 stage = shared.pipeline.acquire(n);
     shared.pipeline.full(n).arrive_expecting(sizeof(shared.weights[0]));
-    tma_load(&shared.weights[stage], weights, origin(n), shared.pipeline.full(n), CacheHint::EVICT_FIRST);
+    tma_load(&shared.weights[stage], weights, origin(n, expert), shared.pipeline.full(n), CacheHint::EVICT_FIRST);
   }
 }
 
@@ -36,12 +42,12 @@ TW_DEVICE void load_x(const TensorMap& x, const TensorMap& norm, const Schedule&
 #pragma unroll 1
   for (u32 n = 0; n < schedule.rounds * STEPS; ++n) {
     const u32 stage = shared.pipeline.acquire(n);
-    const int column = schedule.step(n) * STEP;
+    const int row = EXPERTS ? schedule.pair_block(n / STEPS) / PAIRS_PER_ROW : 0, column = schedule.step(n) * STEP;
     Barrier& full = shared.pipeline.full(n);
     full.arrive_expecting(sizeof(shared.x[0]) + (NORM ? STEP * HALF_BYTES : 0));
 #pragma unroll
     for (int panel = 0; panel < STEP / PANEL_COLUMNS; ++panel) {
-      tma_load(shared.x[stage].panels[panel], x, Coord<2>{0, column + panel * PANEL_COLUMNS}, full);
+      tma_load(shared.x[stage].panels[panel], x, Coord<2>{row, column + panel * PANEL_COLUMNS}, full);
     }
 #if CONFIG_NORM
     tma_load(shared.norm[stage], norm, Coord<1>{column}, full);
@@ -49,11 +55,48 @@ TW_DEVICE void load_x(const TensorMap& x, const TensorMap& norm, const Schedule&
   }
 }
 
+// By a whole warp, since TMA takes too long over single rows. A row without a pair keeps whatever it held, which
+// reaches only its own column of the products.
+TW_DEVICE void gather_x(const Problem& problem, const Schedule& schedule, SharedMemory& shared, int lane) {
+  constexpr int CHUNK_COLUMNS = CHUNK_BYTES / HALF_BYTES, ROW_LANES = STEP / CHUNK_COLUMNS;
+  constexpr int PASS_ROWS = WARP_SIZE / ROW_LANES, PASSES = TOKENS / PASS_ROWS;
+  const int own_row = lane / ROW_LANES, own_column = lane % ROW_LANES * CHUNK_COLUMNS;
+  int next = schedule.pair(0, lane % TOKENS);
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (int round = 0; round < schedule.rounds; ++round) {
+    int pairs[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      pairs[pass] = __shfl_sync(ALL_LANES, next, pass * PASS_ROWS + own_row);
+    }
+    next = schedule.pair(round + 1, lane % TOKENS);
+#pragma unroll 1
+    for (u32 n = round * STEPS; n < (round + 1) * STEPS; ++n) {
+      auto& tile = shared.x[shared.pipeline.acquire(n)];
+      const int column = schedule.step(n) * STEP + own_column;
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        if (pairs[pass] < 0) break;
+        const Element* const row = problem.x + i64(u32(pairs[pass]) / PAIRS_PER_ROW) * problem.x_stride;
+        copy_chunk<true>(&tile(pass * PASS_ROWS + own_row, own_column), row + min(column, WIDTH - CHUNK_COLUMNS),
+                         column < WIDTH);
+      }
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared.pipeline.full(n).address())
+                   : "memory");
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 // A warp of a team, which takes every TEAMS-th step.
 struct Multiplier {
   static constexpr int STEP_GROUPS = GROUP == 0 || GROUP >= STEP ? 1 : STEP / (GROUP + !GROUP);
+  static constexpr int ROUNDS_AHEAD = 8;
+  // A quad's lanes have the same rows, so they share the loading of many groups.
+  static constexpr int SHARERS = STEP_GROUPS % QUAD == 0 ? QUAD : 1;
   struct Groups {
-    Group of[ROWS_PER_LANE][STEP_GROUPS];
+    Group of[ROWS_PER_LANE][STEP_GROUPS / SHARERS];
   };
 
   const Problem& problem;
@@ -64,12 +107,16 @@ struct Multiplier {
   Products products;
 
   TW_DEVICE void run() {
-    prefetch_groups();
+#pragma unroll 1
+    for (int round = team; round < ROUNDS_AHEAD; round += TEAMS) {
+      prefetch_groups(round);
+    }
     if constexpr (!SETTLED) wait_for_previous_kernel();
     u32 n = team;
     Groups next = load_groups(n);
 #pragma unroll 1
     for (int round = 0; round < schedule.rounds; ++round) {
+      prefetch_groups(round + ROUNDS_AHEAD);
       products = {};
 #pragma unroll 1
       for (; n < (round + 1) * STEPS; n += TEAMS) {
@@ -87,26 +134,26 @@ struct Multiplier {
 
   static TW_DEVICE int group_of(u32 step) { return GROUP ? step * STEP / (GROUP + !GROUP) : 0; }
 
-  // Of all this block's steps, since a step does not last as long as a load from memory.
-  TW_DEVICE void prefetch_groups() const {
+  // Of all of a round's steps, since a step does not last as long as a load from memory.
+  TW_DEVICE void prefetch_groups(int round) const {
     constexpr int PER_SECTOR = 32 / sizeof(Scale);
     const int first = group_of(schedule.rank * STEPS), last = group_of((schedule.rank + 1) * STEPS);
-    for (int round = team; GROUP && round < schedule.rounds; round += TEAMS) {
-      const u32 row = Features::of(schedule.tile(round), strip, lane).readable(lane % 2, problem);
+    if (GROUP && round % TEAMS == team && round < schedule.rounds) {
+      const Features features = Features::of(schedule, round, strip, lane);
       for (int group = first + lane / 2 % 2 * PER_SECTOR; group < last + PER_SECTOR; group += 2 * PER_SECTOR) {
-        prefetch_to_l2(Group::scale_at(problem, row, min(group, last)));
-        if constexpr (ZEROS) prefetch_to_l2(Group::zero_at(problem, row, min(group, last)));
+        prefetch_to_l2(Group::scale_at(problem, features, lane % 2, min(group, last)));
+        if constexpr (ZEROS) prefetch_to_l2(Group::zero_at(problem, features, lane % 2, min(group, last)));
       }
     }
   }
 
   TW_DEVICE Groups load_groups(u32 n) const {
-    const Features features = Features::of(schedule.tile(n / STEPS), strip, lane);
+    const Features features = Features::of(schedule, n / STEPS, strip, lane);
     Groups groups;
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_LANE * STEP_GROUPS; ++i) {
-      const int r = i % ROWS_PER_LANE, group = i / ROWS_PER_LANE;
-      groups.of[r][group] = Group::load(problem, features.readable(r, problem), group_of(schedule.step(n)) + group);
+    for (int i = 0; i < ROWS_PER_LANE * STEP_GROUPS / SHARERS; ++i) {
+      const int r = i % ROWS_PER_LANE, group = i / ROWS_PER_LANE * SHARERS + lane % SHARERS;
+      groups.of[r][i / ROWS_PER_LANE] = Group::load(problem, features, r, group_of(schedule.step(n)) + group);
     }
     return groups;
   }
@@ -126,7 +173,7 @@ struct Multiplier {
       Chunk values = chunks[own];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        values.pairs[i] = Element::multiply(values.pairs[i], weight.pairs[i]);
+        values.words[i] = Element::multiply(values.words[i], weight.words[i]);
       }
       chunks[own] = values;
     }
@@ -140,7 +187,14 @@ struct Multiplier {
     wgmma::mma(products, row_part<wgmma::ROWS>(shared.weights[stage], strip / WARPGROUP_WARPS),
                transposed(shared.x[stage]));
 #else
-    const auto scaling = [&](int r, int column) { return Scaling::of(groups.of[r][column / (STEP / STEP_GROUPS)]); };
+    Scaling scalings[ROWS_PER_LANE][STEP_GROUPS];
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_LANE * STEP_GROUPS; ++i) {
+      const int r = i % ROWS_PER_LANE, group = i / ROWS_PER_LANE;
+      const Scaling own = Scaling::of(groups.of[r][group / SHARERS]);
+      scalings[r][group] = SHARERS > 1 ? own.in_quad(group % SHARERS) : own;
+    }
+    const auto scaling = [&](int r, int column) { return scalings[r][column / (STEP / STEP_GROUPS)]; };
     Slice slices[2][PANEL_SLICES];  // one is unpacked while the other is multiplied
 #pragma unroll
     for (int panel = 0; panel < STEP / PANEL_COLUMNS; ++panel) {
@@ -168,14 +222,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     hopper_gemm(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x,
                 const __grid_constant__ TensorMap norm, const __grid_constant__ Problem problem) {
   SharedMemory& shared = shared_memory[0];
-  let_next_kernel_start();
+  if constexpr (SETTLED || !EXPERTS) let_next_kernel_start();
   if (threadIdx.x == 0) {
     prefetch_descriptor(weights);
     prefetch_descriptor(x);
     if constexpr (NORM) prefetch_descriptor(norm);
   }
   if (threadIdx.x < STAGES) {
-    shared.pipeline.full_barriers[threadIdx.x].init(2);
+    shared.pipeline.full_barriers[threadIdx.x].init(1 + (LISTED ? WARP_SIZE : 1));
     shared.pipeline.empty_barriers[threadIdx.x].init(STRIPS);
   }
   if (threadIdx.x < STRIPS) shared.sums_free[threadIdx.x].init(1);
@@ -184,13 +238,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   publish_barriers();
 
-  const Schedule schedule(problem);
+  if constexpr (EXPERTS && !SETTLED) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+  const Schedule schedule{problem};
   const int warp = uniform(threadIdx.x / WARP_SIZE);
   const int lane = threadIdx.x % WARP_SIZE;
   if (warp < TEAMS * STRIPS) {
     Multiplier{problem, schedule, shared, warp / STRIPS, warp % STRIPS, lane}.run();
   } else if (warp < TEAMS * STRIPS + EPILOGUE_WARPS) {
     Epilogue{problem, schedule, shared, warp % EPILOGUE_WARPS, lane}.run();
+  } else if (LISTED && warp % 2) {
+    gather_x(problem, schedule, shared, lane);
   } else if (elect_one()) {
     warp % 2 ? load_x(x, norm, schedule, shared) : load_weights(weights, schedule, shared);
   }

@@ -46,7 +46,8 @@ class HopperGemm:
     cluster: int  # blocks that share a tile
     teams: int  # of warpgroups, that share a block's part of it
 
-    def fuses_norm(self, x: Tensor, norm: Norm) -> bool:
+    @staticmethod
+    def fuses_norm(x: Tensor, norm: Norm) -> bool:
         """In float16, x times the norm's weight could overflow before it is scaled down."""
         return x.dtype == norm.weight.dtype == torch.bfloat16 and x.shape[0] <= MOST_NORMED and x.shape[1] % 8 == 0
 
@@ -59,7 +60,7 @@ class HopperGemm:
 
     def launch(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None) -> Tensor:
         """No running kernel may write the weight."""
-        return _prepared(*GemmCall.of(x, weight, norm=norm, then=then, settled=True), self)
+        return run(GemmCall.of(x, weight, norm=norm, then=then, settled=True), self)
 
     def prepare(self, x: Tensor, weight: Weight) -> Callable[..., Tensor]:
         """For `linear` itself, whose arguments are the first of a `GemmCall`."""
@@ -92,6 +93,12 @@ class GemmCall(NamedTuple):
     v_scale: float = 1.0
     gelu: bool = False
     limit: float | None = None
+    # With a stack of experts for a weight, the fields of `Blocks` in ops/moe. The result has a row for each pair.
+    block_experts: Tensor | None = None
+    block_pairs: Tensor | None = None
+    block_used: Tensor | None = None
+    block_total: int = 0
+    block_size: int = 0
 
     @classmethod
     def of(
@@ -101,7 +108,7 @@ class GemmCall(NamedTuple):
         if isinstance(packed := weight.data, QuantizedWeight):
             fields |= {name: getattr(packed, name) for name in ("data", "scales", "zeros", "block_rows")}
             fields["format"] = packed.format.removesuffix("-block").upper()
-            fields["group_size"] = packed.group_size if packed.scales.shape[1] > 1 else 0
+            fields["group_size"] = packed.group_size if packed.scales.shape[-1] > 1 else 0
         if norm is not None:
             fields |= {"norm": norm.weight, "eps": norm.eps}
         if then is not None:
@@ -115,7 +122,15 @@ class GemmCall(NamedTuple):
 
     @property
     def padded_tokens(self) -> int:
-        return max(rounded(self.tokens), 8)
+        return self.block_size or max(rounded(self.tokens), 8)
+
+    @property
+    def features(self) -> int:
+        return self.data.shape[-2]
+
+    def tiles(self, config: HopperGemm) -> int:
+        """At most, since only the kernel learns how many blocks of pairs there are."""
+        return -(-self.features // config.rows) * (1 if self.block_experts is None else len(self.block_experts))
 
     @property
     def step(self) -> int:
@@ -124,7 +139,7 @@ class GemmCall(NamedTuple):
     @property
     def span(self) -> int:
         """In features: how far apart the two lie that the epilogue combines."""
-        return self.data.shape[0] // 2 if self.then == "SWIGLU" else 8 if self.cos is None else self.cos.shape[1]
+        return self.features // 2 if self.then == "SWIGLU" else 8 if self.cos is None else self.cos.shape[1]
 
 
 def candidates(call: GemmCall) -> list[HopperGemm]:
@@ -140,7 +155,7 @@ def candidates(call: GemmCall) -> list[HopperGemm]:
 
 def default_config(call: GemmCall) -> HopperGemm:
     """Tall tiles read x less often, and quantized weights need many warps to keep up with the memory."""
-    rows = 64 if 2 * call.padded_tokens * call.step <= 64 * STEP_BYTES else 128
+    rows = 64 if 2 * call.padded_tokens * call.step <= 64 * STEP_BYTES and call.block_pairs is None else 128
     most_teams = 2 if call.format == "PLAIN" else 4
     suited = [config for config in candidates(call) if config.rows == rows and config.teams <= most_teams]
     return min(suited, key=lambda config: (_cost(call, config), -config.teams))
@@ -148,7 +163,7 @@ def default_config(call: GemmCall) -> HopperGemm:
 
 def _cost(call: GemmCall, config: HopperGemm) -> float:
     """The steps of the busiest block, and more for a large cluster, which is slower to start and to sum."""
-    tiles, steps = -(-call.data.shape[0] // config.rows), -(-call.x.shape[-1] // call.step)
+    tiles, steps = call.tiles(config), -(-call.x.shape[-1] // call.step)
     return -(-tiles // _most_clusters(call, config)) * (-(-steps // config.cluster) + config.cluster / 2)
 
 
@@ -196,6 +211,9 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
         "then": call.then,
         "span": call.span // 8,
         "settled": call.settled,
+        "expert_features": call.features if call.block_size else 0,
+        "pairs_per_row": call.block_total // call.tokens if call.block_size else 1,
+        "listed": call.block_pairs is not None,
         "stages": stages(call, config),
         "shared_bytes": shared_bytes(call, config),
     }
@@ -216,8 +234,23 @@ def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
     return LoadedKernel(compile_kernel(SOURCE, "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
 
 
-_POINTED_AT = ("x", "scales", "zeros", "bias", "residual", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
-_COUNTS = ("tokens", "x_stride", "features", "out_width", "kv_width", "table_length", "capacity")
+_POINTED_AT = (
+    "x",
+    "scales",
+    "zeros",
+    "bias",
+    "residual",
+    "cos",
+    "sin",
+    "positions",
+    "slots",
+    "k_cache",
+    "v_cache",
+    "block_experts",
+    "block_pairs",
+    "block_used",
+)
+_COUNTS = ("tokens", "pairs", "x_stride", "features", "out_width", "kv_width", "table_length", "capacity")
 
 
 class Problem(ctypes.Structure):
@@ -232,9 +265,10 @@ class Problem(ctypes.Structure):
 
     @classmethod
     def of(cls, call: GemmCall) -> "Problem":
-        features = call.data.shape[0]
+        features = call.features
         problem = cls(
             tokens=call.tokens,
+            pairs=call.block_total,
             x_stride=call.x.view(call.tokens, -1).stride(0),
             features=features,
             out_width=call.span if call.then == "SWIGLU" else features,
@@ -257,8 +291,8 @@ class Launcher:
         kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
         report_spills(kernel.resources.spill_bytes)
         self._problem = problem = Problem.of(call)
-        self._out_shape = (*call.x.shape[:-1], problem.out_width)
-        blocks = min(_most_clusters(call, config), -(-problem.features // config.rows)) * config.cluster
+        self._out_shape = (*((call.block_total,) if call.block_size else call.x.shape[:-1]), problem.out_width)
+        blocks = min(_most_clusters(call, config), call.tiles(config)) * config.cluster
 
         x = TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
         maps = {"data": _weights_map(call, config), "x": x}
@@ -287,23 +321,38 @@ class Launcher:
 def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     """A box is a step of a tile. Where the epilogue combines two features, 8 rows from each side take turns in it."""
     data = call.data.view(torch.uint8)
+    experts = data if call.block_size else data[None]
     if call.then in ("SWIGLU", "ROTATION"):
         all_strips = config.rows // WARP_ROWS
         strips = all_strips if call.then == "SWIGLU" else min(call.span // 8, all_strips)
-        view, box = data.unflatten(0, (-1, 2, call.span // 8, 8)).transpose(1, 2), (all_strips // strips, strips, 2, 8)
+        view = experts.unflatten(1, (-1, 2, call.span // 8, 8)).flatten(0, 1).transpose(1, 2)
+        box = all_strips // strips, strips, 2, 8
     else:
-        view, box = data[None, None, None], (1, 1, 1, config.rows)
+        view, box = experts[:, None, None], (1, 1, 1, config.rows)
     return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES)
 
 
-_prepared = Prepared(lambda *fields: Launcher(GemmCall(*fields[:-1]), fields[-1]))  # the config comes last
+def _prepare(*fields: Any) -> Launcher:
+    call = GemmCall(*fields[:-1])
+    return Launcher(call, fields[-1] or default_config(call))
 
 
-def refusal(x: Tensor, weight: Weight) -> str | None:
+_prepared = Prepared(_prepare)
+
+
+def run(call: GemmCall, config: HopperGemm | None = None) -> Tensor:
+    return _prepared(*call, config)
+
+
+def refusal(call: GemmCall) -> str | None:
+    x = call.x
     if not (x.is_cuda and gpu_of(x.device).is_hopper):
         return "needs compute capability 9.0"
-    call = GemmCall.of(x, weight)
-    if x.dtype not in (torch.float16, torch.bfloat16) or not 0 < call.tokens <= MOST_TOKENS or not call.data.numel():
+    if (
+        x.dtype not in (torch.float16, torch.bfloat16)
+        or call.padded_tokens > MOST_TOKENS
+        or not x.numel() * call.features
+    ):
         return f"takes 1 to {MOST_TOKENS} rows of float16 or bfloat16"
     if not (can_describe(call.data) and can_describe(x) and (x.dim() <= 2 or x.is_contiguous())):
         return "takes only tensors made of aligned runs of 16 bytes"

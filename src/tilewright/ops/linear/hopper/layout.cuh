@@ -4,7 +4,11 @@
 // A tile is some rows of the weight, and a step 128 bytes of each. Clusters take the tiles in turn. A tile's steps are
 // shared out among the cluster's blocks, and in a block among teams of warpgroups. Their sums meet in shared memory, in
 // a fixed order. Through global memory any share would do, but each trip there waits microseconds behind the weights.
+//
+// The weight may be a stack of experts. Then each block of pairs (see ops/moe) has the tiles of its expert's matrix,
+// and its pairs take the place of the tokens.
 #pragma once
+#include <tilewright/detail/async_copy.cuh>
 #include <tilewright/detail/cluster.cuh>
 #include <tilewright/pipeline.cuh>
 #include <tilewright/wgmma.cuh>
@@ -24,6 +28,14 @@ constexpr bool SETTLED = CONFIG_SETTLED;
 constexpr int PREFETCHED = 96 * 1024 / (TILE_ROWS * PANEL_ROW_BYTES);
 constexpr bool NORM = CONFIG_NORM;
 static_assert(STAGES % TEAMS == 0, "a barrier's phases can be told apart only by a team that sees them all");
+
+// With experts, SETTLED is also said of the blocks. A kernel that has to wait for them does so before it lets the next
+// one start, so that they are settled for that one.
+constexpr int EXPERT_FEATURES = CONFIG_EXPERT_FEATURES;
+constexpr bool EXPERTS = EXPERT_FEATURES > 0;
+constexpr u32 EXPERT_TILES = EXPERTS ? ceil_div(EXPERT_FEATURES, TILE_ROWS) : 1;
+constexpr int PAIRS_PER_ROW = CONFIG_PAIRS_PER_ROW;  // of x
+constexpr bool LISTED = CONFIG_LISTED;               // or else each pair is a block of its own
 
 enum class Format { PLAIN, FP8, INT8, INT4, MXFP4 };
 constexpr Format FORMAT = Format::CONFIG_FORMAT;
@@ -58,9 +70,10 @@ struct Problem {
   const float *cos, *sin;
   const int *positions, *slots;
   void *k_cache, *v_cache;
+  const int *block_experts, *block_pairs, *block_used;
   int* fault;
 
-  int tokens, x_stride, features, out_width;
+  int tokens, pairs, x_stride, features, out_width;
   int kv_width, table_length, capacity;
   float eps, k_scale, v_scale;
   float slope, cubic, limit, shift;  // of the gate
@@ -68,31 +81,41 @@ struct Problem {
 
 // A block's work, as a run of steps through all its tiles.
 struct Schedule {
+  const Problem& problem;
   const int rank = cluster_rank();
-  const int rounds;
+  const int tiles =
+      EXPERTS ? (LISTED ? *problem.block_used : problem.pairs) * EXPERT_TILES : ceil_div(problem.features, TILE_ROWS);
+  const int rounds = ceil_div(tiles - blockIdx.x / CLUSTER, gridDim.x / CLUSTER);
 
-  TW_DEVICE Schedule(const Problem& problem)
-      : rounds(ceil_div(ceil_div(problem.features, TILE_ROWS) - blockIdx.x / CLUSTER, gridDim.x / CLUSTER)) {}
-
-  TW_DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) / CLUSTER; }
+  TW_DEVICE u32 among_all(u32 round) const { return (blockIdx.x + round * gridDim.x) / CLUSTER; }
+  TW_DEVICE u32 tile(u32 round) const { return EXPERTS ? among_all(round) % EXPERT_TILES : among_all(round); }
   TW_DEVICE u32 step(u32 n) const { return rank * STEPS + n % STEPS; }
+
+  // These may be asked about a round past the last.
+  TW_DEVICE u32 pair_block(u32 round) const { return min(among_all(round), tiles - 1) / EXPERT_TILES; }
+  TW_DEVICE int expert(u32 round) const { return EXPERTS ? problem.block_experts[pair_block(round)] : 0; }
+  TW_DEVICE int pair(u32 round, int place) const {  // -1 if the block has none there
+    if constexpr (LISTED) return problem.block_pairs[pair_block(round) * TOKENS + place];
+    return place == 0 ? int(pair_block(round)) : -1;
+  }
 };
 
 // The two features that a lane has of a tile.
 struct Features {
-  int first;
+  int first, expert;
 
-  static TW_DEVICE Features of(u32 tile, int strip, int lane) {
-    const u32 among_all = tile * STRIPS + strip;
-    return {int(among_all / SPAN * 2 * SPAN + among_all % SPAN) * 8 + lane / 4};
+  static TW_DEVICE Features of(const Schedule& schedule, u32 round, int strip, int lane) {
+    const u32 among_all = schedule.tile(round) * STRIPS + strip;
+    return {int(among_all / SPAN * 2 * SPAN + among_all % SPAN) * 8 + lane / 4, schedule.expert(round)};
   }
 
   TW_DEVICE int operator[](int r) const { return first + r * SPAN * 8; }
-  TW_DEVICE u32 readable(int r, const Problem& problem) const { return min((*this)[r], problem.features - 1); }
-};
 
-struct alignas(16) Chunk {
-  u32 pairs[4];
+  // Its place in a tensor that has an entry for each RUN rows of each expert.
+  template <u32 RUN = 1>
+  TW_DEVICE u32 readable(int r, const Problem& problem) const {
+    return expert * ceil_div(EXPERT_FEATURES, RUN) + u32(min((*this)[r], problem.features - 1)) / RUN;
+  }
 };
 
 // What one warp found of a strip, as it lies in the lanes' registers.
