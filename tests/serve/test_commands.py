@@ -114,7 +114,7 @@ def test_an_open_server_is_noted(flags, is_noted):
 
 
 def test_bench_serve(monkeypatch, fast_device, tmp_path):
-    monkeypatch.setitem(decode.SHAPES, "small", (128, 96, 1, 2, 1, 5000, True))
+    monkeypatch.setitem(decode.SHAPES, "small", decode.shape(128, 96, 1, 2, 1, 5000))
     command = ("bench", "serve", "--model", "small", "--clients", 3, "--tokens", 6, "--requests", 2)
     result = json.loads(run(*command, "--device", fast_device, "--json").out)
     rates = result["tokens_per_second"]
