@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import triton_interpreter
+from random_cases.guards import EMPTY
 
 HAS_GPU = torch.cuda.is_available()
 SERVER_NEEDS = ("httptools", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn")
@@ -64,17 +65,20 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _seeded_with_poisoned_outputs(monkeypatch):
-    """Every op allocates with `new_empty`. Filling that with NaN shows any element that a kernel fails to write."""
+    """Filling what the ops allocate with NaN shows any element that a kernel fails to write."""
     torch.manual_seed(0)
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        if type(tensor) is not torch.Tensor:  # a tracer's
-            return tensor
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 111)
+    def poisoned(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is not torch.Tensor:  # a tracer's
+                return tensor
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else 111)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return allocate_poisoned
+
+    for owner, name in EMPTY:
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,12 @@ from unittest import mock
 
 import torch
 
+from tilewright.runtime import prepared
+
 MARGIN = 4096  # elements on each side; a multiple of every alignment
 # Every way in which an op allocates what a kernel of ours then writes.
-ALLOCATORS = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_zeros"), (torch, "zeros_like"), (torch, "full_like")]
+EMPTY = [(torch.Tensor, "new_empty"), (prepared, "_empty_on_gpu"), (prepared, "_empty_strided")]
+ALLOCATORS = [*EMPTY, (torch.Tensor, "new_zeros"), (torch, "zeros_like"), (torch, "full_like")]
 
 
 class Guards:

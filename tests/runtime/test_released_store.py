@@ -102,3 +102,24 @@ def test_the_winner_runs_on_todays_kernel(name, empty_store, forget_winners):
     forget_winners()
     assert_takes(file, op, arguments, options)
     assert all(map(_agree, _as_list(op(*arguments, **options)), _as_list(by_default)))
+
+
+def test_a_program_that_was_exported_then_still_finds_its_operators():
+    """`torch.export.save` passes arguments by position, and leaves out those at their defaults."""
+    assert tw.tma.copy
+    assert all(getattr(tw, name) for name in tw.__all__)  # an operator is declared as its module is imported
+    for line in (STORE.parent / "released_operators.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        assert getattr(torch.ops.tilewright, released.name.split("::")[1]).default._schema.is_backward_compatible_with(
+            released
+        ), line
+
+
+def test_packed_sequences_as_such_a_program_passes_them(device):
+    q, k, v = torch.randn(3, 1, 8, 2, 16, device=device)
+    bounds = torch.tensor([0, 3, 8], dtype=torch.int32, device=device)
+    found = torch.ops.tilewright.attention_varlen.default(
+        q, k, v, None, None, None, True, None, 0.0, None, None, None, bounds, bounds
+    )
+    expected = tw.attention_varlen(q[0], k[0], v[0], bounds, bounds, return_lse=True)
+    torch.testing.assert_close(found, [x[None] for x in expected], rtol=0, atol=0)

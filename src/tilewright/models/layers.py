@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tilewright.models.loader import Shard, Weights
 from tilewright.models.step import Step
-from tilewright.ops.attention.api import ATTENTION
+from tilewright.ops.attention.operators import ATTENTION
 from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
 from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.reference import UnfusedLinear

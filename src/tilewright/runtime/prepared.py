@@ -22,11 +22,26 @@ Launcher = Callable[..., Any]  # takes the op's arguments; it must keep none of 
 MOST_LAUNCHERS = 256  # of one op
 ALIGNMENT = 16  # bytes; kernels are compiled for whether an address is a multiple of it
 _NUMBERS = {type(None), bool, int, float}
+_empty_strided = torch.empty_strided
+# What Inductor's programs allocate with. It knows only the current GPU.
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def checked_when_prepared(x: object) -> bool:
     """Whether a call that starts with `x` goes to a `Prepared`, so that the public function can leave it the checks."""
     return not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and x.is_cuda
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes empty tensors that lie as this one does, in half the time of `new_empty`."""
+    shape, strides, dtype, device, index = tuple(like.shape), like.stride(), like.dtype, like.device, like.get_device()
+
+    def allocate() -> Tensor:
+        if index >= 0 and torch._C._cuda_getDevice() == index:
+            return _empty_on_gpu(shape, strides, dtype)
+        return _empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def _layout(values: Iterable[Any]) -> list[object]:

@@ -34,7 +34,8 @@ class Operator:
 
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent. A CUDA kernel is not `interpretable`.
-    `gradients` takes the calls that autograd records; without it, a backward pass through them raises.
+    `gradients`, a function or an `autograd.Function`, takes the calls that autograd records. Without it, a backward
+    pass through them raises.
     `flops` is for `FlopCounterMode`. If `has_only_batches` holds for a call, `vmap` folds its axis into the first.
     """
 
@@ -46,22 +47,24 @@ class Operator:
         reference: Function,
         kernel: str,
         interpretable: bool = True,
-        gradients: type[torch.autograd.Function] | None = None,
+        gradients: Function | None = None,
         flops: Function | None = None,
         has_only_batches: Function | None = None,
     ) -> None:
-        self.name = _library.define(schema)
-        self.registered = getattr(torch.ops.tilewright, self.name).default
+        _library.define(schema)
+        full_name = schema.partition("(")[0]
+        self.name, _, overload = full_name.partition(".")
+        self.registered = getattr(getattr(torch.ops.tilewright, self.name), overload or "default")
         self.outputs, self._reference, self._kernel_name = outputs, reference, kernel
-        self._interpretable, self._gradients = interpretable, gradients
+        self._interpretable, self._gradients = interpretable, getattr(gradients, "apply", gradients)
         self._flops, self._has_only_batches = flops, has_only_batches
         parameters = self.registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
         # For a call that stops after each count of arguments. Looking at the others too would cost a microsecond.
         places = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
-        self._tensor_places = [[i for i in places if i < count] for count in range(len(parameters) + 1)]
-        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
-        _library.impl(self.name, self._run_under_autograd, "Autograd", with_keyset=True)
+        self.tensor_places = [[i for i in places if i < count] for count in range(len(parameters) + 1)]
+        _library.impl(full_name, self._run, "CompositeExplicitAutograd")
+        _library.impl(full_name, self._run_under_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(self.registered, outputs, lib=_library)
         if not self._written_places:
             torch.library.register_vmap(self.registered, self._run_under_vmap, lib=_library)
@@ -78,7 +81,7 @@ class Operator:
             is_recorded = _under_torch_func() and self._needs_gradient(arguments)
             return self._record(arguments) if is_recorded else self.registered(*arguments)
         is_plain, may_record = arguments[0].is_cuda, forward_ad._current_level >= 0
-        for place in self._tensor_places[len(arguments)]:
+        for place in self.tensor_places[len(arguments)]:
             if (value := arguments[place]) is not None:
                 for x in value if type(value) is list else (value,):
                     if isinstance(x, Tensor):  # or else the op's checks will name it
@@ -151,7 +154,7 @@ class Operator:
 
     def _record(self, arguments: Sequence[Any]) -> Any:
         if self._gradients is not None:
-            return self._gradients.apply(*arguments)
+            return self._gradients(*arguments)
         if self._written_places:
             _refuse_gradient(arguments[0], self.name)
         return _WithoutGradient.apply(self, *arguments)

@@ -1,6 +1,5 @@
 """The public attention functions, and the torch operators that they come down to."""
 
-from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
@@ -8,15 +7,15 @@ import torch
 from torch import Tensor
 
 from tilewright.ops import checks
-from tilewright.ops.attention import reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
-from tilewright.ops.attention.call import DTYPES, AttentionCall, schema
+from tilewright.ops.attention.call import DTYPES, AttentionCall
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
 from tilewright.ops.attention.mma import config as mma_configs
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
 from tilewright.ops.attention.mma.rules import require_legal
+from tilewright.ops.attention.operators import ATTENTION, ATTENTION_CACHED, ATTENTION_VARLEN, DEFAULTS, PLACE
 from tilewright.ops.cache import layout
-from tilewright.runtime.registration import Operator, missing_gradient
+from tilewright.runtime.registration import Operator
 
 Window = tuple[int | None, int | None]
 Config = HopperAttentionConfig | FlashForwardKernelConfig
@@ -52,8 +51,8 @@ def attention(
     - `deterministic` makes the gradients the same to the bit on every run.
     """
     scale, left, right = _scale_and_window(causal, scale, window)
-    if options or config is not None or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        return _run(ATTENTION, AttentionCall(q, k, v, scale, left, right, bool(return_lse)).checked(), options, config)
+    if options or config is not None or not _are_tensors(q, k, v):
+        return _run(ATTENTION, AttentionCall(q, k, v, scale, left, right, bool(return_lse)), options, config)
     # The tensors are checked behind the operator, where a repeated call skips it.
     results = ATTENTION(q, k, v, scale, left, right, bool(return_lse))
     return tuple(results) if return_lse else results[0]
@@ -84,8 +83,8 @@ def attention_heads_first(
         True,
         heads_first_out,
     )
-    if options or return_lse or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        return _run(ATTENTION, AttentionCall(*arguments).checked(), options, config=None)
+    if options or return_lse or not _are_tensors(q, k, v):
+        return _run(ATTENTION, AttentionCall(*arguments), options, config=None)
     return ATTENTION(*arguments)[0]
 
 
@@ -214,12 +213,19 @@ def attention_backward(
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
+    if config is not None or options.keys() - _SHAPELESS or not _are_tensors(*call[:3]):
+        call = call.checked()
     if options:
         call = call.with_options(options)
     if config is not None:
         call = call._replace(config=pin(config, call))
-    results = operator(*(call[:_FUNCTIONS] if call.functions is None else call))
+    # Only a trace fills in the fields from `exact_lse` on.
+    results = operator(*(call[: PLACE["exact_lse"]] if call.functions is None else call))
     return tuple(results) if call.return_lse else results[0]
+
+
+def _are_tensors(q: object, k: object, v: object) -> bool:
+    return isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
 
 
 def _scale_and_window(
@@ -300,118 +306,5 @@ def pinned(call: AttentionCall) -> Config | None:
 _MMA_FIELDS: list[tuple[str, Any]] = [(field.name, field.type) for field in dataclass_fields(FlashForwardKernelConfig)][
     1:
 ]
-_PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
-_DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
-_BEFORE_HEADS_FIRST = _DEFAULTS[_PLACE["return_lse"] + 1 : _PLACE["heads_first"]]
-_FUNCTIONS = _PLACE["exact_lse"]  # the first of the fields that only a trace fills in
-
-
-def _spread(call: AttentionCall) -> tuple[Any, ...]:
-    """With the captured tensors after all the fields, since autograd does not look into a list."""
-    return (*call._replace(captured=None), *(call.captured or ()))
-
-
-def _gathered(inputs: Sequence[Any]) -> Sequence[Any]:
-    if len(inputs) <= len(_PLACE):
-        return inputs
-    return AttentionCall(*inputs[: len(_PLACE)])._replace(captured=list(inputs[len(_PLACE) :]))
-
-
-class _WithGradients(torch.autograd.Function):
-    """Takes an `AttentionCall`'s fields, and always returns the log-sum-exp, which the backward pass needs."""
-
-    generate_vmap_rule = True
-
-    @classmethod
-    def apply(cls, *fields: Any) -> Any:
-        place = _PLACE["return_lse"]
-        fields += _DEFAULTS[len(fields) : place + 1]
-        if len(fields) > place + 1 and (call := AttentionCall(*fields)).has_functions:
-            fields = _spread(call._replace(exact_lse=call.exact_lse and call.return_lse))
-        if not torch._C._are_functorch_transforms_active():
-            apply = cls._apply_directly  # torch's own binds by `inspect`, which takes longer than the rest of a call
-        elif torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode):
-            apply = _WithinTransform.apply_to_level
-        else:
-            apply = super().apply
-        results = apply(*fields[:place], True, *fields[place + 1 :])
-        return results if fields[place] else results[:1]
-
-    @classmethod
-    def _apply_directly(cls, *fields: Any) -> Any:
-        return super(torch.autograd.Function, cls).apply(*torch._functorch.utils.unwrap_dead_wrappers(fields))  # type: ignore[misc]
-
-    @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        fields = _gathered(inputs)
-        return tuple(_operator_for(AttentionCall(*fields))(*fields))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.places = [place for place, value in enumerate(inputs) if isinstance(value, Tensor)]
-        ctx.save_for_backward(*output, *[inputs[place] for place in ctx.places])
-        ctx.numbers = numbers = list(inputs)
-        for place in ctx.places:
-            numbers[place] = None
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        inputs, gradients = ctx.numbers.copy(), [None] * len(ctx.numbers)
-        for place, tensor in zip(ctx.places, tensors, strict=True):
-            inputs[place] = tensor
-        fields, wanted = _gathered(inputs), [place for place in ctx.places if ctx.needs_input_grad[place]]
-        call, d_out = AttentionCall(*fields), torch.zeros_like(out) if d_out is None else d_out
-        if call.cached:
-            places = wanted
-            found = [missing_gradient(d_out, _operator_for(call).name, inputs[place]) for place in wanted]
-        else:
-            read = _PLACE["mask"], _PLACE["alibi_slopes"], *range(len(_PLACE), len(inputs))  # its `function_tensors`
-            places = [0, 1, 2, *(place for place in (_PLACE["sinks"], *read) if place in wanted)]
-            learned = sum(1 << bit for bit, place in enumerate(read) if place in wanted)
-            found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, _PLACE["sinks"] in wanted, learned, *fields)
-        for place, gradient in zip(places, found, strict=True):
-            gradients[place] = gradient
-        return tuple(gradients)
-
-
-class _WithinTransform(torch.autograd.function._SingleLevelFunction):
-    """For a call that `torch.func.grad` has already dispatched, as one from an inner `vmap` or a compiled graph."""
-
-    setup_context = staticmethod(_WithGradients.setup_context)
-    backward = staticmethod(_WithGradients.backward)
-
-    @classmethod
-    def apply_to_level(cls, *fields: Any) -> Any:
-        with torch._functorch.utils.enable_single_level_autograd_function():
-            return cls.apply(*fields)  # type: ignore[attr-defined]
-
-    @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        fields = _gathered(inputs)
-        with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():  # the levels further out may record it too
-            return tuple(_operator_for(AttentionCall(*fields)).registered(*fields))
-
-
-def _operator_for(call: AttentionCall) -> Operator:
-    return ATTENTION_VARLEN if call.packed else ATTENTION if call.lengths is None else ATTENTION_CACHED
-
-
-def _flops(*fields: Any) -> int:
-    call = AttentionCall(*fields)
-    return 2 * call.scores * (call.q.shape[-1] + call.v.shape[-1])
-
-
-ATTENTION, ATTENTION_VARLEN, ATTENTION_CACHED = (
-    Operator(
-        f"{name}({schema(AttentionCall)}) -> Tensor[]",
-        outputs=lambda *fields: AttentionCall(*fields).checked().empty_outputs(),
-        reference=reference.attention,
-        kernel="tilewright.ops.attention.dispatch:attention",
-        gradients=_WithGradients,
-        flops=_flops,
-        has_only_batches=lambda *fields: AttentionCall(*fields).has_only_batches,
-    )
-    for name in ("attention", "attention_varlen", "attention_cached")
-)
+_BEFORE_HEADS_FIRST = DEFAULTS[PLACE["return_lse"] + 1 : PLACE["heads_first"]]
+_SHAPELESS = {"softcap", "dropout", "deterministic"}  # options whose checks need nothing of the tensors

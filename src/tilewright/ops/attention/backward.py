@@ -3,7 +3,7 @@
 It returns the gradients of q, k and v, then those that are wanted of the sinks and of the `function_tensors`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tilewright.ops.attention import reference
 from tilewright.ops.attention.call import LARGEST_DIM, AttentionCall, BackwardCall, by_rows, schema
 from tilewright.ops.attention.score.program import Program
 from tilewright.runtime import tensor_map
-from tilewright.runtime.prepared import Launcher, Prepared
+from tilewright.runtime.prepared import Launcher, Prepared, allocator
 from tilewright.runtime.registration import Operator
 
 # Fills in dq, dk and dv, adds to the learned tensors' gradients after them, and returns the sinks' if it is wanted.
@@ -36,9 +36,9 @@ def _outputs(*arguments: Any) -> list[Tensor]:
     return empty_gradients(call) + [x.new_empty(x.shape) for x in others + backward.learned_tensors(call)]
 
 
-def _run(backend: Backend, *arguments: Any) -> list[Tensor]:
+def _run(backend: Backend, arguments: Sequence[Any], gradients: list[Tensor] | None = None) -> list[Tensor]:
     backward, call = BackwardCall.split(arguments)
-    gradients = empty_gradients(call)
+    gradients = gradients or empty_gradients(call)
     if not backward.learned:
         return gradients + backend(backward, call, gradients)
     learned = backward.learned_tensors(call)
@@ -59,7 +59,7 @@ def _prepare(in_order: bool, *arguments: Any) -> Launcher:
         return lambda _, *arguments: _without_scores(*arguments)
     # The kernels add to a learned tensor's gradient in any order.
     if general.refusal(call) or call.dim > LARGEST_DIM or (call.deterministic and backward.learned):
-        return lambda _, *arguments: _run(reference.gradients, *arguments)
+        return lambda _, *arguments: _run(reference.gradients, arguments)
 
     own_copies, option_copies = _copies(backward), cuda.option_copies(call)
     if own_copies or option_copies:
@@ -73,16 +73,17 @@ def _prepare(in_order: bool, *arguments: Any) -> Launcher:
 
         return launch_on_copies
 
-    gradients = [by_rows(x, given.heads_first) for x in empty_gradients(given)]
+    gradients = empty_gradients(given)
+    dq, dk, dv = map(allocator, gradients)
+    gradients = [by_rows(x, given.heads_first) for x in gradients]
     gradients += [x.new_empty(0, dtype=torch.float32) for x in backward.learned_tensors(call)]
     call, with_lists = lists.for_call(call) if call.sparse else (call, None)
     # Only the general kernels sum the terms that go to one address before they add them there.
     contends = backward.learned and not Program.of(call, backward.learned).learns_by_pair
     prepare = general.prepare_backward if contends or hopper.refusal(call) else hopper.Backward
-    backend: Backend = prepare(backward.normalized(call), call, gradients)
-    if with_lists is None:
-        return lambda _, *arguments: _run(backend, *arguments)
-    return lambda _, *arguments: _run(lambda own, call, found: backend(own, with_lists(call), found), *arguments)
+    kernels: Backend = prepare(backward.normalized(call), call, gradients)
+    backend = kernels if with_lists is None else lambda own, call, found: kernels(own, with_lists(call), found)
+    return lambda _, *arguments: _run(backend, arguments, [dq(), dk(), dv()])
 
 
 def _without_scores(*arguments: Any) -> list[Tensor]:
@@ -119,7 +120,7 @@ def _flops(*arguments: Any) -> int:
 ATTENTION_BACKWARD = Operator(
     f"attention_backward({schema(BackwardCall, AttentionCall)}) -> Tensor[]",
     outputs=_outputs,
-    reference=lambda *arguments: _run(reference.gradients, *arguments),
+    reference=lambda *arguments: _run(reference.gradients, arguments),
     kernel="tilewright.ops.attention.backward:launch",
     flops=_flops,
     has_only_batches=lambda *arguments: BackwardCall.split(arguments)[1].has_only_batches,

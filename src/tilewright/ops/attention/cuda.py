@@ -30,6 +30,7 @@ from tilewright.runtime import tensor_map, tickets
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.launch import Launch, LoadedKernel
+from tilewright.runtime.prepared import allocator
 from tilewright.runtime.tensor_view import StridedView
 from tilewright.runtime.tuning.tunable import report_spills
 
@@ -214,7 +215,7 @@ class ForwardLauncher:
         report_spills(kernel.resources.spill_bytes)
         outputs = call.empty_outputs()
         out = by_rows(outputs[0], call.heads_first_out)
-        self._out_shape, self._lse_shape = (*call.output_shapes(), None)[:2]
+        self._new_out, self._new_lse = allocator(outputs[0]), allocator(outputs[1]) if call.return_lse else None
 
         self._problem = problem = Problem.of(call)
         problem.out, problem.splits = StridedView.of(out), grid.splits
@@ -236,7 +237,7 @@ class ForwardLauncher:
 
     def __call__(self, *fields: Any) -> list[Tensor]:
         q, problem, views = fields[0], self._problem, self._views
-        outputs = [q.new_empty(size=self._out_shape)]  # by keyword, torch parses it faster
+        outputs = [self._new_out()]
         with self._lock:
             views[0].point_at(q.data_ptr())
             views[1].point_at(fields[1].data_ptr())
@@ -246,8 +247,8 @@ class ForwardLauncher:
                 setattr(problem, name, fields[place].data_ptr())
             if self._functions:
                 self._functions.point_at(fields)
-            if self._lse_shape:
-                outputs.append(q.new_empty(size=self._lse_shape, dtype=torch.float32))
+            if self._new_lse:
+                outputs.append(self._new_lse())
                 problem.lse = outputs[1].data_ptr()
             if self._draws_tickets:
                 counter = tickets.counter(q.device)

@@ -16,6 +16,7 @@ from tilewright.ops.attention.hopper.config import MOST_SHARED_BYTES, padded, ro
 from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import Launch, LoadedKernel
+from tilewright.runtime.prepared import allocator
 from tilewright.runtime.tensor_view import StridedView
 from tilewright.runtime.tiled_view import tiled_view
 
@@ -156,6 +157,7 @@ class Backward:
         problem.out = StridedView.of(backward.out)
         entries = call.tiles(layout.queries) * call.heads
         self._entries_bytes = entries * layout.entry_bytes  # the counter of tickets comes after them
+        self._new_workspace = allocator(backward.lse.new_empty(self._entries_bytes // 4 + 1))
 
         dq, dk, dv = gradients[:3] if parts == 1 else (gradients[0], *map(k.new_empty, self._part_shapes))
         self._gradients = described = Gradients(
@@ -189,7 +191,7 @@ class Backward:
         if call.lengths is not None:  # no tile has the keys that are not in use
             dk.zero_()
             dv.zero_()
-        workspace = backward.lse.new_empty(size=(self._entries_bytes // 4 + 1,))
+        workspace = self._new_workspace()
         d_sinks = backward.lse.new_empty(size=backward.lse.shape) if backward.wants_sinks else None
 
         with self._lock:
