@@ -37,7 +37,7 @@ HOPPER_ONLY = {
 }
 NEED_TMA = {"tma_move", "tma_broadcast", "tma_transpose", "tma_gather", "deformable_staged"}
 # Of the wait: weights, tables, positions and recurrent states, which no running kernel writes.
-READ_AHEAD = {"gemv", "rotate_and_cache", "delta_step"}
+READ_AHEAD = {"gemv", "down_gemv", "rotate_and_cache", "delta_step"}
 TENSOR_MEMORY_COLUMNS = 512
 WARPGROUP = 128
 

@@ -56,6 +56,7 @@ def each_kernel(gpu, record):
     _fp8_cache()
     mix(*mix_call("cpu", HALF, dim=128, v_dim=128).values())
     tw.gated_delta_rule(*rule_inputs("cpu", HALF, 1))
+    _experts(1, HALF)
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
     STORE_LATENT(*store_call("cpu", HALF))
@@ -74,6 +75,7 @@ def largest_tiles(gpu, record):
     """Those that come nearest to filling a card with 100 KB of shared memory."""
     for dim in (128, 256):
         _general(dim, HALF, mask=True, backward=True)
+    _experts(2000, HALF)
 
 
 def other_tiles(gpu, record):
@@ -88,6 +90,8 @@ def other_tiles(gpu, record):
         q, cache = torch.zeros(1, queries, 4, 576, dtype=dtype), torch.zeros(1, 16, 1, 576, dtype=cache_dtype)
         tw.attention_cached(q, cache, cache[..., :512], torch.ones(1, dtype=torch.int32))
     every_op(FLOAT)
+    for tokens, dtype, format in ((2000, FLOAT, None), (2000, HALF, "int4"), (20, HALF, "mxfp4")):
+        _experts(tokens, dtype, format)
     rows = torch.zeros(2, 8192, dtype=HALF, requires_grad=True)
     tw.rms_norm(rows, rows[0]).sum().backward()
     tw.sort(torch.zeros(2, 9000))
@@ -116,6 +120,12 @@ def _general(dim, dtype, mask=False, backward=False):
     out = tw.attention(*qkv, **options)
     if backward:
         out.sum().backward()
+
+
+def _experts(tokens, dtype, format=None):
+    stacks = torch.zeros(2, 512, 256, dtype=dtype), torch.zeros(2, 256, 256, dtype=dtype)
+    stacks = [tw.quantize(stack, format) if format else stack for stack in stacks]
+    tw.moe(torch.zeros(tokens, 256, dtype=dtype), *stacks, torch.zeros(tokens, 2).int(), torch.zeros(tokens, 2))
 
 
 def _paged(dim):

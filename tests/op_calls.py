@@ -87,6 +87,11 @@ def calls(device, dtype=torch.float16, length=20, dim=64):
             quantized_linear,
             [floats(3, 512), *tw.quantize(floats(16, 512), "int4").tensors().values(), floats(16)],
         ),
+        "moe": (
+            lambda x, gate_up, down, experts, weights: tw.moe(x, gate_up, down, experts, weights),
+            [floats(3, 64), floats(4, 32, 64), floats(4, 64, 16), integers([[0, 3], [1, 0], [3, 0]]), floats(3, 2)],
+        ),
+        "route": (lambda logits: tw.route(logits, 2)[1], [floats(length, 8)]),
         "rms_norm": (
             lambda x, weight, residual: tw.rms_norm(x, weight, residual=residual)[0],
             [floats(length, 64), floats(64), floats(length, 64)],

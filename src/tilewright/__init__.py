@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tilewright.ops.linear.api import linear as linear
     from tilewright.ops.linear.quantized import QuantizedWeight as QuantizedWeight
     from tilewright.ops.linear.rounding import quantize as quantize
+    from tilewright.ops.moe.api import moe as moe
+    from tilewright.ops.moe.api import route as route
     from tilewright.ops.norm.api import rms_norm as rms_norm
     from tilewright.ops.reduce.api import Monoid as Monoid
     from tilewright.ops.reduce.api import argmax as argmax
@@ -68,6 +70,8 @@ _HOMES = {
     "linear": "ops.linear.api",
     "quantize": "ops.linear.rounding",
     "QuantizedWeight": "ops.linear.quantized",
+    "moe": "ops.moe.api",
+    "route": "ops.moe.api",
     "rms_norm": "ops.norm.api",
     "reduce": "ops.reduce.api",
     "scan": "ops.reduce.api",

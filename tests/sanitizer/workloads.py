@@ -130,6 +130,14 @@ def hopper_projections():
         tw.linear(x, weight.data)
 
 
+def experts():
+    """The GEMVs and both GEMMs, on sizes that fill no tile."""
+    stacks = floats(5, 2 * 104, 328), floats(5, 328, 104)
+    for tokens, format in ((1, None), (9, None), (9, "mxfp4"), (300, None)):
+        weights = (tw.quantize(stack, format) if format else stack for stack in stacks)
+        tw.moe(floats(tokens, 328), *weights, *tw.route(floats(tokens, 5), 3))
+
+
 def projections(tokens):
     """Every prologue and epilogue of the GEMV, and the rotation as a kernel of its own."""
     x, norm, features = floats(tokens, 2200), Norm(floats(2200), 1e-6), 3 * 48
@@ -207,6 +215,7 @@ WORKLOADS = {
     "quantized": quantized_projections,
     "users_tiles": tile_kernels.under_sanitizer,
     "hopper_gemm": hopper_projections,
+    "experts": experts,
     "two_tokens": partial(projections, 2),
     **{work.__name__: work for work in (latent_attention, delta_rule, layers, reductions, sort, topk, sample, tma)},
 }
