@@ -1,5 +1,6 @@
 """Speculation gives the tokens that a plain engine gives, and drafts only where that pays."""
 
+import copy
 import json
 import random
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import command_line
+import family_models
 import tilewright as tw
 import tiny_models
 from family_models import HYBRID
@@ -18,11 +20,13 @@ from tilewright.engine.request import Drafts
 
 GREEDY = tw.SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": None}
+LONG = {"original_max_position_embeddings": 45, "rope_parameters": family_models.LONG}
 MODELS = {  # each has its config, and the engine's options
     "llama": ({}, {}),
     "quantized": ({"hidden_size": 128, "intermediate_size": 128}, {"quantize": "int8"}),
     "windows": ({"family": "gemma3_text", "tie_word_embeddings": False, **MIXED}, {}),
     "recurrent": ({"family": "qwen3_5_text", "pad_token_id": None, **HYBRID}, {}),
+    "longrope": ({"family": "phi3", "pad_token_id": None, "head_dim": 16, **LONG}, {}),
     "experts": ({"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}, {}),
 }
 
@@ -33,7 +37,7 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, (config, _) in MODELS.items():
         torch.manual_seed(0)
-        model = tiny_models.save(root / name, **config)
+        model = tiny_models.save(root / name, **copy.deepcopy(config))
         model.lm_head.weight.add_(torch.randn_like(model.lm_head.weight), alpha=0.015)
         model.save_pretrained(root / f"{name}-draft")
         tiny_models.byte_tokenizer().save_pretrained(root / f"{name}-draft")
@@ -201,7 +205,7 @@ def test_the_command_shows_acceptance(folders):
 
 
 def test_the_benchmark_gives_costs_for_shapes_and_acceptance_for_checkpoints(monkeypatch, tmp_path):
-    monkeypatch.setitem(decode.SHAPES, "small", (128, 96, 1, 2, 1, 500, False))
+    monkeypatch.setitem(decode.SHAPES, "small", decode.shape(128, 96, 1, 2, 1, 500))
     tiny_models.save(tmp_path, max_position_embeddings=600, num_hidden_layers=1)
     for model, case in (("small", "a round that drafts 4"), (tmp_path, "editing, draft, always 4")):
         options = "--model", model, "--draft", model, "--tokens", 8, "--device", "cpu", "--json"
