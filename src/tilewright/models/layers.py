@@ -15,7 +15,7 @@ from tilewright.ops.linear.api import fused_linear_for, runs_in_fp8
 from tilewright.ops.linear.epilogue import Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.reference import UnfusedLinear
 from tilewright.ops.linear.weight import Weight
-from tilewright.ops.moe.api import fused_moe_for
+from tilewright.ops.moe.api import FusedMoe
 from tilewright.ops.norm.api import RMS_NORM
 
 StateShape = tuple[tuple[int, ...], torch.dtype | None]  # None is the model's dtype
@@ -32,7 +32,7 @@ class Rank:
         device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
         self.tables = functools.cache(lambda by_position: by_position.tables(max_length, device))
         self.handed_on: list[torch.Tensor] = []  # within a step, by one layer to later ones
-        self.moe = fused_moe_for(like)
+        self.moe = FusedMoe(like)
         self._rms_norm = RMS_NORM.implementation(like)
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:

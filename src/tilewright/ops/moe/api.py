@@ -173,6 +173,3 @@ class FusedMoe:
                 shared=shared, shared_gate=logits[:, count:] if logits.shape[1] > count else None
             )
         return self._mix(MixCall(x, *mixture.stacks, mixture.activation, *routed), before, addends)
-
-
-fused_moe_for = FusedMoe
