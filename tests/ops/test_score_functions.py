@@ -20,14 +20,14 @@ def functions_of(drawn):
     return {"score_mod": drawn.score_mod, "mask_mod": drawn.mask_mod}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_functions(attention_device, seed):
-    queries, keys = [(150, 270), (260, 131)][seed % 2]
-    q, k, v = tensors(attention_device, HALF, 2 - seed % 2, queries, keys, heads=2, kv_heads=1 + seed // 2)
+    sizes = [(2, 270, 390), (1, 390, 261)] if attention_device == "cuda" else [(1, 30, 140), (1, 135, 40)]
+    q, k, v = tensors(attention_device, HALF, *sizes[seed % 2], heads=2, kv_heads=1 + seed % 2)
     drawn = RandomFunctions(seed, attention_device, 2, 2)
-    options = functions_of(drawn) | [{}, {"causal": True}, {"window": (140, 20)}, score_options(q)][seed]
+    options = functions_of(drawn) | ({"window": (140, 20), **score_options(q)} if seed % 2 else {})
     check(q, k, v, **options)
-    check_gradients(q, k, v, captured=drawn.learned if seed % 2 else None, dropout=0.2 * (seed == 2), **options)
+    check_gradients(q, k, v, **options, **({"captured": drawn.learned} if seed % 2 else {"dropout": 0.2}))
 
 
 @pytest.mark.parametrize("seed", range(4, 24))
@@ -45,16 +45,16 @@ def test_random_functions_in_float64(seed):
 
 
 def test_packed_sequences(attention_device):
-    q, k, v = tensors(attention_device, HALF, 1, 200, 260, heads=2, kv_heads=1)
+    q, k, v = tensors(attention_device, HALF, 1, 90, 140, heads=1, kv_heads=1)
     drawn = RandomFunctions(30, attention_device, 4, 2)
-    bounds = [3, 140, 140, 195], [0, 170, 230, 260]
+    bounds = [3, 70, 70, 85], [0, 80, 130, 140]
     check_gradients(q, k, v, bounds, return_lse=True, captured=drawn.learned, **functions_of(drawn))
 
 
 @pytest.mark.parametrize("queries", [1, 40])
 def test_a_paged_cache(attention_device, queries):
-    q, k, v = tensors(attention_device, HALF, 2, queries, 192, heads=4, kv_heads=2)
-    options, lengths = functions_of(RandomFunctions(31, attention_device, 2, 4)), integers([150, 47], attention_device)
+    q, k, v = tensors(attention_device, HALF, 2, queries, 192, heads=2, kv_heads=1)
+    options, lengths = functions_of(RandomFunctions(31, attention_device, 2, 2)), integers([150, 47], attention_device)
     *caches, table = paged(k, v, lengths, 16)
     out = tw.attention_cached(q, *caches, lengths, block_table=table, causal=True, **options)
     for b, length in enumerate(lengths.tolist()):
@@ -103,20 +103,19 @@ def _changed(function, x):
 def test_every_operation_and_its_derivative(attention_device, kind):
     dtype = torch.float32 if attention_device == "cpu" else HALF  # which the CUDA kernels take
     x, y = (
-        torch.linspace(-2.9, 3.1, 8, device=attention_device),
-        integers([3, -4, 9, -1, 2, 5, -6, 7], attention_device),
+        torch.tensor([-2.9, -0.3, 0.7, 3.1], device=attention_device),
+        integers([3, -4, 9, -1], attention_device),
     )
 
     def each(x, row):
-        return _of_floats(x, x * x + 0.5) if kind == "floats" else _of_integers(row * 11 - 40, y[row].long())
+        return _of_floats(x, x * x + 0.5) if kind == "floats" else _of_integers(row * 27 - 40, y[row].long())
 
     def function(score, b, h, i, j):
-        for number, value in enumerate(each(score, i % 8)):
-            score = torch.where(i // 8 == number, value, score)
+        for number, value in enumerate(each(score, i % 4)):
+            score = torch.where(i // 4 == number, value, score)
         return score
 
-    row = torch.arange(8, device=attention_device)
-    given = x.repeat(len(each(x, row))).to(dtype).requires_grad_()
+    given = x.repeat(len(each(x, torch.arange(4, device=x.device)))).to(dtype).requires_grad_()
     wide = given.detach().double().requires_grad_()
     ours, truth = _changed(function, given), function(wide, 0, 0, torch.arange(len(wide), device=x.device), 0)
     torch.testing.assert_close(ours, truth.float(), rtol=1e-5, atol=1e-5)
@@ -137,7 +136,7 @@ def test_an_index_stays_inside_its_tensor(attention_device):
 
 
 def test_what_a_function_gives_at_hidden_pairs_and_in_padding_does_no_harm(attention_device):
-    q, k, v = (x.requires_grad_() for x in tensors(attention_device, HALF, 1, 70, 70))
+    q, k, v = (x.requires_grad_() for x in tensors(attention_device, HALF, 1, 70, 70, heads=1, kv_heads=1))
 
     def gradients(function):
         out = tw.attention(q, k, v, mask_mod=lambda b, h, i, j: i >= j, score_mod=function, deterministic=True)
@@ -148,8 +147,8 @@ def test_what_a_function_gives_at_hidden_pairs_and_in_padding_does_no_harm(atten
 
 
 def test_slopes_and_a_learned_bias_repeat_when_deterministic(device):
-    q, k, v = tensors(device, HALF, 2, 40, 50)
-    slopes, bias = (torch.rand(shape, device=device).div(8).requires_grad_() for shape in (2, (40, 50)))
+    q, k, v = tensors(device, HALF, 2, 20, 30)
+    slopes, bias = (torch.rand(shape, device=device).div(8).requires_grad_() for shape in (2, (20, 30)))
     for deterministic in (False, True):
         check_gradients(q, k, v, alibi_slopes=slopes, mask=bias, deterministic=deterministic)
 

@@ -19,7 +19,7 @@ from tilewright.runtime.device import uses_kernels
 BLOCK = 128  # queries, and keys
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BlockMask:
     """What `block_mask` returns. Attention brings the lists up to date if what the function captures has changed."""
 
@@ -73,19 +73,18 @@ def block_mask(
     With `batch` or `heads` None, it serves any number of them. The device is by default that of the tensors that the
     function captures, or else the current GPU, if there is one.
     """
-    for name, size in (("batch", batch), ("heads", heads), ("queries", queries), ("keys", keys)):
-        if not torch.compiler.is_compiling() and (size is not None or name in ("queries", "keys")):
+    is_traced, sizes = torch.compiler.is_compiling(), (batch or 1, heads or 1, queries, keys)
+    for name, size in zip(("batch", "heads", "queries", "keys"), sizes, strict=True):
+        if not (is_traced or (type(size) is int and size >= 0)):
             checks.require_integer(name, size, 0)
     if device is not None:
         device = default_device() if torch.device(device) == torch.device("cuda") else torch.device(device)
     traced, lists = trace(None, mask_mod, device), ()
     device = device or (traced.captured[0].device if traced.captured else default_device())
-    if not torch.compiler.is_compiling() and queries and keys:
-        like = torch.empty(0, dtype=torch.int32, device=device)
-        if all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))) and uses_kernels(
-            like
-        ):
-            lists = _lists().for_block_mask(traced, (batch or 1, heads or 1, queries, keys), like)
+    if not is_traced and queries and keys:
+        like = torch.empty(0, device=device)
+        if uses_kernels(like) and all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))):
+            lists = _lists().for_block_mask(traced, sizes, like)
     return BlockMask(mask_mod, batch, heads, queries, keys, device, *lists)
 
 

@@ -5,6 +5,7 @@ and the tensors' layouts are known, so loads become offsets, and integers have 3
 """
 
 import functools
+import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -145,17 +146,18 @@ def _compose(
 def _replay(graph: "_Builder", text: str, values: list[Any], numbers: dict[str, Any]) -> dict[str, Any]:
     results = {}
     for line in text.splitlines():
-        name, kind, *fields = line.split()
-        first = int(fields[0])
+        name, kind, operands = line.split(maxsplit=2)
+        fields = json.loads(operands)
+        first = fields[0]
         if name in numbers:
             values.append(graph.capture(numbers[name][first], kind))
         elif name == "load":
-            values.append(graph.read(FIRST_CAPTURED + first, [values[int(field)] for field in fields[1:]]))
+            values.append(graph.read(FIRST_CAPTURED + first, [values[field] for field in fields[1:]]))
         elif name in ("visible", "changed"):
             results[name] = values[first]
             values.append(None)
         else:
-            values.append(graph.add(name, kind, [values[int(field)] for field in fields]))
+            values.append(graph.add(name, kind, [values[field] for field in fields]))
     return results
 
 

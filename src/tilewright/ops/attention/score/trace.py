@@ -3,7 +3,7 @@
 The functions run at every call, which takes microseconds, so nothing about them can be stale. Each Python number
 counts as captured, so the text stays the same when one changes.
 
-A line is a value: its operation, its kind, and the numbers of its operands. The five arguments are values 0 to 4.
+A line is a value: its operation, its kind, and a list of its operands' numbers. The five arguments are values 0 to 4.
 """
 
 from collections.abc import Callable
@@ -31,16 +31,17 @@ class Trace(NamedTuple):
 def trace(score_mod: Function | None, mask_mod: Function | None, device: torch.device | None) -> Trace:
     """Without a `device`, the first tensor that a function indexes says which."""
     recorder = _Recorder(device)
-    score, *indices = [Value(recorder, i, "int" if i else "float") for i in range(len(ARGUMENTS))]
+    indices = [Value(recorder, number, "int") for number in (1, 2, 3, 4)]
     if mask_mod is not None:
         visible = _result("mask_mod", mask_mod, indices)
         if kind_of(visible) != "bool":
             raise TypeError(f"mask_mod must return a bool, not {kind_of(visible)}")
         recorder.add("visible", "bool", [recorder.value(visible)])
     if score_mod is not None:
-        recorder.add("changed", "float", [recorder.value(_result("score_mod", score_mod, [score, *indices]), "float")])
-    lists = [values if len(values) else None for values in (recorder.tensors, recorder.integers, recorder.floats)]
-    return Trace("\n".join(recorder.lines), *lists)  # type: ignore[arg-type]
+        changed = _result("score_mod", score_mod, [Value(recorder, 0, "float"), *indices])
+        recorder.add("changed", "float", [recorder.value(changed, "float")])
+    tensors, integers, floats = recorder.tensors, recorder.integers, recorder.floats
+    return Trace("\n".join(recorder.lines), tensors or None, integers or None, floats or None)
 
 
 def default_device() -> torch.device:
@@ -89,11 +90,15 @@ class _StandIns(TorchFunctionMode):
 
 class _Recorder(Graph):
     def __init__(self, device: torch.device | None) -> None:
-        self.device, self._is_settled = device or default_device(), device is not None
+        self._device = device
         self.lines: list[str] = []
         self.tensors: list[Tensor] = []
         self.integers: list[Any] = []
         self.floats: list[Any] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or default_device()
 
     def add(self, name: str, kind: str, operands: list[Value]) -> Value:
         return self._write(name, kind, [x.number for x in operands])
@@ -113,9 +118,9 @@ class _Recorder(Graph):
         return self._write("integer", kind, [len(self.integers) - 1])
 
     def load(self, tensor: Tensor, indices: list[Value]) -> Value:
-        if not self._is_settled:
-            self.device, self._is_settled = tensor.device, True
-        if tensor.device != self.device:
+        if self._device is None:
+            self._device = tensor.device
+        elif tensor.device != self._device:
             raise refusal(f"a tensor on {tensor.device}", f"move it to {self.device}")
         if tensor.layout != torch.strided:
             raise refusal(f"a tensor of layout {tensor.layout}")
@@ -127,17 +132,15 @@ class _Recorder(Graph):
 
     def _scalar(self, tensor: Tensor) -> Value:
         if tensor.numel() != 1:
-            raise refusal(
-                f"a whole tensor of shape {tuple(tensor.shape)} as a number", "give it an index for each axis"
-            )
-        if (
-            tensor.is_cpu and self.device.type != "cpu"
-        ):  # as `torch.tensor(0.0)` is; a copy could not be in a CUDA graph
+            shape = tuple(tensor.shape)
+            raise refusal(f"a whole tensor of shape {shape} as a number", "give it an index for each axis")
+        # `torch.tensor(0.0)` is on the CPU, and a CUDA graph could not hold its copy.
+        if tensor.is_cpu and self.device.type != "cpu":
             if not (tensor.requires_grad or torch.compiler.is_compiling()):
                 return self.value(tensor.item())
             tensor = tensor.to(self.device)
         return self.load(tensor, [self.value(0) for _ in range(tensor.dim())])
 
     def _write(self, name: str, kind: str, numbers: list[int]) -> Value:
-        self.lines.append(" ".join([name, kind, *[str(number) for number in numbers]]))
+        self.lines.append(f"{name} {kind} {numbers}")
         return Value(self, len(ARGUMENTS) + len(self.lines) - 1, kind)

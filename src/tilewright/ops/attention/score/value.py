@@ -87,6 +87,9 @@ class Graph:
 
     def apply(self, name: str, *operands: Any) -> "Value":
         operation, condition = OPERATIONS[name], []
+        x, y = operands[0], operands[-1]
+        if name != "where" and type(x) is type(y) is Value and x.kind == y.kind and x.kind in operation.kinds:
+            return self.add(name, "bool" if operation.compares else x.kind, list(operands))  # most are, and need less
         if name == "where":
             condition, operands = [self.value(operands[0], "bool")], operands[1:]
         kind = common_kind(*operands)
@@ -94,9 +97,8 @@ class Graph:
             if kind == "float":
                 raise refusal(f"{name} on floats")
             kind = operation.kinds[0]
-        return self.add(
-            name, "bool" if operation.compares else kind, condition + [self.value(x, kind) for x in operands]
-        )
+        values = condition + [self.value(x, kind) for x in operands]
+        return self.add(name, "bool" if operation.compares else kind, values)
 
 
 class Value:
@@ -119,6 +121,8 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if name == "__getitem__" and type(args[1]) is Value and args[1].kind == "int" and args[0].ndim == 1:
+            return args[1].graph.load(args[0], [args[1]])  # the commonest, by the shortest way
         graph = values_among(args, kwargs)[0].graph
         if name == "__getitem__":
             indexed = args[0] if isinstance(args[0], Value) else Row(graph, args[0], [None] * args[0].dim())
