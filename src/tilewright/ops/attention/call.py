@@ -89,7 +89,7 @@ def _mask(call: "AttentionCall", mask: Tensor) -> Tensor:
 
 
 def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: BlockMask | None) -> dict[str, Any]:
-    lists: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     if blocks is not None:
         if call.ragged or mask_mod is not None:
             raise TypeError("a BlockMask goes only with tw.attention, and not beside mask_mod; pass mask_mod= alone")
@@ -98,9 +98,15 @@ def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: Blo
             raise ValueError(f"mask was made for (batch, heads, queries, keys) = {blocks.shape}; this call has {whole}")
         mask_mod = blocks.mask_mod
         if blocks.device == call.q.device and call.queries > FEW_QUERIES:
-            lists = {"key_blocks": blocks.key_blocks, "query_blocks": blocks.query_blocks}
+            fields = {"key_blocks": blocks.key_blocks, "query_blocks": blocks.query_blocks}
     functions, captured, integers, floats = trace(score_mod, mask_mod, call.q.device)
-    return {"functions": functions, "captured": captured, "integers": integers, "floats": floats, **lists}
+    if captured and not torch.compiler.is_dynamo_compiling():  # PyTorch's dispatcher overlooks an optional list
+        if torch._C._are_functorch_transforms_active():  # so q takes on the axes over which they are mapped
+            fields["q"] = sum((x.new_zeros((), dtype=call.q.dtype) for x in captured), call.q)
+        elif type(call.q) is Tensor and (others := {type(x) for x in captured if x._python_dispatch}):
+            raise TypeError(f"a score or mask function cannot capture a {others.pop().__name__}; use a plain tensor")
+        captured = [x.resolve_neg() if x.is_neg() else x for x in captured]
+    return fields | {"functions": functions, "captured": captured, "integers": integers, "floats": floats}
 
 
 class AttentionCall(NamedTuple):

@@ -98,7 +98,8 @@ def listed_row(lists: tl.tensor, stride: tl.tensor, tile: tl.tensor, ROWS: tl.co
 @triton.jit
 def listed_span(own_list: tl.tensor, first: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where the blocks that hold these columns would begin and end, if all the listed ones lay side by side."""
-    count, before, within = tl.load(own_list), 0, 0
+    count = tl.load(own_list)
+    before, within = tl.zeros_like(count), tl.zeros_like(count)
     for start in steps(0, count, _BLOCK):
         entry = start + tl.arange(0, _BLOCK)
         column = (tl.load(own_list + 2 + entry, entry < count, other=0) >> 1) * _BLOCK
