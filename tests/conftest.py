@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import Counter
 from importlib.util import find_spec
 
@@ -14,6 +15,7 @@ SERVER_NEEDS = ("httptools", "openai", "prometheus_client", "pydantic", "starlet
 SERVER_LACKS = [module for module in SERVER_NEEDS if find_spec(module) is None]
 collect_ignore = ["serve"] if SERVER_LACKS else []
 
+sys.modules["fla"] = None  # transformers, our oracle, would give its GPU kernels even tensors on the CPU
 if not HAS_GPU:
     triton_interpreter.load_kernels()
     triton_interpreter.drop_wasted_work()
