@@ -21,6 +21,7 @@ import command_line
 import oracle
 import tilewright as tw
 import tiny_models
+from family_models import HYBRID
 from tilewright.engine import placement
 from tilewright.engine.loop import EngineError
 from tilewright.engine.parallel import follower
@@ -101,6 +102,24 @@ def test_drafts_reach_every_rank(folder, ranks_in_threads, speculate):
         assert ours.token_ids == plain.token_ids
         assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
     assert sum(ours.accepted_tokens for ours in found) > 2
+
+
+def test_recurrent_states_follow_drafts_preemption_and_the_next_turn_on_two_ranks(ranks_in_threads, tmp_path):
+    tiny_models.save(tmp_path, family="qwen3_5_text", **HYBRID)
+    alone = tw.LLM(tmp_path, device="cpu", speculate=False, prefix_caching=False)
+    with tw.LLM(tmp_path, device="cpu", tensor_parallel=2, prefill_chunk=23, max_length=96, cache_tokens=96) as llm:
+
+        def checked(prompts, params):
+            found = llm.generate(prompts, params)
+            for ours, plain in zip(found, alone.generate(prompts, params), strict=True):
+                assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+            return found[0]
+
+        first = checked([[7] * 24], replace(SAMPLED, regex="(abc){4}"))
+        assert first.accepted_tokens > 2
+        assert checked([[7] * 24 + first.token_ids + [9], [9]], SAMPLED).cached_tokens == 32
+        checked(["a" * 40, "b" * 40], SAMPLED)
+        assert llm._loop.scheduler.preemptions > 0
 
 
 def test_grammars_penalties_scores_and_new_weights_on_two_ranks(folder, ranks_in_threads, tmp_path):
