@@ -6,10 +6,11 @@ import torch
 import oracle
 import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
-from tilewright.ops.attention.call import AttentionCall, Variant
+from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.attention.hopper import config as configs
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import DIMS, Layout
+from tilewright.ops.attention.variant import Variant
 
 HALVES = [torch.float16, torch.bfloat16]
 

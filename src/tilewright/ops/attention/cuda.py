@@ -19,13 +19,13 @@ from tilewright.ops.attention.call import (
     FEW_QUERIES,
     LARGEST_DIM,
     AttentionCall,
-    Variant,
     by_rows,
     dropout_gain,
     dropout_threshold,
 )
 from tilewright.ops.attention.general import merge
 from tilewright.ops.attention.score.cuda import Words, word_count
+from tilewright.ops.attention.variant import Variant
 from tilewright.runtime import tensor_map, tickets
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
