@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
-from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, or_masks
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, and_masks, noop_mask, or_masks
 
 from tilewright.compat.arguments import autocast, number
 from tilewright.ops import checks
@@ -16,7 +16,13 @@ from tilewright.ops.attention.call import DTYPES
 from tilewright.ops.attention.score.block_mask import BlockMask, block_mask
 
 __all__ = [
-    *("AuxOutput", "AuxRequest", "BlockMask", "and_masks", "create_block_mask", "flex_attention", "noop_mask"),
+    "AuxOutput",
+    "AuxRequest",
+    "BlockMask",
+    "and_masks",
+    "create_block_mask",
+    "flex_attention",
+    "noop_mask",
     "or_masks",
 ]
 _PARTIAL, _FULL = 1, 2
