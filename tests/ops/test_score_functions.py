@@ -71,6 +71,7 @@ def _of_floats(x, y):
         *(x.erf(), x / y, 1 - x, x**2, x**3, y**x, 2**x, y.reciprocal(), x.abs(), x.sign(), x % y, torch.fmod(x, y)),
         *(x.floor(), x.ceil(), x.trunc(), x.round(), x.long() * x, x.clamp(-0.5, 0.5), torch.max(x, y), F.relu(x)),
         *(F.silu(x), F.logsigmoid(x), F.leaky_relu(x, 0.3), x.masked_fill(x < 0, 2), x.where(x > 0, y), x.detach() * x),
+        *(F.elu(x, 0.5), F.gelu(x), F.gelu(x, approximate="tanh"), torch.hypot(x, y), torch.lerp(x, y, 0.3)),
         *(torch.sub(x, y, alpha=2), torch.where(x > 0, x.relu().sqrt(), 0.0), torch.full_like(x, 3) * x.isfinite()),
     ]
 

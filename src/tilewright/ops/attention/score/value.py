@@ -260,6 +260,12 @@ def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     return x.where(x * beta > threshold, (x * beta).clamp(max=threshold).exp().log1p() / beta)
 
 
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
+    return x / 2 * (1 + (x / math.sqrt(2)).erf())
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _operation(name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "minimum", "maximum")},
     **{
@@ -283,6 +289,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
+    "hypot": lambda x, other: (x * x + other * other).sqrt(),
+    "lerp": lambda x, end, weight: x + weight * (end - x),
     "log1p": lambda x: (x + 1).log(),
     "log10": lambda x: x.log() / math.log(10),
     "expm1": lambda x: x.exp() - 1,
@@ -299,6 +307,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda x, inplace=False: x.where(x > 0, 0),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.where(x > 0, x * negative_slope),
     "silu": lambda x, inplace=False: x * x.sigmoid(),
+    "elu": lambda x, alpha=1.0, inplace=False: x.where(x > 0, alpha * x.expm1()),
+    "gelu": _gelu,
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
     "bitwise_not": lambda x: x ^ (True if x.kind == "bool" else -1),
