@@ -55,6 +55,7 @@ def each_kernel(gpu, record):
     for head_norms in (False, True):
         _decode(head_norms)
     _fp8_cache()
+    _listed(backward=False)
     mix(*mix_call("cpu", HALF, dim=128, v_dim=128).values())
     tw.gated_delta_rule(*rule_inputs("cpu", HALF, 1))
     _experts(1, HALF)
@@ -90,6 +91,7 @@ def other_tiles(gpu, record):
     for queries, dtype, cache_dtype in ((1, HALF, HALF), (9, HALF, HALF), (9, HALF, FP8), (1, FLOAT, FLOAT)):
         q, cache = torch.zeros(1, queries, 4, 576, dtype=dtype), torch.zeros(1, 16, 1, 576, dtype=cache_dtype)
         tw.attention_cached(q, cache, cache[..., :512], torch.ones(1, dtype=torch.int32))
+    _listed(backward=True)
     every_op(FLOAT)
     for tokens, dtype, format in ((2000, FLOAT, None), (2000, HALF, "int4"), (20, HALF, "mxfp4")):
         _experts(tokens, dtype, format)
@@ -119,6 +121,14 @@ def _general(dim, dtype, mask=False, backward=False):
     qkv = torch.zeros(3, 1, 64, 1, dim, dtype=dtype, requires_grad=backward)
     options = {"mask": torch.zeros(64, 64, requires_grad=backward), "dropout": 0.1, "softcap": 1.0} if mask else {}
     out = tw.attention(*qkv, **options)
+    if backward:
+        out.sum().backward()
+
+
+def _listed(backward):
+    """Long enough for the mask's blocks to be listed."""
+    qkv, table = torch.zeros(3, 1, 512, 1, 16, dtype=HALF, requires_grad=backward), torch.zeros(512)
+    out = tw.attention(*qkv, mask_mod=lambda b, h, i, j: table[i] == table[j // 3])
     if backward:
         out.sum().backward()
 
