@@ -26,6 +26,11 @@ template <class Whole, int ROWS, int COLUMNS, bool TRANSPOSED>
 TW_DEVICE auto as_part(TilePart<Whole, ROWS, COLUMNS, TRANSPOSED> part) {
   return part;
 }
+template <class Other>
+TW_DEVICE auto as_part(const Other&) {
+  static_assert(sizeof(Other) == 0,
+                "expected a tile or a part of one; only mma's a may be in registers, as a Fragment");
+}
 
 template <int ROWS, class Whole, int ALL_ROWS, int COLUMNS, bool TRANSPOSED>
 TW_DEVICE auto row_part(TilePart<Whole, ALL_ROWS, COLUMNS, TRANSPOSED> of, int index) {
@@ -62,6 +67,18 @@ TW_DEVICE auto column_part(const Matrix& matrix, int index) {
 template <class Matrix>
 TW_DEVICE auto transposed(const Matrix& matrix) {
   return detail::transposed(detail::as_part(matrix));
+}
+
+// Of an accumulator it is a copy, which costs nothing if `index` is known when compiling.
+template <int COLUMNS, int ALL_COLUMNS>
+TW_DEVICE Accumulator<COLUMNS> column_part(const Accumulator<ALL_COLUMNS>& sums, int index) {
+  static_assert(COLUMNS <= ALL_COLUMNS && COLUMNS % 8 == 0, "a part has a multiple of 8 of the accumulator's columns");
+  Accumulator<COLUMNS> part;
+#pragma unroll
+  for (int i = 0; i < part.SIZE; ++i) {
+    part.values[i] = sums.values[index * part.SIZE + i];
+  }
+  return part;
 }
 
 namespace wgmma {

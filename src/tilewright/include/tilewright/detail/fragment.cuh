@@ -47,6 +47,7 @@ struct Slice {
 // 16 x COLUMNS float32 sums. Index it only with constants, or it moves to local memory.
 template <int COLUMNS>
 struct Accumulator {
+  static_assert(COLUMNS % 8 == 0, "an accumulator has a multiple of 8 columns");
   static constexpr int SIZE = COLUMNS / 2;
   static constexpr int PER_ROW = SIZE / ROWS_PER_LANE;
   static constexpr int SLICES = COLUMNS / SLICE_COLUMNS;
@@ -114,6 +115,10 @@ struct Accumulator {
             pair;
       }
     }
+  }
+  template <class Part, class... Place>
+  TW_DEVICE void store(const Part&&, Place...) const {
+    static_assert(sizeof(Part) == 0, "a part is only an operand of mma: call store(tile, first_row, first_column)");
   }
 };
 

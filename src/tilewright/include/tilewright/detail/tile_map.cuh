@@ -68,6 +68,7 @@ struct RowEnds {
         visit(end[row * strides[RANK - 2] + i], tile(row, first + i));
       }
     }
+    store_fence();  // the caller cannot know that this thread read the tile, which TMA may load again
   }
 };
 

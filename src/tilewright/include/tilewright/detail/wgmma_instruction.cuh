@@ -31,10 +31,10 @@ struct Flags<A, B> {
 };
 
 // clang-format off
-template <class T> constexpr char DEPTH_AND_TYPE[] = "k16.f32.f16";
-template <> constexpr char DEPTH_AND_TYPE<BFloat16>[] = "k16.f32.bf16";
-template <> constexpr char DEPTH_AND_TYPE<Float8>[] = "k32.f32.e4m3";
-template <> constexpr char DEPTH_AND_TYPE<Float8E5M2>[] = "k32.f32.e5m2";
+template <class T> struct DepthAndType { static constexpr char PTX[] = "k16.f32.f16"; };
+template <> struct DepthAndType<BFloat16> { static constexpr char PTX[] = "k16.f32.bf16"; };
+template <> struct DepthAndType<Float8> { static constexpr char PTX[] = "k32.f32.e4m3"; };
+template <> struct DepthAndType<Float8E5M2> { static constexpr char PTX[] = "k32.f32.e5m2"; };
 
 #define TW_NAMES(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
 #define TW_OPERANDS(i, j, k, l) , "+f"(d.values[i]), "+f"(d.values[j]), "+f"(d.values[k]), "+f"(d.values[l])
@@ -76,7 +76,7 @@ template <> constexpr char DEPTH_AND_TYPE<Float8E5M2>[] = "k32.f32.e5m2";
   "wgmma.mma_async.sync.aligned.m64n" #N "%" #A_TYPE ".%" #B_TYPE                                                      \
   " {%0, %1, %2, %3" TW_SUMS_##N(TW_NAMES) "}, " A_OPERAND ", b, p, 1, 1%" #FLAGS ";}"                                 \
   : "+f"(d.values[0]), "+f"(d.values[1]), "+f"(d.values[2]), "+f"(d.values[3]) TW_SUMS_##N(TW_OPERANDS)                \
-  : "r"(u32(accumulate)), "r"(b.low), "n"(HIGH), "C"(DEPTH_AND_TYPE<A>), "C"(B::PTX), "C"(Flags::PTX)
+  : "r"(u32(accumulate)), "r"(b.low), "n"(HIGH), "C"(DepthAndType<A>::PTX), "C"(B::PTX), "C"(Flags::PTX)
 
 // d = a b + (accumulate ? d : 0), 32 bytes deep, with `a` in shared memory or in registers.
 // The capitals after N are the numbers of the operands that follow the accumulator's.
