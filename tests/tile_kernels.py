@@ -57,7 +57,8 @@ __device__ void send(const Map& dst, const Tile& tile, int copies) {
 }
 
 extern "C" __global__ void move_tiles(const __grid_constant__ tw::TileMap<Tile, BLOCKS> src,
-                                      const __grid_constant__ tw::TileMap<Tile, 1, 3> dst, T* seen, int copies) {
+                                      const __grid_constant__ tw::TileMap<Tile, 1, 3> dst, T* seen, int copies,
+                                      int mask) {
   static_assert(sizeof(Tile) == ROWS * COLUMNS * sizeof(T));
   __shared__ Tile tile;
   __shared__ tw::Barrier loaded;
@@ -66,7 +67,8 @@ extern "C" __global__ void move_tiles(const __grid_constant__ tw::TileMap<Tile, 
     tw::fence_barrier_init();
   }
   tw::cluster_sync();
-  if (threadIdx.x == 0) tw::load_tile(tile, src, {blockIdx.y, blockIdx.z}, loaded);
+  if (threadIdx.x == 0 && !mask) tw::load_tile(tile, src, {blockIdx.y, blockIdx.z}, loaded);
+  if (threadIdx.x == 0 && mask) tw::load_tile(tile, src, {blockIdx.y, blockIdx.z}, loaded, mask << blockIdx.x % 2);
   loaded.wait(0);
   for (int i = threadIdx.x; i < ROWS * COLUMNS; i += blockDim.x) {
     const int row = (blockIdx.x * gridDim.y + blockIdx.y) * ROWS + i / COLUMNS;
@@ -91,7 +93,7 @@ class Move(NamedTuple):
         shape = declared(ROWS=self.rows, COLUMNS=self.columns, SWIZZLE=self.swizzle, BLOCKS=self.cluster)
         return tw.Kernel(declared(T=self.dtype, REDUCTION=how) + shape + MOVE, "move_tiles")
 
-    def __call__(self, src, dst, blocks):
+    def __call__(self, src, dst, blocks, mask=0):
         """Returns what each of `blocks` blocks saw, with a further row and column of tiles outside the tensor."""
         tile = (self.rows, self.columns)
         grid = (blocks, ceil(src.shape[0] / self.rows) + 1, ceil(src.shape[1] / self.columns) + 1)
@@ -99,7 +101,7 @@ class Move(NamedTuple):
             blocks, grid[1] * self.rows, grid[2] * self.columns * src.itemsize, dtype=torch.uint8, device="cuda"
         )
         maps = for_tile(src, tile, self.cluster, swizzle=self.swizzle), for_tile(dst, tile, swizzle=self.swizzle)
-        self.kernel.launch(grid, 64, *maps, seen, len(dst), cluster=blocks)
+        self.kernel.launch(grid, 64, *maps, seen, len(dst), mask, cluster=blocks)
         return seen.view(src.dtype)
 
 

@@ -177,3 +177,16 @@ def test_the_standard_library_and_cute_compile_and_are_cached(tmp_path, caplog):
     for _ in range(2):
         assert ", 1011;" in tw.Kernel(source, "f", include_dirs=[tmp_path]).ptx("h100")
     assert caplog.text.count("Compiling") == 1
+
+
+@pytest.mark.skipif(not find_spec("cutlass_library"), reason="needs the `headers` extra")
+def test_cmath_may_be_opened_by_using_namespace_std():
+    source = """#include <algorithm>
+    #include <cmath>
+    using namespace std;
+    constexpr float LOWEST = -INFINITY;
+    __global__ void f(float* x, int n) {
+      static_assert(sizeof(std::exp(*x)) == 4 && sizeof(std::sqrt(n)) == 8);
+      *x = isnan(*x) ? LOWEST : fmaxf(expf(*x), abs(*x)) * std::sqrt(n) * M_PI_2;
+    }"""
+    assert "warning" not in tw.Kernel(source, "f").log("h100")

@@ -50,6 +50,14 @@ def test_the_header_has_every_cache_hint_and_refuses_an_older_card():
         tw.Kernel(source, "f").resources("a100")
 
 
+def test_an_ignored_setmaxnreg_is_not_blamed_on_another_kernel(caplog):
+    source = """__global__ void trades() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+    __global__ void plain() {}"""
+    for name in ("plain", "trades"):
+        tw.Kernel(source, name).ptx("h100")
+    assert [message.partition(":")[0] for message in caplog.messages if "setmaxnreg" in message] == ["trades"]
+
+
 def test_occupancy_needs_no_gpu():
     assert echo.occupancy((16, 8), shared_bytes=80000, gpu="a100").blocks_per_sm == 2
 
@@ -198,6 +206,7 @@ def test_scalars_of_every_size_and_large_shared_memory_from_a_new_thread():
 @pytest.mark.parametrize(
     ("scalars", "options", "message"),
     [
+        (SCALARS, {"shared_bytes": None}, "give its size as shared_bytes"),
         (SCALARS[:-1], {}, "takes 6 arguments, and got 5"),
         ((1, 2, *SCALARS[2:]), {}, "argument 2 is a int of 4 bytes, where the kernel takes a float"),
         ((1, 2.0, 3, *SCALARS[3:]), {}, "argument 3 .* of 8; NumPy scalars"),
@@ -207,4 +216,6 @@ def test_scalars_of_every_size_and_large_shared_memory_from_a_new_thread():
 )
 def test_arguments_that_the_kernel_would_misread_are_refused(scalars, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        echo.launch(1, 32, torch.zeros(1, dtype=torch.float64, device="cuda"), *scalars, **options)
+        echo.launch(
+            1, 32, torch.zeros(1, dtype=torch.float64, device="cuda"), *scalars, **{"shared_bytes": 0} | options
+        )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tile_kernels import TYPES, Move, Product, for_tile
+from tile_kernels import TUTORIAL, TYPES, Move, Product, for_tile
 from tilewright.runtime.signature import Signature
 
 H100 = tw.planner.GPUS["h100"]
@@ -85,6 +85,14 @@ def test_tiles_are_loaded_multicast_and_stored_to_the_byte(move):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
+def test_blocks_that_are_not_neighbours_share_a_tile():
+    src, dst = torch.randn(70, 200, device="cuda").to(BF16), torch.zeros(4, 70, 200, device="cuda", dtype=BF16)
+    Move(BF16, 32, 192, 128, 2)(src, dst, blocks=4, mask=tw.tma.multicast_mask((2, 2), (0, 0), axis=1))
+    assert (dst == src).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("move", REDUCTIONS, ids=name)
 def test_several_blocks_reduce_into_the_same_tiles(move):
     combine = {"add": lambda a, b: a + 4 * b, "min": torch.minimum, "max": torch.maximum}[move.how]
@@ -113,6 +121,20 @@ def test_a_product_compiles_without_a_warning(product):
     log = product.kernel.log("h100")
     assert "warning" not in log
     assert "Performance Loss" not in log
+
+
+def test_the_manuals_product_compiles():
+    (body,) = re.findall(r"```cpp\n(.*?)```", (TUTORIAL.parents[1] / "docs/kernels.md").read_text(), re.DOTALL)
+    source = f"""#include <cuda_fp16.h>
+    #include <tilewright/wgmma.cuh>
+    __global__ void f() {{
+      __shared__ tw::Tile<half, 64, 64> q, out_tile;
+      __shared__ tw::Tile<half, 128, 64> k, v;
+      tw::Accumulator<64> out = {{}};
+      {body}
+    }}"""
+    log = tw.Kernel(source, "f").log("h100")
+    assert not re.search("warning|Performance Loss", log)
 
 
 @pytest.mark.targets
@@ -183,7 +205,33 @@ TAKES = r"the kernel takes tiles of \(32, 192\) in torch.bfloat16, with cluster=
 def test_a_map_of_other_tiles_is_refused(given, blocks, message):
     signature = Signature.of(Move(BF16, 32, 192, 128, 2).kernel._binary(H100), H100)
     with pytest.raises((TypeError, ValueError), match=message):
-        signature.convert([given, None, None, 1], blocks)
+        signature.convert([given, None, None, 1, 0], blocks)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("n::copies", "must be `const __grid_constant__`"), ("shares", "with its namespace")]
+)
+def test_a_map_that_would_not_reach_tma_is_refused(name, message):
+    source = """#include <tilewright/tile.cuh>
+    namespace n {
+    using Map = tw::TileMap<tw::Tile<short, 8, 64>>;
+    extern __shared__ Map::Tile tiles[];
+    __global__ void copies(Map map) { tw::store_tile(map, {0, 0}, tiles[0]); }
+    extern "C" __global__ void shares(const __grid_constant__ Map map) { tw::store_tile(map, {0, 0}, tiles[1]); }
+    }"""
+    signature = Signature.of(tw.Kernel(source, name)._binary(H100), H100)
+    assert signature.has_extern_shared
+    with pytest.raises(TypeError, match=message):
+        signature.convert([for_tile(MATRIX.view(torch.int16), (8, 64))], 1)
+
+
+def test_the_users_macros_do_not_reach_our_headers():
+    source = """#define WARP_SIZE 64
+    #include <tilewright/pipeline.cuh>  // which has a STAGES of its own
+    #include <tilewright/wgmma.cuh>
+    static_assert(STAGES == 3 && N == 8 && WARP_SIZE == 64 && __LINE__ == 4);
+    __global__ void f() { __shared__ tw::Pipeline<STAGES> ring; ring.init(1); }"""
+    assert tw.Kernel(source, "f", defines={"STAGES": 3, "N": 8}).resources("h100").shared_bytes == 48
 
 
 @pytest.mark.gpu
@@ -213,6 +261,9 @@ def test_the_launch_itself_refuses_it():
         ("MMA(320, Float16, 64, 64, Float16, 64, 320)", "up to 256"),
         ("MMA(8, Float16, 64, 16, Float16, 16, 8)", "needs a swizzled tile"),
         ("Accumulator<64>().store(at<Tile<float, 64, 32>>());", "smaller than the accumulator"),
+        ("Accumulator<12> d;", "a multiple of 8 columns"),
+        ("Accumulator<8>().store(row_part<64>(at<Tile<float, 128, 8>>(), 1));", "a part is only an operand"),
+        ("wgmma::mma(at<Accumulator<64>>(), at<Accumulator<64>>(), at<Tile<Float16, 64, 64>>());", "as a Fragment"),
     ],
 )
 def test_a_shape_that_cannot_work_says_why_in_the_first_error(code, message):

@@ -29,13 +29,14 @@ from tilewright.runtime import libraries, tile_map
 from tilewright.runtime.compiler import Binary, CompileError, Source, compile_kernel, nvrtc_version
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import Launch, LoadedKernel
-from tilewright.runtime.signature import Signature
+from tilewright.runtime.signature import Signature, body_of
 from tilewright.runtime.tensor_map import TensorMap
 from tilewright.runtime.tile_map import LARGEST_CLUSTER
 
 Extent = int | Sequence[int]
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _NAME = re.compile(r"(?:\w+::)*([A-Za-z_]\w*) ?(?:<[^\n;]*>)?", re.ASCII)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w+)[ \t]*(<tilewright/[\w/.]+>)?", re.MULTILINE)
 _OF_THE_NAME = "__nv_name_map"  # the file that NVRTC blames for a name that the source lacks
 
 
@@ -82,7 +83,12 @@ class Kernel:
         return planner.occupancy(gpu, **footprint._asdict(), barriers=used.barriers, bounds=bounds)
 
     def launch(
-        self, grid: Extent, block: Extent, *arguments: Any, shared_bytes: int = 0, cluster: Extent | None = None
+        self,
+        grid: Extent,
+        block: Extent,
+        *arguments: Any,
+        shared_bytes: int | None = None,
+        cluster: Extent | None = None,
     ) -> Launch | None:
         """On the tensors' device and its current stream. `shared_bytes` is dynamic, and opted in to as needed.
 
@@ -90,7 +96,7 @@ class Kernel:
         """
         blocks, threads = _extent("grid", grid, lowest=0), _extent("block", block)
         clusters = None if cluster is None else _extent("cluster", cluster)
-        require_at_least(0, shared_bytes=shared_bytes)
+        require_at_least(0, shared_bytes=shared_bytes or 0)
         _check_grid(blocks, clusters)
         device = _device_of(arguments)
         gpu = gpu_of(device)
@@ -100,7 +106,9 @@ class Kernel:
             self._loaded[device] = LoadedKernel(binary, device.index, room), Signature.of(binary, gpu)
         kernel, signature = self._loaded[device]
 
-        used, bounds = kernel.resources, signature.bounds
+        if shared_bytes is None and signature.has_extern_shared:
+            raise ValueError(f"{self.name} uses `extern __shared__` memory; give its size as shared_bytes")
+        shared_bytes, used, bounds = shared_bytes or 0, kernel.resources, signature.bounds
         footprint = Footprint(math.prod(threads), used.registers, used.shared_bytes + shared_bytes)
         if not _fits(gpu, footprint, bounds):
             raise ValueError(f"{self.name} cannot launch. {' '.join(advice.on_block(gpu, footprint, bounds=bounds))}")
@@ -136,7 +144,8 @@ class Kernel:
             overflow = Overflow(self.name, static, STATIC_SHARED_BYTES)
             raise _with_remedies(f"{self.name} uses too much shared data ({static:#x} bytes)", [overflow], gpu)
         for loss in parse_losses(binary.log):
-            if loss.function == binary.kernel or loss.function not in names:  # not another kernel's in the same source
+            is_anothers = loss.function in names or ("setmaxnreg" in loss.what and "setmaxnreg" not in body_of(binary))
+            if loss.function == binary.kernel or not is_anothers:  # of the kernels in one source
                 logging.getLogger("tilewright").warning("%s: %s", self.name, advice.on_loss(loss))
         return binary
 
@@ -145,7 +154,8 @@ class Kernel:
             return compile_kernel(self._source, target, self._defines)
         function = self.name.partition("<")[0].strip().rpartition(":")[2]
         installed = libraries.installed(nvrtc_version()[0])
-        plain = Source(function, self._source, f"{function}.cu", options=self._options, libraries=installed)
+        text = _our_headers_first(self._source, self._defines)
+        plain = Source(function, text, f"{function}.cu", options=self._options, libraries=installed)
         text = f'{plain.text}\n\n#line 1 "{_OF_THE_NAME}"\n{tile_map.describing(self.name)}'
         try:
             return compile_kernel(replace(plain, text=text, expression=self.name), target, self._defines)
@@ -156,6 +166,19 @@ class Kernel:
                 raise
         # One that is extern "C" has this name in any namespace. If there is none, this lists the kernels.
         return compile_kernel(plain, target, self._defines)
+
+
+def _our_headers_first(source: str, defines: Mapping[str, object]) -> str:
+    """Ahead of the user's macros, since STAGES, N or WARP_SIZE are names in them too. NVRTC has no `push_macro`."""
+    source, includes, depth = source.removeprefix("\ufeff"), [], 0
+    for directive, ours in _DIRECTIVE.findall(source):
+        depth += directive.startswith("if") - (directive == "endif")
+        includes += [f"#include {ours}"] * (bool(ours) and depth == 0)
+    if not includes:
+        return source
+    hidden = [f"#undef {name.partition('(')[0]}" for name in defines]
+    restored = [f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
+    return "\n".join([*hidden, *includes, *restored, "#line 1", source])
 
 
 def _options(include_dirs: Sequence[str | os.PathLike[str]], options: Sequence[str]) -> tuple[str, ...]:
@@ -182,10 +205,10 @@ def _fits(gpu: Gpu, block: Footprint, bounds: LaunchBounds) -> bool:
 
 def _with_remedies(message: str, overflows: list[Overflow], gpu: Gpu) -> CompileError:
     remedies = [line for overflow in overflows for line in advice.on_overflow(gpu, overflow)]
-    if re.search(
-        r'open source file "(?:\w+"|std\w+\.h|(?:math|float|limits|assert)\.h|(?:cuda|cute|cutlass|cub|nv|crt)/)',
-        message,
-    ):
+    missing = r'open source file "(?:\w+"|std\w+\.h|(?:math|float|limits|assert)\.h|(?:cuda|cute|cutlass|cub|nv|crt)/)'
+    if re.search(r'open source file "(?:[a-z]*stream|iomanip|string|vector|map|thread)"', message):
+        remedies.append("That header is for the host, and all of this source is device code.")
+    elif re.search(missing, message):
         remedies.append(libraries.EXTRA)
     return CompileError("\n".join([message.rstrip(), *remedies]))
 

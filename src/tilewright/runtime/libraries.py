@@ -12,8 +12,13 @@ EXTRA = "The standard library's headers, CuTe and cooperative groups come with `
 _FOLDERS_OF_CUDA_12 = ("nvidia/cuda_runtime/include", "nvidia/cuda_nvcc/include", "nvidia/cuda_cccl/include")
 _CUTLASS = "cutlass_library/source/include"
 _C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
-_MATH_CONSTANTS = {"PI": math.pi, "E": math.e, "LN2": math.log(2), "LOG2E": math.log2(math.e), "SQRT2": math.sqrt(2)}
-_MATH_CONSTANTS |= {"SQRT1_2": math.sqrt(0.5), "2_SQRTPI": 2 / math.sqrt(math.pi)}
+_MATH_CONSTANTS = {"PI": math.pi, "PI_2": math.pi / 2, "PI_4": math.pi / 4, "1_PI": 1 / math.pi, "2_PI": 2 / math.pi}
+_MATH_CONSTANTS |= {"E": math.e, "LN2": math.log(2), "LN10": math.log(10), "LOG2E": math.log2(math.e)}
+_MATH_CONSTANTS |= {"LOG10E": math.log10(math.e), "SQRT2": 2**0.5, "SQRT1_2": 0.5**0.5, "2_SQRTPI": 2 / math.pi**0.5}
+_MATH_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs
+fdim floor fma fmax fmin fmod frexp hypot ilogb ldexp lgamma llrint llround log log10 log1p log2 logb lrint lround modf
+nearbyint nextafter pow remainder remquo rint round scalbn sin sinh sqrt tan tanh tgamma trunc"""
+_LIMITS = "::cuda::std::numeric_limits<float>"
 _INTO_STD = "namespace cuda::std {}\nnamespace std { using namespace ::cuda::std; }\n"
 
 
@@ -50,5 +55,22 @@ def _standard_headers(folder: Path) -> dict[str, str]:
         for prefix, dtype, suffix in (("FLT", "float32", "f"), ("DBL", "float64", ""))
         for name, field in (("MAX", "max"), ("MIN", "tiny"), ("EPSILON", "eps"))
     )
-    headers["cmath"] += "".join(f"#define M_{name} {value}\n" for name, value in _MATH_CONSTANTS.items())
+    headers["cmath"] = _cmath()
     return headers | {f"{name}.h": headers[f"c{name}"] for name in _C_HEADERS if f"c{name}" in headers}
+
+
+def _cmath() -> str:
+    """From the built-in functions. libcu++'s are others, which `using namespace std` would make ambiguous."""
+    functions = [*_MATH_FUNCTIONS.split(), "isfinite", "isinf", "isnan", "signbit"]
+    names = ["abs", *functions, *(f"{name}f" for name in _MATH_FUNCTIONS.split())]
+    of_other_types = (
+        "template <class... T> auto {0}(T... x) -> decltype(::{0}(double(x)...)) {{ return ::{0}(double(x)...); }}"
+    )
+    macros = {f"M_{name}": str(value) for name, value in _MATH_CONSTANTS.items()}
+    macros |= {"INFINITY": f"{_LIMITS}::infinity()", "NAN": f"{_LIMITS}::quiet_NaN()"}
+    macros |= {"HUGE_VALF": "INFINITY", "HUGE_VAL": "double(INFINITY)"}
+    lines = ["#ifndef TW_HAS_CMATH", "#define TW_HAS_CMATH", "#include <cuda/std/limits>", "namespace std {"]
+    lines += [f"using ::{name};" for name in names]
+    lines += [*map(of_other_types.format, functions), "}"]
+    lines += [f"#ifndef {name}\n#define {name} {value}\n#endif" for name, value in macros.items()]
+    return "\n".join([*lines, "#endif\n"])
