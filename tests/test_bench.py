@@ -11,8 +11,9 @@ import tilewright as tw
 import tiny_models
 from command_line import run
 from tilewright import bench
-from tilewright.bench import decode, machine, tables, training
+from tilewright.bench import decode, machine, tables, training, vllm, vllm_kernels, workloads
 from tilewright.bench.table import Row, Table
+from tilewright.ops.linear.rounding import round_to_nearest
 
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS = DOCS / "figures" / "results.json"
@@ -54,11 +55,12 @@ def test_all_goes_on_past_a_failure_and_writes_results_and_plots(tmp_path, monke
     for name, measure in {
         "cached": lambda: 1 / 0,
         "tma": lambda: saved("tma"),
+        "ops": lambda: 1 / 0,
         "decode": lambda: saved("decode"),
     }.items():
         monkeypatch.setattr(bench.load(name), "SUITE", {name: {}})
         monkeypatch.setattr(bench.load(name), "measure", measure)
-    code, out, err = run("bench", "all", "--out", tmp_path / "new")
+    code, out, err = run("bench", "all", "--out", tmp_path / "new", "--skip", "ops")
     assert (code, err.splitlines()[-1]) == (1, "error: these could not be measured: cached")
     assert "tma.transpose" in out
     assert json.loads((tmp_path / "new" / "results.json").read_bytes()) == [saved("tma"), saved("decode")]
@@ -116,7 +118,52 @@ def test_bench_decode_counts_only_the_experts_that_a_step_reads(monkeypatch, mod
     one, four = measured["models"]
     assert one["bytes_per_step"] < four["bytes_per_step"]
     assert one["flops_per_token"] == four["flops_per_token"]
-    assert "Step, ms" in tables([measured])[0].markdown()
+    assert [table.name for table in tables([measured])] == ["experts", "step"]
+
+
+FAKE_VLLM = """
+from types import SimpleNamespace as Fields
+import torch
+
+SamplingParams = Fields
+
+class LLM:
+    model_config, llm_engine = Fields(dtype=torch.bfloat16), Fields(engine_core=Fields(shutdown=lambda: None))
+
+    def __init__(self, model, *, load_format, **settings):
+        print("a line of its log")
+
+    def generate(self, prompts, params, use_tqdm):
+        return [Fields(outputs=[Fields(token_ids=[0] * each.max_tokens)]) for each in params]
+"""
+
+
+def test_vllm_runs_apart_and_its_figures_join_ours(tmp_path, monkeypatch, capfd):
+    (tmp_path / "vllm.py").write_text(FAKE_VLLM)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(vllm_kernels, "INSTALLED", True)
+    monkeypatch.setattr(machine, "require_gpu", lambda _: torch.device("cpu"))
+    options = {"model": ["135m"], "tokens": 2, "prompt": 3, "batch": [1, 2], "prefill": 5, "mixed": 3, "rounds": 1}
+    theirs = vllm.measure(**options)
+    assert "vllm" not in sys.modules
+    assert capfd.readouterr().out == ""
+    monkeypatch.setitem(decode.SHAPES, "135m", decode.shape(64, 32, 1, 2, 1, 100))
+    monkeypatch.setattr(workloads, "MIXED_LENGTHS", (4, 9))
+    joined = tables([decode.measure(**options, device="cpu"), theirs])
+    assert {table.name: len(table.rows) for table in joined} == {"prefill": 1, "mixed": 1, "decode": 2, "step": 2}
+    assert all("vLLM" in row.values and table.ratio(row) for table in joined for row in table.rows)
+    assert tables([theirs])[1].cells()[0] == ["output tokens/s", "vLLM"]
+
+
+def test_an_engine_that_stops_early_is_not_timed():
+    with pytest.raises(AssertionError, match="made 5 tokens of 6"):
+        workloads.Workload.alike(2, 1, 3, 0).seconds(lambda *_: 5, vocabulary=9)
+
+
+def test_the_peers_int4_words_hold_the_same_values():
+    weight = round_to_nearest(torch.randn(4, 256), "int4", 128, symmetric=True)
+    codes = vllm_kernels._as_gptq(weight).T[..., None] >> torch.arange(0, 32, 4) & 15
+    assert torch.equal(((codes.view(4, 2, 128) - 8) * weight.scales[..., None].float()).flatten(1), weight.dequantize())
 
 
 def test_bench_sampling(monkeypatch, tmp_path, fast_device):
@@ -144,7 +191,7 @@ def test_a_kernel_benchmark_needs_a_gpu(name, monkeypatch):
 @pytest.mark.parametrize("name", bench.BENCHMARKS)
 def test_all_gives_a_benchmark_only_options_that_its_command_has(name):
     listed, suite = run("bench", name, "--help").out, bench.load(name).SUITE
-    assert suite
+    assert suite or (name == "vllm" and not vllm_kernels.INSTALLED)
     assert [option for options in suite.values() for option in [*options, "json"] if f"--{option}" not in listed] == []
 
 

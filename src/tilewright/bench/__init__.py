@@ -11,7 +11,7 @@ from types import ModuleType
 from tilewright.bench.table import Run, Table
 
 BENCHMARKS = {  # here, so that listing them does not import torch
-    "attention": "Attention forward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048.",
+    "attention": "Attention forward against PyTorch's SDPA and FlashAttention-3: 16,384 tokens, hidden size 2,048.",
     "backward": "Attention backward against PyTorch's SDPA: 16,384 tokens, hidden size 2,048.",
     "training": "Attention forward and backward against PyTorch's SDPA, on the shapes of nine models.",
     "options": "Attention with each option against plain attention, and on small shapes against SDPA, at dim 128.",
@@ -22,9 +22,10 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "delta": "The gated delta rule in bfloat16, against flash-linear-attention if it is installed.",
     "deformable": "Deformable attention in float16, against deformops if it is installed.",
     "tma": "The TMA operations on 512 MB, against torch's copies.",
-    "linear": "The projections of an 8B model for 1 to 64 rows: bfloat16 against cuBLAS, and FP8 and int4.",
+    "linear": "An 8B model's projections for 1 to 64 rows, against cuBLAS, and in FP8 and int4 CUTLASS and Marlin.",
     "ops": "The GEMV, the row ops, sampling, reductions and sorting against torch.",
     "decode": "Tokens per second through LLM.generate.",
+    "vllm": "The same through vLLM, if it is installed. It takes a minute or two to start on each model.",
     "sampling": "Tokens per second with every request under a schema, or with penalties, beside plain requests.",
     "speculate": "Speculative decoding: its costs on shapes with random weights, or its acceptance on a checkpoint.",
     "serve": "The server's throughput and latency, beside LLM.generate's rate.",
@@ -47,5 +48,6 @@ def tables(runs: Sequence[Run]) -> list[Table]:
         if first.title != table.title:
             raise ValueError(f"one table cannot hold both {first.title!r} and {table.title!r}")
         if first is not table:
-            first.rows += table.rows
+            for row in table.rows:
+                first.add(row)
     return list(joined.values())

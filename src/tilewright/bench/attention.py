@@ -1,4 +1,4 @@
-"""`tw.attention` beside each backend of PyTorch's SDPA."""
+"""`tw.attention` beside each backend of PyTorch's SDPA, and FlashAttention-3 if vLLM is installed."""
 
 import itertools
 import warnings
@@ -12,6 +12,7 @@ import typer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
+from tilewright.bench import vllm_kernels
 from tilewright.bench.method import new_run, require_close
 from tilewright.bench.table import MICROSECONDS, OURS, Row, Run, Suite, Table, length_label, roofline, scaled
 from tilewright.runtime import timing
@@ -101,6 +102,7 @@ def _throughput(case: Case, dtype: torch.dtype, sustained: bool, spread: float) 
     q, k, v = case.inputs(dtype)
     q *= spread
     contenders = {OURS: lambda: tw.attention(q, k, v, causal=case.causal), **dict(peers(q, k, v, case.causal))}
+    contenders |= vllm_kernels.attention(q, k, v, causal=case.causal)
     result = asdict(case) | {"flops": case.flops, "bytes_moved": 4 * q.nbytes}
     for name, work in contenders.items():
         require_correct(name, work(), q, k, v, case.causal)

@@ -10,7 +10,7 @@ import torch
 import tilewright
 from tilewright.runtime.cache import cache_dir
 
-_PACKAGES = ("torch", "triton", "cuda-bindings", "transformers")
+_PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "vllm")
 
 
 def versions() -> dict[str, str | None]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from tilewright.bench.table import Table, number
 
-OUR_COLOURS, PEER_COLOURS = ("#0b66c3", "#8dbbea", "#0f8a6c", "#8fd3c0"), ("#7a7a7a", "#c4c4c4")
+OUR_COLOURS, PEER_COLOURS = ("#0b66c3", "#8dbbea", "#0f8a6c", "#8fd3c0"), ("#7a7a7a", "#c4c4c4", "#d99a3d")
 INCHES_PER_BAR, INCHES_AROUND, WIDTH, DPI = 0.13, 1.3, 8, 110
 HEADLINE = {"attention": "dim 128", "backward": "dim 128", "decode": "batch 1$"}  # tables, and which of their rows
 WIDE_RANGE = 8  # of lengths that one axis can show

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright import planner
@@ -45,10 +45,19 @@ class Table:
     def ratio(self, row: Row) -> float | None:
         """Our speed over the fastest peer's."""
         peers = [self.speed(value) for name, value in row.values.items() if name not in self.ours]
-        return self.speed(row.values[self.ours[0]]) / max(peers) if peers else None
+        return self.speed(row.values[self.ours[0]]) / max(peers) if peers and self.ours[0] in row.values else None
 
     def share_of_limit(self, row: Row) -> float | None:
-        return None if row.limit is None else self.speed(row.values[self.ours[0]]) / self.speed(row.limit)
+        ours = row.values.get(self.ours[0])
+        return None if row.limit is None or ours is None else self.speed(ours) / self.speed(row.limit)
+
+    def add(self, row: Row) -> None:
+        """Figures of a case that it has from other contenders join that case's row."""
+        for place, own in enumerate(self.rows):
+            if own.case == row.case and own.values.keys().isdisjoint(row.values):
+                self.rows[place] = replace(own, values={**own.values, **row.values})
+                return
+        self.rows.append(row)
 
     def cells(self) -> list[list[str]]:
         """The heading, then the rows. A column with nothing in it is left out."""

@@ -28,6 +28,7 @@ app = typer.Typer(cls=_Benchmarks, no_args_is_help=True, help="Measure speed bes
 @app.command(name="all")
 def everything(
     out: Annotated[Path, typer.Option(help="The folder for results.json and the plots.")] = Path("bench-results"),
+    skip: Annotated[list[str] | None, typer.Option(help="A benchmark to leave out. May repeat.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Every benchmark, in some minutes. One that fails does not stop the others."""
@@ -35,10 +36,11 @@ def everything(
     from tilewright.bench import machine
 
     machine.require_gpu("full")
+    skipped = list(map(load, skip or ()))
     out.mkdir(parents=True, exist_ok=True)
     runs, failures = [], []
     for benchmark in map(load, BENCHMARKS):
-        for name, options in benchmark.SUITE.items():
+        for name, options in benchmark.SUITE.items() if benchmark not in skipped else ():
             note(f"Measuring {name}")
             try:
                 runs.append(benchmark.measure(**options))

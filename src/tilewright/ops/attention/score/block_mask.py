@@ -83,7 +83,9 @@ def block_mask(
     device = device or (traced.captured[0].device if traced.captured else default_device())
     if not is_traced and queries and keys:
         like = torch.empty(0, device=device)
-        if uses_kernels(like) and all(type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))):
+        if uses_kernels(like) and all(
+            type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))
+        ):
             lists = _lists().for_block_mask(traced, sizes, like)
     return BlockMask(mask_mod, batch, heads, queries, keys, device, *lists)
 
