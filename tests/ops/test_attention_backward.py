@@ -30,9 +30,9 @@ def device(request, monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     if request.param == "general":
         monkeypatch.setattr(hopper, "refusal", lambda call: "is switched off")
-    backward._prepared.forget()
+    backward.prepared.forget()
     yield "cuda" if request.param in ("gpu", "general") else "cpu"
-    backward._prepared.forget()
+    backward.prepared.forget()
 
 
 def leaves(*arguments, **options):

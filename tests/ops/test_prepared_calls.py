@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
 import tilewright as tw
 from op_calls import calls
 from oracle_gradients import gradients
+from tilewright.ops.attention import operators
 from tilewright.ops.swiglu import kernel as swiglu
 from tilewright.runtime import prepared
 from tilewright.runtime.triton_kernel import TritonKernel
@@ -126,3 +128,55 @@ def test_threads_share_a_prepared_call_each_on_its_own_stream():
     expected = tw.swiglu(gates, gates).cpu()
     with ThreadPoolExecutor(4) as pool:
         assert all((found == rows).all() for found, rows in zip(pool.map(work, gates), expected, strict=True))
+
+
+@pytest.fixture
+def eager_device(kernel_device, monkeypatch):
+    """Only GPU tensors are recorded with their launchers, so the interpreter has to be sent that way."""
+    if kernel_device == "cpu":
+        monkeypatch.setattr(operators.ATTENTION, "_gradients", operators.record_eagerly)
+    return kernel_device
+
+
+def attention_inputs(device):
+    return [torch.randn(1, 9, 2, 16, device=device, dtype=torch.float16) for _ in range(4)]
+
+
+def through_the_operators(q, k, v, d_out, **options):
+    return gradients(lambda *x: tw.attention(*x, return_lse=True, **options)[0], (q, k, v), [d_out])
+
+
+def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    for relaid, saved, options in [
+        (torch.clone, torch.clone, {}),
+        (torch.clone, torch.clone, {}),
+        (strided, torch.clone, {}),
+        (torch._neg_view, torch.clone, {}),
+        (torch.clone, misaligned, {}),
+        (torch.clone, torch.clone, {"causal": True, "dropout": 0.5, "seed": torch.tensor([3], device=eager_device)}),
+    ]:
+        *tensors, d_out = attention_inputs(eager_device)
+        d_out, leaves = relaid(d_out), [x.requires_grad_() for x in tensors]
+        with hooks(torch.Tensor.detach, saved):
+            out = tw.attention(*leaves, **options)
+        assert out.grad_fn.name() == "_EagerBackward"
+        found = torch.autograd.grad(out, leaves, d_out)
+        torch.testing.assert_close(found, through_the_operators(*tensors, d_out, **options))
+
+
+def test_attention_in_training_keeps_no_tensor_alive(eager_device):
+    *tensors, d_out = attention_inputs(eager_device)
+    tw.attention(*(x.requires_grad_() for x in tensors), scale=0.37).backward(d_out)
+    references = [weakref.ref(x) for x in (*tensors, d_out)]
+    del tensors, d_out
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_backward_pass_alone_can_be_counted(eager_device):
+    *tensors, d_out = attention_inputs(eager_device)
+    out = tw.attention(*(x.requires_grad_() for x in tensors))
+    with FlopCounterMode(display=False) as counter:
+        out.backward(d_out)
+    assert counter.get_total_flops() == 2 * (2 * 9 * 9) * 5 * 16

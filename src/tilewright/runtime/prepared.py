@@ -6,7 +6,7 @@
 import ctypes
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,12 +59,17 @@ def _layout(values: Iterable[Any]) -> list[object]:
 class Prepared:
     """Calls `prepare(*arguments)` for a launcher, unless an earlier call differed only in its tensors' addresses."""
 
+    _era = 0  # of which launchers count
+
     def __init__(self, prepare: Callable[..., Launcher]) -> None:
         self._prepare = prepare
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        key, launchers = (reserved_sms(), *_layout(arguments)), self._launchers
+        return self.launcher(arguments)(*arguments)
+
+    def launcher(self, arguments: Sequence[Any]) -> Launcher:
+        key, launchers = (Prepared._era, reserved_sms(), *_layout(arguments)), self._launchers
         try:
             launcher = launchers.get(key)
         except TypeError:  # an argument of a wrong type, which `prepare` will name
@@ -74,10 +79,12 @@ class Prepared:
             if len(launchers) >= MOST_LAUNCHERS:
                 launchers.clear()
             launchers[key] = launcher
-        return launcher(*arguments)
+        return launcher
 
     def forget(self) -> None:
-        self._launchers = {}  # a launcher that another thread is preparing goes into the old one
+        """Every op is prepared anew, since a launcher may hold another op's."""
+        Prepared._era += 1
+        self._launchers = {}
 
 
 class PreparedTunable(Tunable, Prepared):

@@ -35,7 +35,7 @@ class Operator:
     `outputs` only allocates, for tracing; the others return tensors laid out as it does. `kernel` is
     "module:function", imported on first use since Triton may be absent. A CUDA kernel is not `interpretable`.
     `gradients`, a function or an `autograd.Function`, takes the calls that autograd records. Without it, a backward
-    pass through them raises.
+    pass through them raises. `eager_gradients` takes those of them that are on plain GPU tensors, with no tracer.
     `flops` is for `FlopCounterMode`. If `has_only_batches` holds for a call, `vmap` folds its axis into the first.
     """
 
@@ -48,6 +48,7 @@ class Operator:
         kernel: str,
         interpretable: bool = True,
         gradients: Function | None = None,
+        eager_gradients: Function | None = None,
         flops: Function | None = None,
         has_only_batches: Function | None = None,
     ) -> None:
@@ -57,7 +58,7 @@ class Operator:
         self.registered = getattr(getattr(torch.ops.tilewright, self.name), overload or "default")
         self.outputs, self._reference, self._kernel_name = outputs, reference, kernel
         self._interpretable, self._gradients = interpretable, getattr(gradients, "apply", gradients)
-        self._flops, self._has_only_batches = flops, has_only_batches
+        self._eager_gradients, self._flops, self._has_only_batches = eager_gradients, flops, has_only_batches
         parameters = self.registered._schema.arguments
         self._written_places = [i for i, parameter in enumerate(parameters) if parameter.is_write]
         # For a call that stops after each count of arguments. Looking at the others too would cost a microsecond.
@@ -88,13 +89,17 @@ class Operator:
                         may_record = may_record or x.requires_grad
                         is_plain = is_plain and type(x) in _PLAIN_TYPES and not (x.is_neg() or x.is_conj())
         if may_record and self._needs_gradient(arguments):
-            return self._record(arguments)
+            return self._eager_gradients(*arguments) if is_plain and self._eager_gradients else self._record(arguments)
         if not is_plain:
             return self.registered(*arguments)
         if self._written_places:
             self._mark_written(arguments)
         faults.raise_reported()
         return self._kernel(*arguments)
+
+    def launcher(self, arguments: Sequence[Any]) -> Function:
+        """Of a kernel that is `Prepared`, for every call that is laid out as this one is."""
+        return self._kernel.launcher(arguments)  # type: ignore[attr-defined]
 
     def implementation(self, tensor: Tensor) -> Function:
         """What serves tensors on this one's device."""
@@ -162,6 +167,16 @@ class Operator:
     def _mark_written(self, arguments: Sequence[Any]) -> None:
         """So that autograd notices, if it saved one of them for a backward pass."""
         torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
+
+
+def may_launch(*tensors: Tensor) -> bool:
+    """Whether a backward pass can go straight to its kernels, as nothing traces, wraps or differentiates it."""
+    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or x.is_neg():
+            return False
+    return not _active_keys().raw_repr() & _TRACING_KEYS
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:

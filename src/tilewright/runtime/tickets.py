@@ -17,10 +17,12 @@ class Counter(NamedTuple):
 
 def counter(device: torch.device) -> Counter:
     """For a launch on the current stream, whose kernels run one after another and so can share it."""
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream, beside any other
-            memory = torch.zeros(1, dtype=torch.int32, device=device)
-            return Counter(memory.data_ptr(), memory)
+    if torch._C._cuda_getDevice() != device.index:  # switching takes longer than all the rest
+        with torch.cuda.device(device):
+            return counter(device)
+    if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream, beside any other
+        memory = torch.zeros(1, dtype=torch.int32, device=device)
+        return Counter(memory.data_ptr(), memory)
     return _of_stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
 
 

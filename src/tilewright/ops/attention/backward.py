@@ -105,11 +105,11 @@ def _copies(backward: BackwardCall) -> dict[str, Callable[[Tensor], Tensor]]:
     return needed
 
 
-_prepared = Prepared(_prepare)
+prepared = Prepared(_prepare)
 
 
 def launch(*arguments: Any) -> list[Tensor]:
-    return _prepared(torch.are_deterministic_algorithms_enabled(), *arguments)
+    return prepared(torch.are_deterministic_algorithms_enabled(), *arguments)
 
 
 def _flops(*arguments: Any) -> int:

@@ -1,16 +1,19 @@
 """The torch operators that attention's public functions come down to, and how autograd records them."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import unwrap_if_dead
 
-from tilewright.ops.attention import reference
+from tilewright.ops.attention import backward, reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
 from tilewright.ops.attention.call import AttentionCall, schema
-from tilewright.runtime.registration import Operator, missing_gradient
+from tilewright.runtime import faults
+from tilewright.runtime.prepared import Launcher, Prepared
+from tilewright.runtime.registration import Operator, may_launch, missing_gradient
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
@@ -39,6 +42,8 @@ class _Frame:
         return tensors + fields[_CAPTURED] if _CAPTURED in self.places else tensors
 
     def around(self, tensors: Sequence[Any]) -> list[Any]:
+        if len(self.places) == 3:
+            return [*tensors, *self._numbers[3:]]
         fields, remaining = self._numbers.copy(), iter(tensors)
         for place in self.places:
             if place != _CAPTURED:
@@ -76,22 +81,28 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        (out, lse, *tensors), frame, needed = ctx.saved_tensors, ctx.frame, ctx.needs_input_grad[1:]
-        d_out, gradients = torch.zeros_like(out) if d_out is None else d_out, [None] * len(tensors)
-        if frame.is_cached:
-            inputs = zip(tensors, needed, strict=True)
-            return None, *(missing_gradient(d_out, frame.operator.name, x) if wanted else None for x, wanted in inputs)
-        sinks: list[int] = []
-        read: dict[int, int] = {}  # by their bits in `BackwardCall.learned`
-        if any(needed[3:]):
-            call: Any = AttentionCall(*frame.around(range(len(tensors))))  # with each tensor's number in its place
-            sinks = [call.sinks] if call.sinks and needed[call.sinks] else []
-            read = {bit: x for bit, x in enumerate(call.function_tensors) if x and needed[x]}
-        learned = sum(1 << bit for bit in read) if read else 0
-        found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, bool(sinks), learned, *frame.around(tensors))
-        for number, gradient in zip((0, 1, 2, *sinks, *read.values()), found, strict=True):
-            gradients[number] = gradient
-        return None, *gradients
+        return _gradients(ctx, ctx.saved_tensors, d_out, d_lse)
+
+
+def _gradients(
+    ctx: Any, saved: Sequence[Tensor], d_out: Tensor | None, d_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    (out, lse, *tensors), frame, needed = saved, ctx.frame, ctx.needs_input_grad[1:]
+    d_out, gradients = torch.zeros_like(out) if d_out is None else d_out, [None] * len(tensors)
+    if frame.is_cached:
+        inputs = zip(tensors, needed, strict=True)
+        return None, *(missing_gradient(d_out, frame.operator.name, x) if wanted else None for x, wanted in inputs)
+    sinks: list[int] = []
+    read: dict[int, int] = {}  # by their bits in `BackwardCall.learned`
+    if any(needed[3:]):
+        call: Any = AttentionCall(*frame.around(range(len(tensors))))  # with each tensor's number in its place
+        sinks = [call.sinks] if call.sinks and needed[call.sinks] else []
+        read = {bit: x for bit, x in enumerate(call.function_tensors) if x and needed[x]}
+    learned = sum(1 << bit for bit in read) if read else 0
+    found = ATTENTION_BACKWARD(d_out, d_lse, out, lse, bool(sinks), learned, *frame.around(tensors))
+    for number, gradient in zip((0, 1, 2, *sinks, *read.values()), found, strict=True):
+        gradients[number] = gradient
+    return None, *gradients
 
 
 # Past torch's own `apply`, which binds by `inspect` and takes longer than the rest of a call.
@@ -110,6 +121,57 @@ class _WithinTransform(torch.autograd.function._SingleLevelFunction):
             return tuple(frame.operator.registered(*frame.around(tensors)))
 
 
+class _PreparedFrame(_Frame):
+    """Of all calls with one layout, on plain GPU tensors. It keeps the launchers of both passes.
+
+    Going through the operators again, as `_WithGradients` does, makes a small pair of passes half as long again.
+    """
+
+    def __init__(self, fields: Sequence[Any]) -> None:
+        super().__init__(fields)
+        with torch.no_grad():
+            self.forward = self.operator.launcher(self.around(self.tensors_of(fields)))
+        self.backward = Prepared(self._prepare_backward)
+
+    def _prepare_backward(self, *given: Any) -> Launcher:
+        def arguments(in_order: bool, d_out: Tensor, out: Tensor, lse: Tensor, *tensors: Tensor) -> list[Any]:
+            return [in_order, d_out, None, out, lse, False, 0, *self.around(tensors)]
+
+        launch = backward.prepared.launcher(arguments(*given))
+        return lambda *given: launch(*arguments(*given))
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frame: _PreparedFrame, *tensors: Tensor) -> Tensor:
+        faults.raise_reported()
+        out, lse = frame.forward(*frame.around(tensors))
+        ctx.frame = frame
+        ctx.save_for_backward(out, lse, *tensors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved, others = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        if any(others) or not may_launch(d_out, *saved):
+            return _gradients(ctx, saved, d_out, None)
+        faults.raise_reported()
+        found = ctx.frame.backward(torch.are_deterministic_algorithms_enabled(), d_out, *saved)
+        return None, *found, *[None] * len(others)
+
+
+def _prepare_eager(*fields: Any) -> Launcher:
+    frame = _Frame(fields)
+    if frame.wants_lse or frame.is_cached or _CAPTURED in frame.places:
+        return _record
+    frame, tensors_of = _PreparedFrame(fields), itemgetter(*frame.places)
+    apply = super(torch.autograd.Function, _Eager).apply
+    return lambda *fields: (apply(frame, *tensors_of(fields)),)
+
+
+record_eagerly = Prepared(_prepare_eager)
+
+
 def _flops(*fields: Any) -> int:
     call = AttentionCall(*fields)
     return 2 * call.scores * (call.q.shape[-1] + call.v.shape[-1])
@@ -122,6 +184,7 @@ ATTENTION, ATTENTION_VARLEN, ATTENTION_CACHED = (
         reference=reference.attention,
         kernel="tilewright.ops.attention.dispatch:attention",
         gradients=_record,
+        eager_gradients=record_eagerly,
         flops=_flops,
         has_only_batches=lambda *fields: AttentionCall(*fields).has_only_batches,
     )
