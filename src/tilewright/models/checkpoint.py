@@ -9,10 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub  # whose names load on first use, which takes half a second
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
@@ -132,8 +130,8 @@ class Checkpoint:
             try:
                 self._fetched(name)
             except FileNotFoundError as error:
-                if not isinstance(error.__cause__, EntryNotFoundError | None):  # it may exist, but cannot be had
-                    raise
+                if error.__cause__ and not isinstance(error.__cause__, hub.errors.EntryNotFoundError):
+                    raise  # it may exist, but cannot be had
                 errors.append(error)
                 continue
             if not name.endswith(".index.json"):
@@ -149,7 +147,7 @@ class Checkpoint:
     def _fetched(self, name: str) -> Path:
         if self._on_hub:
             with _hub_errors(self.name, f"{name} of {self.name}"):
-                hf_hub_download(self.name, name, revision=self.folder.name)  # the folder is named by its commit
+                hub.hf_hub_download(self.name, name, revision=self.folder.name)  # a folder is named by its commit
         return self.path(name)
 
 
@@ -167,8 +165,17 @@ def _is_hub_name(model: str) -> bool:
 
 
 def _fetch_small_files(name: str, revision: str | None) -> Path:
+    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        """It would show on every run, download or not."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=NoBar))
     except EntryNotFoundError as error:
         # Offline, the cache may hold only the files that transformers needed. Those are enough.
         cached = getattr(error, "snapshot_path", None)
@@ -183,17 +190,10 @@ def _hub_errors(name: str, subject: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub's errors and its HTTP library's share no other base
         causes = error, error.__cause__  # a refusal may come wrapped in "not in the cache"
-        if any(isinstance(cause, GatedRepoError) for cause in causes):
+        if any(isinstance(cause, hub.errors.GatedRepoError) for cause in causes):
             reason = f"the model is gated; ask for access at https://huggingface.co/{name}, then {_LOG_IN}"
-        elif any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        elif any(isinstance(cause, hub.errors.RepositoryNotFoundError) for cause in causes):
             reason = f"there is no such model, or it is private; check the spelling, or {_LOG_IN}"
         else:
             reason = " ".join(str(error).split())
         raise FileNotFoundError(f"{subject} could not be fetched from the Hugging Face Hub: {reason}") from error
-
-
-class _NoProgressBar(tqdm):
-    """For the small files, whose bar would show on every run, download or not."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
