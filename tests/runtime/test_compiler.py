@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.runtime import libraries
+from tilewright.runtime import cache, libraries, terminal
 from tilewright.runtime.compiler import CompileError, Source, compile_kernel
 
 TEXT = """extern "C" __global__ void reverse(float* data) {
@@ -17,7 +17,9 @@ TEXT = """extern "C" __global__ void reverse(float* data) {
 
 
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path, monkeypatch):
+def cache_dir(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "tilewright")
+    monkeypatch.setattr(cache._progress, "_has_warned", True)
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -32,6 +34,23 @@ def test_the_report_survives_the_cache_and_only_the_first_compile_is_announced(c
     assert (second.resources.shared_bytes, second.resources.target) == (256, "sm_80")
     assert second.resources.registers > 0
     assert caplog.text.count("Compiling reverse") == 1
+
+
+def test_a_log_gets_one_warning_and_a_terminal_one_line_that_is_cleared(monkeypatch, caplog, capsys):
+    monkeypatch.setattr(cache, "_progress", cache._Progress())
+    build(1), build(2)
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING", "INFO"]
+    monkeypatch.setattr(terminal, "is_interactive", lambda: True)
+    build(3)
+    shown = capsys.readouterr().err
+    assert [part.partition("\x1b")[0] for part in shown.split("\x1b[K")[1:]] == [
+        "Compiling kernels, 2 of 3 done: reverse",
+        "",
+    ]
+    assert "\n" not in shown
+    caplog.set_level("ERROR", "tilewright")
+    build(4)
+    assert not capsys.readouterr().err
 
 
 def test_defines_and_targets_are_in_the_key():

@@ -57,5 +57,5 @@ assert torch.equal(out, x)
 """
     for _ in range(2):
         log = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
-        assert "Compiling rms_norm" in log
+        assert log.count("Compiling") == 1
         next(tmp_path.rglob("rms_norm.cubin")).write_bytes(b"damaged")

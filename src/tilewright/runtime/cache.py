@@ -9,12 +9,15 @@ import logging
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import filelock
+
+from tilewright.runtime import terminal
 
 T = TypeVar("T")
 log = logging.getLogger("tilewright")
@@ -35,7 +38,7 @@ def build(
 ) -> T:
     """Runs `compile_in` on the key's entry. If the cache is read-only or its disk full, compiles without it."""
     try:
-        with entry(name, *key) as folder:
+        with entry(name, *key) as folder, nullcontext() if any(folder.iterdir()) else _progress.compiling(name):
             return compile_in(folder)
     except OSError as error:
         message = "Cannot write to the kernel cache (%s). Compiling %s without it; set TILEWRIGHT_CACHE_DIR to keep it."
@@ -49,10 +52,21 @@ def build(
         raise OSError(f"cannot compile {name} in a temporary folder either ({error}); set TMPDIR to another") from None
 
 
+def remembered(name: str, key: tuple[object, ...], compute: Callable[[], bytes]) -> bytes:
+    """For what is slow to work out, but not so slow that a cache that cannot be written is worth a word."""
+    if _is_whole(folder := _folder(name, key)):
+        return (folder / name).read_bytes()
+    content = compute()
+    with suppress(OSError), entry(name, *key) as folder:
+        if not any(folder.iterdir()):
+            (folder / name).write_bytes(content)
+    return content
+
+
 @contextmanager
 def entry(name: str, *key: object) -> Iterator[Path]:
     """A folder that holds either all that was once compiled into it or nothing, for the caller to fill."""
-    folder = cache_dir() / "kernels" / f"{name}-{digest(*key)}"
+    folder = _folder(name, key)
     if _is_whole(folder):
         yield folder
         return
@@ -64,14 +78,49 @@ def entry(name: str, *key: object) -> Iterator[Path]:
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
         folder.mkdir()
-        # A warning, because Python shows nothing less by default and the pause would look like a hang.
-        log.warning("Compiling %s (first use; later runs load it from the cache)", name)
         try:
             yield folder
             (folder / _SEAL).write_bytes(_seal_for(folder))
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)  # gives back the room, which a temporary folder may need
             raise
+
+
+class _Progress:
+    """Or the pause would look like a hang. A terminal gets a line that comes and goes, and a log gets one warning."""
+
+    def __init__(self) -> None:
+        self._lock, self._done, self._has_warned = threading.Lock(), 0, False
+        self._names: list[str] = []
+
+    @contextmanager
+    def compiling(self, name: str) -> Iterator[None]:
+        log.info("Compiling %s", name)
+        with self._lock:
+            self._names.append(name)
+            self._show()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._names.remove(name)
+                self._done += 1
+                self._show()
+
+    def _show(self) -> None:
+        if terminal.is_interactive() and log.isEnabledFor(logging.WARNING):
+            count, names = f"{self._done} of {self._done + len(self._names)}", ", ".join(dict.fromkeys(self._names))
+            terminal.show_status(names and f"Compiling kernels, {count} done: {names}")
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning("Compiling kernels on their first use; later runs load them from the cache")
+
+
+_progress = _Progress()
+
+
+def _folder(name: str, key: tuple[object, ...]) -> Path:
+    return cache_dir() / "kernels" / f"{name}-{digest(*key)}"
 
 
 def _seal_for(folder: Path) -> bytes:

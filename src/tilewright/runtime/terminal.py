@@ -1,6 +1,7 @@
 """Text, tables and progress bars for a terminal. rich is imported on use, to keep `--help` instant."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -39,6 +40,17 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], width: int =
 def bar(used: float, limit: float) -> str:
     filled = min(round(BAR_WIDTH * used / limit), BAR_WIDTH)
     return f"{'█' * filled}{'░' * (BAR_WIDTH - filled)} {used / limit:4.0%}"
+
+
+def is_interactive() -> bool:
+    """Not while a bar is showing, which takes over `sys.stderr`."""
+    return sys.stderr is sys.__stderr__ and os.isatty(2) and os.environ.get("TERM") != "dumb"
+
+
+def show_status(text: str) -> None:
+    """In place of the last. It stands after the cursor, which stays put, so it spares a line that is half written."""
+    save, no_wrap, clear, wrap, restore = "\x1b7", "\x1b[?7l", "\x1b[K", "\x1b[?7h", "\x1b8"
+    print(save, no_wrap, clear, visible(text), wrap, restore, sep="", end="", file=sys.stderr, flush=True)
 
 
 def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
