@@ -136,9 +136,31 @@ def test_any_mix_of_requests_gets_the_same_tokens(folders, model, proposer):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("proposer", ["good", "wrong", "draft"])
-@pytest.mark.parametrize("model", ["windows", "recurrent"])
+@pytest.mark.parametrize("model", MODELS)
 def test_on_a_gpu_too(folders, model, proposer):
     check_a_random_mix(folders, "cuda", model, proposer, seed=proposer)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("always")
+@pytest.mark.parametrize(("model", "options"), [("llama", {"cache_dtype": "fp8"}), ("experts", {"quantize": "int8"})])
+def test_half_precision_scores_drafts_as_it_does_single_tokens(tmp_path, model, options):
+    """It takes other kernels than float32. The drafts are all wrong or all right, and some rows are only padding."""
+    tiny_models.save(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64, **MODELS[model][0])
+    llm, prompts = tw.LLM(tmp_path, dtype="float16", **options), [[1], [2, 3], [4] * 30]
+    params = [replace(GREEDY, max_tokens=count, regex="(abcde){9}", logprobs=True) for count in (9, 20, 40)]
+    exact = tw.LLM(tmp_path, device="cpu", quantize=options.get("quantize"), speculate=False).generate(prompts, params)
+
+    def error(completions):
+        ours, theirs = (torch.tensor([x for each in side for x in each.logprobs]) for side in (completions, exact))
+        return (ours - theirs).abs().quantile(0.9)  # a rounding may change an expert
+
+    speculator, llm._loop.speculator = llm._loop.speculator, None
+    plain, llm._loop.speculator = error(llm.generate(prompts, params)), speculator
+    for spoiled in (0, 1):
+        speculator.proposer = Scripted(prompts, exact, spoiled)
+        assert totals(ours := llm.generate(prompts, params))[1] > 40
+        assert error(ours) < 2 * plain
 
 
 @pytest.mark.parametrize("place", tiny_models.PLACES)
@@ -161,6 +183,13 @@ def test_drafts_that_fail_become_rare_and_a_large_batch_has_none(folders):
     assert totals(llm.generate([[1]] * 17, replace(params, max_tokens=6))) == (0, 0)
 
 
+def test_a_draft_reads_a_long_prompt_only_once_the_answer_is_long(tmp_path):
+    tiny_models.save(tmp_path, max_position_embeddings=700, num_hidden_layers=1)
+    llm = tw.LLM(tmp_path, device="cpu", speculate=tmp_path)
+    short, long = (llm.generate([[1] * 600], replace(GREEDY, max_tokens=count))[0] for count in (10, 30))
+    assert short.drafted_tokens == 0 < long.accepted_tokens
+
+
 def test_a_draft_shares_the_random_numbers(folders):
     llm = tw.LLM(folders / "llama", device="cpu", speculate=folders / "llama")
     accepted, drafted = totals(llm.generate("a", replace(GREEDY, temperature=2)))
@@ -170,7 +199,7 @@ def test_a_draft_shares_the_random_numbers(folders):
 @pytest.mark.parametrize("vocabulary", [257, 400])
 def test_either_head_may_be_padded(tmp_path, vocabulary, always):
     tiny_models.save(tmp_path / "model", vocab_size=vocabulary)
-    tiny_models.save(tmp_path / "draft", vocab_size=657 - vocabulary, max_position_embeddings=20)
+    tiny_models.save(tmp_path / "draft", vocab_size=656 - vocabulary, max_position_embeddings=20)  # 256 lacks a token
     params = replace(GREEDY, temperature=1, seed=0)
     ours = tw.LLM(tmp_path / "model", device="cpu", speculate=tmp_path / "draft").generate("a", params)
     assert ours == tw.LLM(tmp_path / "model", device="cpu", speculate=False).generate("a", params)

@@ -22,7 +22,7 @@ from tilewright.engine.runner import Runner
 from tilewright.engine.speculation import Cost, Lookup, Proposer, Speculator
 from tilewright.runtime.terminal import progress
 
-SUITE: Suite = {"speculation": {}}
+SUITE: Suite = {"speculation": {}, "speculation on 1b": {"model": "1b"}}
 DEPTH, TIMED_STEPS = 4, 24
 _TEXT = (
     "The libary opens at nine and closes at six, exept on Sundays, when it stays shut. Members may borow up to ten "
@@ -96,22 +96,25 @@ def measure(
 
 
 def tables(run: Run) -> Iterator[Table]:
-    name = run["model"] + (f" with {run['draft']} as its draft" if run["draft"] else "")
     if "tasks" in run:
+        name = run["model"] + (f" with {run['draft']} as its draft" if run["draft"] else "")
         rows = [
             Row(case, {"with": trial["rate"], "plain": trial["plain"]}, notes=_notes(trial))
             for case, trial in run["tasks"].items()
         ]
         yield Table("acceptance", f"Acceptance: {name}", "tokens/s", rows, ("with",))
         return
-    steps = {case: 1e3 * seconds for case, seconds in run["seconds"].items()}
-    rows = [Row(case, {"time": ms}, notes={"Plain steps": f"{ms / steps['plain']:.2f}"}) for case, ms in steps.items()]
-    yield Table("speculation-steps", f"Steps at a context of {run['context']:,}: {name}", "ms", rows, ("time",))
+    name, steps = run["model"], run["seconds"]
     rows = [
-        Row(case, {"with": trial["rate"], "plain": trial["plain"]}, notes=_notes(trial))
+        Row(f"{name}, {case}", {"time": 1e3 * seconds}, notes={"Plain steps": f"{seconds / steps['plain']:.2f}"})
+        for case, seconds in steps.items()
+    ]
+    yield Table("speculation-steps", f"Steps at a context of {run['context']:,}", "ms", rows, ("time",))
+    rows = [
+        Row(f"{name}, {case}", {"with": trial["rate"], "plain": trial["plain"]}, notes=_notes(trial))
         for case, trial in run["rates"].items()
     ]
-    yield Table("speculation", f"Speculation with random weights: {name}", "tokens/s", rows, ("with",))
+    yield Table("speculation", "Speculation with random weights", "tokens/s", rows, ("with",))
 
 
 def _notes(trial: dict[str, float]) -> dict[str, str]:
@@ -167,7 +170,10 @@ class Trials:
 
 
 def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, Any]:
-    """A random draft agrees with no greedy answer, and a sampled answer repeats nothing. A bias makes one repeat."""
+    """A random draft agrees with no greedy answer, and a sampled answer repeats nothing.
+
+    A bias for one token makes an answer repeat, and one for six makes it seem to.
+    """
     seconds = {"plain": trials.step_seconds(context, 0), f"checking {DEPTH + 1}": trials.step_seconds(context, DEPTH)}
     greedy = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     sampled, repeating = replace(greedy, temperature=1, seed=0), replace(greedy, logit_bias={7: 100})
@@ -175,20 +181,19 @@ def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, A
     cases = {
         "lookup, output that repeats": (one, repeating, "lookup"),
         "lookup, nothing repeats": (one, sampled, "lookup"),
+        "lookup, matches that mislead": (one, replace(sampled, logit_bias=dict.fromkeys(range(6), 100)), "lookup"),
         f"lookup, batch {batch}": (many, replace(greedy, max_tokens=max(tokens // 4, 8)), "lookup"),
     }
     if "draft" in trials.proposers:
         cases["draft, always wrong"] = one, greedy, "draft"
         cases[f"draft, batch {batch}"] = many, cases[f"lookup, batch {batch}"][1], "draft"
     for calls, params, kind in cases.values():  # compiles, and puts the prompt in the prefix cache
-        trials.run(calls, replace(params, max_tokens=min(params.max_tokens, 12 if calls is many else 80)), kind)
+        trials.run(calls, replace(params, max_tokens=min(params.max_tokens, 12 if calls is many else 96)), kind)
     if "draft" in trials.proposers:
-        for length in (8, min(TIMED_STEPS + DEPTH + 1, tokens)):
-            trial = trials.run(one, replace(greedy, max_tokens=length), "draft", steady=True)
-        rounds = trial["drafted"] / DEPTH  # the first step and the last few are plain
-        seconds[f"a round that drafts {DEPTH}"] = (
-            trial["seconds"] - (trial["steps"] - rounds) * seconds["plain"]
-        ) / rounds
+        lengths = 7, 7, min(7 + TIMED_STEPS, tokens)  # the difference leaves out what a request costs once
+        _, short, long = (trials.run(one, replace(greedy, max_tokens=n), "draft", steady=True) for n in lengths)
+        rounds = max((long["drafted"] - short["drafted"]) / DEPTH, 1)
+        seconds[f"a round that drafts {DEPTH}"] = (long["seconds"] - short["seconds"]) / rounds
     alone = trials.run(one, greedy, None)["rate"]
     together = trials.run(*cases[f"lookup, batch {batch}"][:2], None)["rate"]
     rates = {

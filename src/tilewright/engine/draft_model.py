@@ -13,7 +13,8 @@ from tilewright.engine.text import Tokenizer
 
 EVIDENCE, FIRST_EVIDENCE = 2.0, 50.0  # a job has a first trial wherever a perfect draft would pay
 HIGHEST_COST = 0.5  # a dearer draft would never be tried, although it was asked for
-READ_FOR_A_TOKEN = 32  # catching up on more tokens than this for each that is still to come would not pay
+# Of a long prompt, for each token answered so far. Nobody knows when an answer will end, and this bounds the loss.
+READ_FOR_A_TOKEN = 32
 
 
 class DraftModel:
@@ -33,7 +34,7 @@ class DraftModel:
     def evidence(self, job: Job) -> float:
         length, shadow = len(job.tokens), self._shadows.get(job)
         unread = length - (shadow.computed if shadow else 0)
-        is_worth_reading = unread <= SHORT_PROMPT + READ_FOR_A_TOKEN * (job.limit - length)
+        is_worth_reading = unread <= SHORT_PROMPT + READ_FOR_A_TOKEN * (length - job.prompt_length)
         if not is_worth_reading or length + self.deepest > self.runner.sizes.max_length:
             return 0
         return EVIDENCE if job.drafted else FIRST_EVIDENCE
@@ -116,7 +117,5 @@ def require_same_vocabulary(name: str, draft: Tokenizer, model: Tokenizer, sizes
             problem = (
                 f"only {'its' if theirs.get(token) == number else 'the model'} tokenizer has {token!r} as {number}"
             )
-        elif sizes[0] < min(len(ours), sizes[1]):
-            problem = f"it has {sizes[0]:,} tokens, and the model {sizes[1]:,}"
     if problem is not None:
         raise ValueError(f"the draft {name} has another vocabulary than the model: {problem}")

@@ -133,7 +133,7 @@ class Job:
             cached_tokens=self.cached_tokens or 0,
             index=self.index,
             drafted_tokens=self.drafted,
-            accepted_tokens=self.accepted,
+            accepted_tokens=min(self.accepted, max(len(new) - 1, 0)),  # a stop string may lie far back
             **text,
         )
 

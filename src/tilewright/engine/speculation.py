@@ -110,7 +110,8 @@ class Speculator:
         self.costs: dict[int, dict[int, float]] = {}
         for depth in DEPTHS[: DEPTHS.index(proposer.deepest) + 1]:
             for jobs in range(1, 1 + (1 << (MOST_ROWS // (depth + 1)).bit_length() - 1)):
-                checking = (cost(jobs * (depth + 1)) + cost.speeds.wait) / cost(jobs) + cost.speeds.check
+                plain = max(cost(jobs), cost.speeds.wait)  # which overlaps the host's work, but cannot outrun it
+                checking = (cost(jobs * (depth + 1)) + cost.speeds.wait) / plain + cost.speeds.check
                 self.costs.setdefault(jobs, {})[depth] = checking + depth * proposer.cost
 
     def needs_tokens(self) -> bool:
