@@ -28,6 +28,7 @@ BENCHMARKS = {  # here, so that listing them does not import torch
     "vllm": "The same through vLLM, if it is installed. It takes a minute or two to start on each model.",
     "sampling": "Tokens per second with every request under a schema, or with penalties, beside plain requests.",
     "speculate": "Speculative decoding: its costs on shapes with random weights, or its acceptance on a checkpoint.",
+    "start": "From a new process to its first answer, with empty caches and with full ones; and loading weights.",
     "serve": "The server's throughput and latency, beside LLM.generate's rate.",
 }
 

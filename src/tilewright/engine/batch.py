@@ -38,6 +38,11 @@ class Shape(NamedTuple):
     prompt_logprobs: bool = False  # never in a graph
     width: int = 1  # over 1, every piece is decoded, and is padded in front to so many tokens
 
+    @property
+    def forward(self) -> tuple[int | None, int, int]:
+        """What of it the forward pass depends on."""
+        return self.rows, self.pages, self.width
+
 
 class Rows:
     """A step's pieces as columns. The tokens to decode come first, and then the chunks."""

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from tilewright.engine import placement
+from tilewright.engine import placement, precompile
 from tilewright.engine.block_pool import PAGE_SIZE
 from tilewright.engine.chat import ChatPrompt
 from tilewright.engine.draft_model import DraftModel, require_same_vocabulary
@@ -133,6 +133,7 @@ class Engine:
 
     def _load(self, settings: Settings, leader: Leader | None) -> None:
         self.device = placement.choose_device(settings.device)
+        precompile.set_up(self.device)
         checkpoint = Checkpoint(settings.model, settings.revision)
         plan = placement.Plan.of(checkpoint, settings)  # its refusals are quick, so it comes before the tokenizer
         self.dtype, self.vocabulary = plan.dtype, plan.architecture.vocab_size
@@ -158,6 +159,7 @@ class Engine:
                 draft = plan.draft.load(draft_checkpoint, self.device, runner.sizes._replace(max_length=length))
                 proposer = DraftModel(draft, cost, vocabulary=self.vocabulary, prefix_caching=settings.prefix_caching)
             speculator = Speculator(scheduler, proposer, cost)
+            runner.rounds = speculator.costs
         self.loop = Loop(leader or runner, scheduler, speculator)
 
     def _plan_draft(self, name: str | os.PathLike[str], plan: placement.Plan) -> tuple[Checkpoint, placement.Plan]:

@@ -1,7 +1,7 @@
 """Takes a step on the device: a small one as CUDA graphs, a large one eagerly."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.engine.loop import EngineError, Results, Undrawn
 from tilewright.engine.paging import Paging
 from tilewright.engine.parallel.group import Group
+from tilewright.engine.precompile import blank_piece, precompile
 from tilewright.engine.request import Drafts, Draw, Job, Piece
 from tilewright.engine.sampler import Sampled, Sampler
 from tilewright.engine.speculation import DEPTHS, MOST_ROWS
@@ -73,6 +74,8 @@ class Runner:
         self._undrawn: torch.Tensor | None = None  # logits
         self._most_rows = rows = _graph_rows(max(sizes.max_batch, GRAPHED_TOKENS))
         self._logits_rows: dict[Job, int] = {}  # in the step last packed
+        self.rounds: Mapping[int, Iterable[int]] = {}  # the depths of drafts that so many jobs may come with
+        self._compiled: set[tuple[int | None, int, int]] | None = set() if self.runs_ahead else None
 
         self._origin = 2 * rows + MOST_ROWS  # the sampler's results come first, then any drafts, and then the batch
         words = most_words(self.groups, tokens=rows + sizes.prefill_chunk, sequences=rows, pages=self._widest_table)
@@ -113,6 +116,7 @@ class Runner:
         if drafts is not None:
             guesses, shape = self._receive(drafts), shape or self.shape_of(pieces, max(drafts.depths.values()))
         batch, rows = self.pack(pieces, shape)
+        self._compile_if_new(pieces, batch.shape)
         if not batch.shape.adjusted:
             return functools.partial(self._draws, self._call_all("run", batch), rows, guesses)
 
@@ -154,6 +158,28 @@ class Runner:
             width = _graph_depth(depth) + 1
             rows = _graph_rows(len(pieces)) * width
         return Shape(rows, self._table_width(longest), logprobs, top_logprobs, adjusted, scoring, width)
+
+    def compile(self, steps: Iterable[tuple[list[Piece], Shape]], *, again: bool = False) -> None:
+        """Side by side, the kernels of steps like these. Of eager ones it takes one for each table, unless `again`."""
+        if self._compiled is None:
+            return
+        batches = []
+        for pieces, shape in steps:
+            if shape.forward not in self._compiled or (again and shape.rows is None):
+                self._compiled.add(shape.forward)
+                sizes = [1] if shape.rows else [piece.size for piece in pieces]
+                blanks = [blank_piece(size, len(self.groups)) for size in sizes]
+                plain = Shape(shape.rows, shape.pages, width=shape.width)
+                batches.append(self._pack(blanks, plain, self.groups, self._origin, {})[0])
+        if batches:
+            self._call_all("precompile", batches)
+
+    def _compile_if_new(self, pieces: list[Piece], shape: Shape) -> None:
+        """With the steps that are likely to follow: those that decode for the same jobs."""
+        if self._compiled is not None and shape.forward not in self._compiled:
+            rows, widths = _graph_rows(len(pieces)), [depth + 1 for depth in (0, *self.rounds.get(len(pieces), ()))]
+            later = [Shape(rows * width, shape.pages, width=width) for width in widths if self._uses_graphs]
+            self.compile([(pieces, each) for each in (shape, *later)])
 
     def update_weights(self, tensors: dict[str, torch.Tensor]) -> None:
         """They have been checked. Once it returns, the caller may change them."""
@@ -202,6 +228,7 @@ class Runner:
 
     def prefill(self, pieces: list[Piece], shape: Shape | None = None) -> None:
         batch, _ = self.pack(pieces, shape)
+        self._compile_if_new(pieces, batch.shape)
         with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
             self.forward(batch)
 
@@ -221,6 +248,7 @@ class Runner:
             )
             batches.append(batch)
             origin += len(batch.words) // WORD
+        self.compile([(pieces, batch.shape) for pieces, batch in zip(steps, batches, strict=True)][:2])
         drafts = self._drafts[: (sequences or count) * len(steps)].view(-1, len(steps))
 
         def take_steps() -> None:
@@ -238,6 +266,10 @@ class Runner:
         return drafts[:count]
 
     # On all the ranks together
+
+    def precompile(self, batches: list[Batch]) -> None:
+        with torch.inference_mode(), self._one_stream(), _faults():
+            precompile(self.decoder, self.cache, self.sampler, batches)
 
     def run(self, batch: Batch) -> Sampled:
         with torch.inference_mode(), self._one_stream(), _faults(), memory_errors(_computing(batch)):
@@ -271,7 +303,7 @@ class Runner:
         if batch.shape.width > 1 and self._group is not None:
             self._group.broadcast(self._drafts)
         if batch.shape.rows:
-            return self.graphs.run((batch.shape.rows, batch.shape.pages, batch.shape.width), self._logits, batch)
+            return self.graphs.run(batch.shape.forward, self._logits, batch)
         return self._logits(batch)
 
     def wait(self) -> None:

@@ -80,9 +80,10 @@ class Sampler:
         done = torch.cuda.current_stream().record_event() if logits.is_cuda else None
         return Sampled(results, likeliest, prompt, done)
 
-    def sample(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, batch: Batch, buffer: torch.Tensor | None = None) -> torch.Tensor:
         """Only the tokens, and only on the device."""
-        tokens: torch.Tensor = self._sample(logits, *(batch.field(name, self._buffer) for name in _SETTINGS))
+        buffer = self._buffer if buffer is None else buffer
+        tokens: torch.Tensor = self._sample(logits, *(batch.field(name, buffer) for name in _SETTINGS))
         return tokens
 
     def score_prompts(self, residual: torch.Tensor, head: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> None:

@@ -1,8 +1,6 @@
 """A step of every kind, so that all kernels are compiled and all graphs captured before any request comes."""
 
 import itertools
-from array import array
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +9,8 @@ import torch
 from tilewright.engine.batch import Shape
 from tilewright.engine.block_pool import pages_for
 from tilewright.engine.draft_model import DraftModel
-from tilewright.engine.params import NEUTRAL, SamplingParams
-from tilewright.engine.request import Drafts, Job, Piece
+from tilewright.engine.precompile import blank_piece
+from tilewright.engine.request import Drafts, Piece
 from tilewright.engine.runner import Runner, Sizes
 from tilewright.engine.speculation import DEPTHS, Speculator
 
@@ -26,29 +24,29 @@ _SCORING: dict[str, Any] = {"prompt_logprobs": True, "top_logprobs": 1}
 
 def warm_up(runner: Runner, speculator: Speculator | None) -> None:
     """Every token goes to the cache's first page and slot, so no request may hold or find those afterwards."""
-    for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
-        runner.launch(pieces, None, shape)
-    if speculator is not None and runner.graph_rows:
-        counts = [
-            count for count in runner.graph_rows if count in speculator.costs and count < 2 * runner.sizes.max_batch
-        ]
-        rounds = [(count, depth) for count in counts for depth in speculator.costs[count]]
-        _check_drafts(runner, rounds)
-        if isinstance(speculator.proposer, DraftModel) and speculator.proposer.runner.sizes.max_length > max(DEPTHS):
-            _draft(speculator.proposer, rounds)
+    counts = [count for count in runner.graph_rows if count in runner.rounds and count < 2 * runner.sizes.max_batch]
+    rounds = [(count, depth) for count in counts for depth in runner.rounds[count]]
+    steps = [*_graphed(runner), *_eager(runner), *_checks(runner, rounds)]
+    runner.compile(steps, again=True)
+    for pieces, shape in steps:
+        drafts = Drafts({pieces[0].job: 1}, torch.zeros(1, 1, dtype=torch.int32, device="cpu"))
+        runner.launch(pieces, drafts if shape.width > 1 else None, shape)
+    model = speculator.proposer if speculator and rounds else None
+    if isinstance(model, DraftModel) and model.runner.sizes.max_length > max(DEPTHS):
+        _draft(model, rounds)
     runner.wait_for_all_ranks()
 
 
-def _check_drafts(runner: Runner, rounds: list[tuple[int, int]]) -> None:
+def _checks(runner: Runner, rounds: list[tuple[int, int]]) -> Iterator[tuple[list[Piece], Shape]]:
     for (count, depth), pages, options in itertools.product(rounds, runner.table_widths, _DRAWS):
         piece = _piece(runner, 1, options)._replace(stop=2)
-        shape = runner.shape_of([piece] * count, depth)._replace(pages=pages)
-        runner.launch([piece], Drafts({piece.job: 1}, torch.zeros(1, 1, dtype=torch.int32, device="cpu")), shape)
+        yield [piece], runner.shape_of([piece] * count, depth)._replace(pages=pages)
 
 
 def _draft(model: DraftModel, rounds: list[tuple[int, int]]) -> None:
     runner = model.runner
-    for pieces, shape in itertools.chain(_graphed(runner), _eager(runner)):
+    runner.compile(steps := [*_graphed(runner), *_eager(runner)], again=True)
+    for pieces, shape in steps:
         if not (shape.logprobs or shape.adjusted or shape.prompt_logprobs):
             runner.prefill(pieces, shape)
     for (count, depth), pages, behind in itertools.product(rounds, runner.table_widths, (1, 2)):
@@ -86,7 +84,4 @@ def _piece_sizes(sizes: Sizes) -> list[list[int]]:
 
 
 def _piece(runner: Runner, size: int, options: dict[str, Any]) -> Piece:
-    job = Job([0] * size, SamplingParams(**NEUTRAL | options), seed=0, limit=size + 1)
-    job.pages = [array("i", [0] * pages_for(size))] * len(runner.groups)
-    job.states = defaultdict(int)
-    return Piece(job, 0, size, samples=True)
+    return blank_piece(size, len(runner.groups), **options)

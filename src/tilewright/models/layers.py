@@ -34,14 +34,15 @@ class Rank:
         self.handed_on: list[torch.Tensor] = []  # within a step, by one layer to later ones
         self.moe = FusedMoe(like)
         self._rms_norm = RMS_NORM.implementation(like)
+        self._unfused = self.linear if isinstance(self.linear, UnfusedLinear) else None
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return self._rms_norm(x, norm.weight, norm.eps, None)[0]
 
     def rotate(self, qkv: torch.Tensor, rotation: Rotation, *, norms_v: bool = False) -> torch.Tensor:
         """The epilogue without its projection. Only so may the tables rotate just the start of each head."""
-        if isinstance(self.linear, UnfusedLinear):
-            return self.linear.rotate_and_cache(qkv, rotation, norms_v)
+        if self._unfused is not None:
+            return self._unfused.rotate_and_cache(qkv, rotation, norms_v)
         from tilewright.ops.linear import rotation_kernel  # which needs Triton
 
         return rotation_kernel.launch(qkv, rotation, norms_v)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,8 @@ import triton
 import triton.language as tl
 from cuda.bindings import driver
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, triton_key
+from triton.runtime.jit import mangle_type
 
 from tilewright.hardware.gpus import WARP_SIZE
 from tilewright.runtime import cache
@@ -76,6 +78,20 @@ class _CachedJitFunction(triton.JITFunction):
 
         target = triton.runtime.driver.active.get_current_target()
         return cache.build(self.__name__, (self.cache_key, specialization, target, triton.__version__), compile_in)
+
+
+@functools.cache
+def begin_setting_up(device: torch.device) -> list[Future[Any]]:
+    """In threads, what a first launch would wait for. That launch will meet any error again."""
+    mangle_type(0)  # which imports, as is safe only in one thread at a time
+    pool = ThreadPoolExecutor()
+    begun: list[Future[Any]] = [
+        pool.submit(torch.cuda.mem_get_info, device),  # makes the GPU's context
+        pool.submit(start_triton, device),
+        pool.submit(triton_key),  # a digest of its whole library
+    ]
+    pool.shutdown(wait=False)
+    return begun
 
 
 class TritonKernel:

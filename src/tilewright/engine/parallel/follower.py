@@ -22,7 +22,7 @@ from tilewright.models.loader import Shard
 Inbox = queue.SimpleQueue[Any]
 Model = str | os.PathLike[str] | None  # None is rank 0's folder
 FAULT_POLL = 0.5  # seconds
-METHODS = ("run", "run_undrawn", "draw", "update_weight", "wait")  # of the runner, that rank 0 may call
+METHODS = ("run", "precompile", "run_undrawn", "draw", "update_weight", "wait")  # of the runner, that rank 0 may call
 
 
 def follow_unless_first(ranks: int, model: Model) -> None:

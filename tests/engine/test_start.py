@@ -1,0 +1,88 @@
+"""What makes a start quick changes no result."""
+
+import functools
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import command_line
+import tilewright as tw
+import tiny_models
+from family_models import HYBRID
+from tilewright.bench import decode, start
+from tilewright.engine import placement
+
+GREEDY = tw.SamplingParams(max_tokens=9, temperature=0, ignore_eos=True)
+MODELS = {
+    "llama": {},
+    "experts": {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "recurrent": {"family": "qwen3_5_text", "pad_token_id": None, **HYBRID},
+}
+
+
+@pytest.mark.parametrize("place", ["ahead", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model", MODELS)
+def test_compiling_ahead_meets_every_call_in_a_thread_and_spares_open_requests(tmp_path, model, place, caplog):
+    tiny_models.save(tmp_path, **MODELS[model])
+    llm, calls = tiny_models.llm_on(place, tmp_path), {True: set(), False: set()}
+    expected, runner = (
+        llm.generate("abcdef", GREEDY)[0],
+        llm._engine._runner if place == "cuda" else llm._loop.model.launch.__self__,
+    )
+    rank = runner.decoder.layers[0].rank
+    attention = rank.attention
+
+    def noted(q, *fields):
+        calls[threading.current_thread() is threading.main_thread()].add(q.shape)
+        return attention(q, *fields)
+
+    rank.attention, runner._compiled = noted, set()
+    runner.forget_graphs() if place == "cuda" else None
+    caplog.set_level("DEBUG", "tilewright")
+    stream = llm.stream("abcdef", GREEDY)
+    next(stream)
+    runner._compiled.clear()
+    llm.generate(["x" * 20, "y"], GREEDY)
+    list(stream)
+    assert stream.completion == expected
+    assert calls[False] >= calls[True] != set()
+    assert "failed" not in caplog.text
+
+
+def test_a_second_start_does_not_import_what_reads_a_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    tiny_models.save(tmp_path)
+    expected = tw.LLM(tmp_path, device="cpu").generate("a", GREEDY)[0].token_ids
+    program = """
+import sys, tilewright as tw
+print(tw.LLM(sys.argv[1], device="cpu").generate("a", tw.SamplingParams(max_tokens=9, temperature=0))[0].token_ids)
+assert not {"sympy", "torch._dynamo", "transformers.models.llama"} & sys.modules.keys()
+"""
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program, tmp_path])) == expected
+
+
+def test_the_remembered_config_follows_edits_and_survives_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    tiny_models.save(tmp_path)
+
+    def read(quantize=None):
+        return placement._architecture(placement.Checkpoint(tmp_path), quantize)
+
+    first = read()
+    next(tmp_path.rglob("architecture")).write_bytes(b"damaged")
+    assert read() == first != read("int8")
+    tiny_models.edit_json(tmp_path / "config.json", rms_norm_eps=0.5)
+    tiny_models.edit_json(tmp_path / "generation_config.json", suppress_tokens=[3])
+    assert (read().eps, read().suppressed) == (0.5, (3,))
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "config.json"))  # where nothing can be written
+    assert read().eps == 0.5
+
+
+def test_the_benchmark_times_two_starts_and_a_load(monkeypatch):
+    monkeypatch.setitem(decode.SHAPES, "small", decode.shape(64, 64, 1, 2, 1, 500))
+    monkeypatch.setattr(start, "_stages", functools.cache(start._stages))  # one process is slow enough
+    printed = command_line.run("bench", "start", "--model", "small", "--saved", "small", "--device", "cpu").out
+    assert all(f"small, {case}" in printed for case in ("empty caches", "full caches", "from the disk"))
