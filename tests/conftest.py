@@ -34,6 +34,7 @@ INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
 
 def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, metavar="N", help="run at least N random cases on each implementation")
+    parser.addoption("--cases-per-variant", type=int, default=12, metavar="N", help="more take fewer compiles in all")
 
 
 def pytest_configure(config):

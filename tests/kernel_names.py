@@ -4,7 +4,7 @@ import re
 
 ENTRY_POINTS = {
     "*.py": r"(?ms)^@triton_kernel\b.*?^def (\w+)",
-    "*.cu": r"(?s)__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)",
+    "*.cu": r"(?s)__global__ void\s+(?:__launch_bounds__\(.*?\)\s+(?://[^\n]*\s+)?)?(?!__)(\w+)",
 }
 
 

@@ -7,7 +7,7 @@ import torch
 
 import oracle
 import tilewright as tw
-from attention_cases import _sizes_of_terms, naive_attention, next_dropout_factors
+from attention_cases import _sizes_of_terms, in_sequence, naive_attention, next_dropout_factors
 from random_cases import attention_draws as draws
 
 PAGE_SIZES = (1, 4, 16, 16, 32, 64, 256)
@@ -35,32 +35,34 @@ def varlen(case):
     _check(case, ours, partial(naive_attention, bounds=bounds, **options), q, k, v)
 
 
-def cached(case):
-    kernel = case.in_turn(*draws.KERNELS)
+def cached(case, fp8=False):
+    kernel = case.in_turn(*draws.UNPINNED if fp8 else draws.KERNELS)
     problem = draws.problem(case, kernel, decoding=0.5, long=0.3)
     has_starts, has_rows = case.chance(0.3), case.chance(0.3)
     ends = [case.length(0, problem.keys) for _ in range(problem.batch)]
     starts = [case.length(0, end) * has_starts for end in ends]
     q, caches = _queries_and_caches(case, problem, starts, ends)
     options = draws.options(case, problem, None if has_starts else problem.keys)
-    given, stored = {"starts": case.indices(starts)} if has_starts else {}, caches
+    stored, caches, given = draws.in_fp8(case, caches) if fp8 else (caches, caches, {})
+    given |= {"starts": case.indices(starts)} if has_starts else {}
     if has_rows:
-        stored, table = draws.pages(case, caches, [1] * problem.batch, problem.keys)
+        stored, table = draws.pages(case, stored, [1] * problem.batch, problem.keys)
         given["cache_indices"] = case.indices(table[:, 0])
     given["config"] = draws.config(case, kernel, problem)
     ours = partial(tw.attention_cached, q, *map(case.place, stored), case.indices(ends), **options, **given)
     _check(case, ours, partial(_each_in_cache, starts, ends, options), q, *(x.to(case.device) for x in caches))
 
 
-def paged(case):
-    kernel, page_size = case.in_turn(*draws.KERNELS), case.fixed.choice(PAGE_SIZES)
+def paged(case, fp8=False):
+    kernel, page_size = case.in_turn(*draws.UNPINNED if fp8 else draws.KERNELS), case.fixed.choice(PAGE_SIZES)
     problem = draws.problem(case, kernel, decoding=0.5, long=0.3)
     starts, ends = [0] * problem.batch, [case.length(0, problem.keys) for _ in range(problem.batch)]
     problem = problem._replace(keys=max(-(-problem.keys // page_size), 2) * page_size)
     q, caches = _queries_and_caches(case, problem, starts, ends)
-    pools, table = draws.pages(case, caches, ends, page_size)
+    stored, caches, given = draws.in_fp8(case, caches) if fp8 else (caches, caches, {})
+    pools, table = draws.pages(case, stored, ends, page_size)
     pools, caches = list(map(case.place, pools)), [x.to(case.device) for x in caches]
-    given = {"block_table": case.indices(table), "config": draws.config(case, kernel, problem, page_size)}
+    given |= {"block_table": case.indices(table), "config": draws.config(case, kernel, problem, page_size)}
     if case.chance(0.6):
         options = draws.options(case, problem, problem.keys)
         ours = partial(tw.attention_cached, q, *pools, case.indices(ends), **options, **given)
@@ -125,7 +127,7 @@ def backward(case, deterministic=False, drops=False, plain=True):
             torch.testing.assert_close(again, first, rtol=0, atol=0, msg=f"d{name} varies between runs: {{}}".format)
 
 
-def append(case):
+def append(case, fp8=False):
     kind, page_size = case.in_turn("paged", "rows", "plain", "one start"), case.fixed.choice(PAGE_SIZES)
     dtype, dims = case.dtype(), [case.fixed.choice(draws.USUAL_DIMS + draws.ODD_DIMS) for _ in "kv"]
     batch, heads, tokens = case.size(1, case.most(5, 2)), case.size(1, 12), case.size(1, case.most(70, 4))
@@ -134,26 +136,33 @@ def append(case):
     starts = starts[:1] * batch if kind == "one start" else starts
     new = [torch.randn(batch, tokens, heads, dim).to(dtype) for dim in dims]
     before = [torch.randn(batch, capacity, heads, dim).to(dtype) for dim in dims]
-    after, given = [x.clone() for x in before], {}
-    for cache, part in zip(after, new, strict=True):
+    parts, given = new, {}
+    if fp8:
+        before, (parts, _, given) = [x.to(draws.FP8) for x in before], draws.in_fp8(case, new)
+    after = [x.clone() for x in before]
+    for cache, part in zip(after, parts, strict=True):
         for b, start in enumerate(starts):
             cache[b, start : start + tokens] = part[b]
     if kind in ("paged", "rows"):
         ends, page_size = [start + tokens for start in starts], page_size if kind == "paged" else capacity
         pools, table = draws.pages(case, before + after, ends, page_size)
         before, after = pools[:2], pools[2:]
-        given = (
+        given |= (
             {"block_table": case.indices(table)} if kind == "paged" else {"cache_indices": case.indices(table[:, 0])}
         )
     caches, new = [case.place(x, written=True) for x in before], map(case.place, new)
     tw.append_to_cache(*caches, *new, starts[0] if kind == "one start" else case.indices(starts), **given)
-    torch.testing.assert_close([x.cpu() for x in caches], after, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        *([x.cpu().float() for x in side] for side in (caches, after)), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def _check(case, ours, naive, *qkv):
     return_lse = case.chance(0.6)
     results, truth = ours(return_lse=return_lse), naive(*oracle.widened(qkv))
-    case.assert_close("out", results[0] if return_lse else results, truth[0], naive(*qkv)[0])
+    case.assert_close(
+        "out", results[0] if return_lse else results, truth[0], naive(*(x.to(qkv[0].dtype) for x in qkv))[0]
+    )
     if return_lse:
         case.pool.add_lse(case.seed, results[1], truth[1], naive(*(x.float() for x in qkv))[1])
 
@@ -176,7 +185,7 @@ def _queries_and_caches(case, problem, starts, ends):
 def _each_in_cache(starts, ends, options, q, k, v):
     results = []
     for b, slots in enumerate(map(slice, starts, ends)):
-        own = dict(options)
+        own = in_sequence(options, b, slots.stop - slots.start - q.shape[1])
         if "mask" in own:
             own["mask"] = own["mask"][b % len(own["mask"]), ..., slots]
         if "alibi_slopes" in own:

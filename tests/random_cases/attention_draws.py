@@ -16,7 +16,9 @@ from tilewright.runtime.device import gpu_of
 
 USUAL_DIMS = (32, 64, 64, 64, 96, 128, 128, 192, 256)
 ODD_DIMS = (7, 16, 20, 24, 40, 72, 80, 111, 136)
+FP8 = torch.float8_e4m3fn
 KERNELS = ("hopper", "general", "mma", "pinned hopper", "chosen", "pinned mma")
+UNPINNED = ("hopper", "general", "chosen", "mma")
 
 
 class Problem(NamedTuple):
@@ -106,3 +108,10 @@ def pages(case, caches, lengths, page_size):
         pool[table] = cache.reshape(count, *pool.shape[1:])
     unused = torch.arange(0, capacity, page_size) >= torch.tensor(lengths)[:, None]
     return pools, table.view(batch, -1).masked_fill(unused, -7)
+
+
+def in_fp8(case, caches):
+    """The keys and values as stored, some of them saturated; the numbers that those stand for; and the scales."""
+    scales = {name: case.free.choice([1.0, 0.006, case.free.uniform(0.01, 0.2)]) for name in ("k_scale", "v_scale")}
+    stored = [(x.float() / scale).clamp(-448, 448).to(FP8) for x, scale in zip(caches, scales.values(), strict=True)]
+    return stored, [x.double() * scale for x, scale in zip(stored, scales.values(), strict=True)], scales

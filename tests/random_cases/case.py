@@ -8,7 +8,6 @@ import torch
 
 from random_cases.guards import Guards
 
-CASES_PER_VARIANT = 12
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 
@@ -19,8 +18,8 @@ class Case:
     The rest comes from `free`. So that they stay in step, no use of `fixed` may depend on what `free` gave.
     """
 
-    def __init__(self, op, seed, mode, pool):
-        self.seed, self.variant = seed, seed // CASES_PER_VARIANT
+    def __init__(self, op, variant, seed, mode, pool):
+        self.variant, self.seed = variant, seed
         self.fixed, self.free = random.Random(f"{op} variant {self.variant}"), random.Random(f"{op} case {seed}")
         self.device, self.interpreted = torch.device("cuda:0" if mode == "gpu" else "cpu"), mode == "interpreter"
         self.pool, self.guards, self.patches = pool, Guards(), ExitStack()

@@ -24,7 +24,7 @@ class Guards:
         poison = torch.nan if values.is_floating_point() else 111
         buffer = torch.full((offset + span + 2 * MARGIN,), poison, dtype=values.dtype)
         buffer.as_strided(values.shape, strides, MARGIN + offset).copy_(values)
-        view = self._watch(buffer.to(device), values.shape, strides, MARGIN + offset, written)
+        view = self._watch(buffer.to(device, non_blocking=True), values.shape, strides, MARGIN + offset, written)
         self.inputs.append(_described(view))
         return view
 
@@ -36,11 +36,18 @@ class Guards:
             yield
 
     def assert_intact(self):
+        """With one wait for the device, which is slow when many processes share it."""
+        changed = []
         for buffer, before, written in self._watched:
             if written is not None:
                 before.as_strided(written.shape, written.stride(), written.storage_offset()).copy_(written.detach())
+            changed.append((buffer.view(torch.uint8) != before.view(torch.uint8)).any())
+        changed = [flag.to("cpu", non_blocking=True) for flag in changed]
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        for flag, (buffer, _, written) in zip(changed, self._watched, strict=True):
             what = f"a {buffer.dtype} input" if written is None else f"the memory around {_described(written)}"
-            assert torch.equal(buffer.view(torch.uint8), before.view(torch.uint8)), f"{what} was written"
+            assert not flag, f"{what} was written"
 
     def _guarded(self, allocate):
         def guarded(*arguments, **options):

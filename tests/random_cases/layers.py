@@ -1,66 +1,14 @@
-"""Random cases of linear, rms_norm, rope, swiglu and deformable attention, each with its gradients."""
+"""Random cases of rms_norm, rope, swiglu and deformable attention, each with its gradients."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 import oracle
 import tilewright as tw
 from oracle_gradients import gradients
 from random_cases.pool import FEWEST_ELEMENTS
 from tilewright.runtime.device import gpu_of
-
-
-def linear(case):
-    """The widths of a range take the same number of the GEMV's steps."""
-    dtype, tokens = case.dtype(), case.in_turn((1,), (2,), (), (1, 1), (2, 1), None)
-    width = case.size(*case.fixed.choice([(1, 31), (32, 255), (257, 511), (1024, 1024), (2049, 2559), (4097, 4607)]))
-    tokens = (case.length(1, 3), case.length(3, 40)) if tokens is None else tokens
-    features = case.size(FEWEST_ELEMENTS, case.most(300, 40))
-    inputs = [case.floats((*tokens, width), dtype), case.floats((features, width), dtype)]
-    inputs += [case.floats([features], dtype)] if case.chance(0.5) else []
-    _check(case, tw.linear, F.linear, inputs, backward=width >= FEWEST_ELEMENTS)
-
-
-def quantized_linear(case):
-    format, dtype = case.in_turn("int4", "fp8", "mxfp4", "fp8-block", "int8"), case.dtype()
-    tokens = case.length(*case.fixed.choice([(1, 8), (9, 16), (33, 64), (129, 140)]))
-    width = case.size(*case.fixed.choice([(33, 127), (256, 256), (1025, 1100)]))
-    weight = tw.quantize(torch.randn(case.size(FEWEST_ELEMENTS, case.most(300, 70)), width).to(dtype), format)
-    weight = replace(weight, **{name: case.place(tensor, ["dense"]) for name, tensor in weight.tensors().items()})
-    inputs = [case.floats((tokens, width), dtype), case.floats(weight.shape[:1], dtype)]
-    _check(
-        case,
-        lambda x, bias: tw.linear(x, weight, bias),
-        lambda x, bias: F.linear(x, weight.dequantize(x.dtype), bias),
-        inputs,
-    )
-
-
-def moe(case):
-    format, dtype = case.in_turn(None, "mxfp4", None, "int4", "fp8-block", "int8"), case.dtype()
-    tokens = case.length(*case.fixed.choice([(1, 1), (2, 8), (9, 40), case.most((200, 400), (41, 50))]))
-    hidden, inner = case.fixed.choice([33, 64, case.most(520, 72)]), case.fixed.choice([7, 32, case.most(264, 40)])
-    count, top_k = case.fixed.choice([1, 3, case.most(40, 4)]), case.fixed.choice([1, 2, 3])
-
-    def stack(*shape):
-        values = (torch.randn(count, *shape) / shape[1] ** 0.5).to(dtype)
-        if format is None:
-            return case.place(values)
-        packed = tw.quantize(values, format)
-        return replace(packed, **{name: case.place(tensor, ["dense"]) for name, tensor in packed.tensors().items()})
-
-    x, stacks = case.floats((tokens, hidden), dtype), [stack(2 * inner, hidden), stack(hidden, inner)]
-    routed = case.indices((torch.rand(tokens, top_k) ** 2 * count).long()), case.place(0.1 + torch.rand(tokens, top_k))
-    options = case.fixed.choice([{}, {"activation": "gelu_tanh"}, {"limit": 1.5}])
-
-    def naive(x):
-        values = (each.dequantize(x.dtype) if format else each.to(x.dtype) for each in stacks)
-        return oracle.moe(x, *values, routed[0], routed[1].double(), **options)
-
-    _check(case, lambda x: tw.moe(x, *stacks, *routed, **options), naive, [x], backward=False)
 
 
 def rms_norm(case):
@@ -77,7 +25,7 @@ def rms_norm(case):
         total = x if residual is None else x + residual
         return oracle.rms_norm(x, weight, eps) if residual is None else (oracle.rms_norm(total, weight, eps), total)
 
-    _check(case, ours, naive, inputs, backward=low >= FEWEST_ELEMENTS)  # with one column, x's would be all rounding
+    check(case, ours, naive, inputs, backward=low >= FEWEST_ELEMENTS)  # with one column, x's would be all rounding
 
 
 def rope(case):
@@ -92,14 +40,14 @@ def rope(case):
         "interleaved": case.in_turn(False, True),
     }
     x = case.floats((*tokens, case.size(1, case.most(40, 9)), dim), dtype)
-    _check(case, partial(tw.rope, **options), partial(oracle.rope, **options), [x])
+    check(case, partial(tw.rope, **options), partial(oracle.rope, **options), [x])
 
 
 def swiglu(case):
     dtype, (low, high) = case.dtype(), case.in_turn((32, 1100), (1, 31), (1000, 5000))
     shape = (*_rows(case, low), case.size(low, high))
     gate = case.place((torch.randn(shape) * case.free.uniform(0.5, 4)).to(dtype))
-    _check(case, tw.swiglu, oracle.swiglu, [gate, case.floats(shape, dtype)])
+    check(case, tw.swiglu, oracle.swiglu, [gate, case.floats(shape, dtype)])
 
 
 def deformable(case, through_tma=False):
@@ -140,7 +88,7 @@ def deformable(case, through_tma=False):
         )
 
     # Many points fall outside and many pixels are never sampled, so a row needs more elements to have as many terms.
-    _check(case, ours, naive, inputs, backward=not (through_tma or rounds_locations), fewest=4 * FEWEST_ELEMENTS)
+    check(case, ours, naive, inputs, backward=not (through_tma or rounds_locations), fewest=4 * FEWEST_ELEMENTS)
 
 
 def _rows(case, narrowest, most=40):
@@ -151,7 +99,7 @@ def _rows(case, narrowest, most=40):
     return tuple(case.size(1, case.most(most if axis == 0 else 4, 3 if axis == 0 else 2)) for axis in range(rank))
 
 
-def _check(case, ours, naive, inputs, backward=True, **options):
+def check(case, ours, naive, inputs, backward=True, **options):
     versions = [
         function(*tensors) for function, tensors in ((ours, inputs), (naive, oracle.widened(inputs)), (naive, inputs))
     ]

@@ -8,9 +8,12 @@ import torch
 
 import monoids
 import tilewright as tw
+from adjust_calls import adjust_call
 from random_cases.case import FLOATS
 from random_cases.pool import FEWEST_ELEMENTS
 from tilewright.ops.reduce import launcher
+from tilewright.ops.sample.adjust import ADJUST
+from tilewright.ops.sample.adjust import reference as reference_adjust
 from tilewright.runtime.tuning.tunable import Blocking
 
 INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -120,6 +123,15 @@ def sample(case):
     assert kept.gather(-1, tokens[..., None]).all(), "a token was drawn that the filters drop"
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
         assert torch.equal(tokens, tw.sample(logits, **settings))
+
+
+def adjust(case):
+    """Penalties, biases and masks. Its reference is held to a loop over tokens in test_sample.py."""
+    call = adjust_call("cpu", case.dtype(), case.size(1, case.most(20000, 3000)))
+    if case.in_turn(True, False):
+        call = call._replace(drafts=torch.randint(-1, min(call.logits.shape[1], 9), (4, 3), dtype=torch.int32))
+    found = ADJUST(*(x if x is None else case.place(x, ["dense"]) for x in call))
+    torch.testing.assert_close(found.cpu(), reference_adjust(*call))
 
 
 def _kept(logits, temperature, top_k, top_p, min_p):

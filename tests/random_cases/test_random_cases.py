@@ -8,12 +8,13 @@ from typing import NamedTuple
 import pytest
 
 import tilewright as tw
-from random_cases import attention, delta, latent, layers, reductions, tma
-from random_cases.case import CASES_PER_VARIANT, Case
+from random_cases import attention, delta, experts, functions, latent, layers, projections, reductions, tma
+from random_cases.case import Case
 from random_cases.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for infinities in the interpreter
-QUICK_CASES = {"reference": 4, "interpreter": 2, "gpu": CASES_PER_VARIANT}  # of each op's first variant
+POOLED = 12  # cases that share a yardstick
+QUICK_CASES = {"reference": 4, "interpreter": 2, "gpu": POOLED}  # of each op's first variant
 
 
 class Op(NamedTuple):
@@ -33,16 +34,24 @@ OPS = {
     "attention_varlen": Op(attention.varlen, 18),
     "attention_cached": Op(attention.cached, 18),
     "attention_paged": Op(attention.paged, 24),
-    "attention_latent": Op(latent.latent, 8),
+    "attention_latent": Op(latent.latent, 18),
     "attention_dropout": Op(attention.dropout, 5),
+    "attention_fp8": Op(partial(attention.paged, fp8=True), 14),
+    "attention_cached_fp8": Op(partial(attention.cached, fp8=True), 8),
+    "attention_functions": Op(functions.forward, 18),
+    "attention_functions_backward": Op(functions.backward, 10),
     "append_to_cache": Op(attention.append, 12),
+    "append_to_fp8_cache": Op(partial(attention.append, fp8=True), 8),
+    "store_latent": Op(latent.store, 6),
     "gated_delta_rule": Op(delta.rule, 8),
     "gated_delta_step": Op(delta.step, 5),
     "deformable": Op(layers.deformable, 8),
     "deformable_tma": Op(partial(layers.deformable, through_tma=True), 6, needs_tma=True),
-    "linear": Op(layers.linear, 18),
-    "quantized_linear": Op(layers.quantized_linear, 10),
-    "moe": Op(layers.moe, 8),
+    "linear": Op(projections.linear, 18),
+    "quantized_linear": Op(projections.quantized, 30),
+    "fused_linear": Op(projections.fused, 30),
+    "moe": Op(experts.moe, 24),
+    "route": Op(experts.route, 12),
     "rms_norm": Op(layers.rms_norm, 14),
     "rope": Op(layers.rope, 12),
     "swiglu": Op(layers.swiglu, 9),
@@ -50,6 +59,7 @@ OPS = {
     "reduce": Op(partial(reductions.combine, function=tw.reduce), 14),
     "scan": Op(partial(reductions.combine, function=tw.scan), 14),
     "sample": Op(reductions.sample, 8),
+    "adjust_logits": Op(reductions.adjust, 6),
     "tma_copy": Op(tma.copy, 10, needs_tma=True),
     "tma_reduce": Op(tma.reduce, 9, needs_tma=True),
     "tma_broadcast": Op(tma.broadcast, 5, needs_tma=True),
@@ -64,7 +74,7 @@ def pytest_generate_tests(metafunc):
     if "variant" not in metafunc.fixturenames:
         return
     wanted = metafunc.config.getoption("random_cases") or 1
-    per_share = wanted / CASES_PER_VARIANT / sum(op.share for op in OPS.values())
+    per_share = wanted / metafunc.config.getoption("cases_per_variant") / sum(op.share for op in OPS.values())
     variants = [(variant, name) for name, op in OPS.items() for variant in range(math.ceil(op.share * per_share))]
     tests = []
     for mode in QUICK_CASES:
@@ -79,20 +89,25 @@ def pytest_generate_tests(metafunc):
 def test_variant(mode, op, variant, monkeypatch, request):
     if mode == "interpreter":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    wanted, pool, ran = request.config.getoption("random_cases"), Pool(), {f"{mode} {op}": 0}
+    wanted, each = map(request.config.getoption, ("random_cases", "cases_per_variant"))
+    count, ran = each if wanted else QUICK_CASES[mode], {f"{mode} {op}": 0}
     request.node.user_properties.append(("random cases", ran))
+    seeds = range(variant * each, variant * each + count)
     try:
-        for place in range(CASES_PER_VARIANT if wanted else QUICK_CASES[mode]):
-            ran[f"{mode} {op}"] += 1
-            run(op, variant * CASES_PER_VARIANT + place, mode, pool)
-        pool.assert_accurate()
+        for first in range(0, count, POOLED):
+            pool = Pool()
+            for seed in seeds[first : first + POOLED]:
+                ran[f"{mode} {op}"] += 1
+                run(op, variant, seed, mode, pool)
+            pool.assert_accurate()
     except Exception as error:
-        error.add_note(f"To repeat: pytest '{request.node.nodeid}'" + (f" --random-cases {wanted}" if wanted else ""))
+        options = f" --random-cases {wanted} --cases-per-variant {each}" if wanted else ""
+        error.add_note(f"To repeat: pytest '{request.node.nodeid}'{options}")
         raise
 
 
-def run(op, seed, mode, pool):
-    case = Case(op, seed, mode, pool)
+def run(op, variant, seed, mode, pool):
+    case = Case(op, variant, seed, mode, pool)
     try:
         with case.patches, case.guards.around_allocations():
             OPS[op].run(case)
@@ -123,4 +138,4 @@ def test_a_faulty_op_is_caught(fault, message, monkeypatch):
 
     monkeypatch.setattr(tw, "swiglu", faulty)
     with pytest.raises(AssertionError, match=message):
-        (run("swiglu", 0, "reference", pool), pool.assert_accurate())
+        (run("swiglu", 0, 0, "reference", pool), pool.assert_accurate())
