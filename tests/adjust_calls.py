@@ -14,4 +14,4 @@ def adjust_call(device, dtype, length):
         biases=torch.randn(3, length) * torch.tensor([0, 1, 1])[:, None],
         masks=torch.randint(-(2**31), 2**31, (2, -(-length // 32))).int(),
     )
-    return AdjustCall(*(tensor.to(device) for tensor in call if tensor is not None))
+    return call._make(None if tensor is None else tensor.to(device) for tensor in call)

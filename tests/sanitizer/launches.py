@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+import traceback
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -38,7 +40,18 @@ def launched_by(workload):
     return +launched
 
 
+def main(workloads):
+    """One that raises does not keep the others from being checked."""
+    failed = False
+    for name in workloads:
+        print(f"starting {name} after {time.process_time():.0f} s of CPU", flush=True)
+        try:
+            print(REPORT + json.dumps(launched_by(name)), flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed = True
+    return failed
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        print(f"starting {name}", flush=True)
-        print(REPORT + json.dumps(launched_by(name)), flush=True)
+    sys.exit(main(sys.argv[1:]))

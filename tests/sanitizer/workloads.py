@@ -68,6 +68,31 @@ def ragged_attention(kernel):
         tw.attention_cached(floats(2, 19, 2, 64), *pages, integers([91, 7]), block_table=table, mask=mask)
 
 
+def with_functions(kernel):
+    """Blocks that are hidden, partial and whole; and captured tensors, one of them learned and indexed past its end."""
+    documents, (q, k, v) = integers([0] * 140 + [1] * 130), qkv(1, 270, 270)
+    mask = tw.block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, 270, 270, DEVICE)
+
+    def attend(q, k, v, table):
+        return tw.attention(q, k, v, mask=mask, score_mod=lambda score, b, h, i, j: score + table[h, i - j])
+
+    with forced(kernel), on_two_sms():
+        if kernel == "mma":  # whose gradients are the general kernel's
+            attend(q, k, v, floats(2, 99))
+        else:
+            both_passes(attend, q, k, v, floats(2, 99, dtype=torch.float32))
+
+
+def fp8_cache():
+    """Its write; a decode step, which reads it as it is; and a prompt, for which it is widened."""
+    pages, lengths = [floats(9, 16, 1, 64, dtype=torch.float8_e4m3fn) for _ in "kv"], integers([91, 7])
+    options = {"block_table": integers([[8, 1, 5, 0, 7, 3], [2, -1, -1, -1, -1, -1]]), "k_scale": 0.5}
+    tw.append_to_cache(*pages, floats(2, 3, 1, 64), floats(2, 3, 1, 64), integers([88, 4]), **options)
+    for kernel, queries in (("general", 1), ("hopper", 70)):
+        with forced(kernel):
+            tw.attention_cached(floats(2, queries, 2, 64), *pages, lengths, causal=True, **options)
+
+
 def latent_attention():
     pages, table = floats(9, 64, 1, 576), integers([[8, 1, 5, 0, 7], [2, -1, -1, -1, -1]])
     for sms in (on_two_sms, nullcontext):  # on all of them its keys are split
@@ -131,11 +156,13 @@ def hopper_projections():
 
 
 def experts():
-    """The GEMVs and both GEMMs, on sizes that fill no tile."""
-    stacks = floats(5, 2 * 104, 328), floats(5, 328, 104)
-    for tokens, format in ((1, None), (9, None), (9, "mxfp4"), (300, None)):
+    """The GEMVs and both GEMMs, on sizes that fill no tile. The Hopper GEMM takes no rows of 100 columns."""
+    for tokens, inner, format in ((1, 104, None), (9, 104, None), (9, 96, "mxfp4"), (300, 104, None), (9, 100, "int4")):
+        hidden = 352 if format == "mxfp4" else 328
+        stacks = floats(5, 2 * inner, hidden), floats(5, hidden, inner)
         weights = (tw.quantize(stack, format) if format else stack for stack in stacks)
-        tw.moe(floats(tokens, 328), *weights, *tw.route(floats(tokens, 5), 3))
+        tw.moe(floats(tokens, hidden), *weights, *tw.route(floats(tokens, 5), 3))
+    tw.route(floats(5, 60), 4, sigmoid=True, selection_bias=floats(60), groups=6, top_groups=2)
 
 
 def projections(tokens):
@@ -201,6 +228,8 @@ MMA_BY_REGISTERS = tw.FlashForwardKernelConfig(
 WORKLOADS = {
     **{f"dense_{kernel}": partial(dense_attention, kernel) for kernel in ("hopper", "mma", "general")},
     **{f"ragged_{kernel}": partial(ragged_attention, kernel) for kernel in ("hopper", "mma", "general")},
+    **{f"functions_{kernel}": partial(with_functions, kernel) for kernel in ("hopper", "mma", "general")},
+    "fp8_cache": fp8_cache,
     "two_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=128, block_n=80)),
     "three_warpgroups": partial(pinned_attention, tw.HopperAttentionConfig(block_m=192, block_n=64, stages=3)),
     "mma_by_registers": partial(pinned_attention, MMA_BY_REGISTERS),
