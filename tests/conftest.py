@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import Counter
@@ -39,6 +40,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "targets: a sweep of compiles, which runs only under `-m targets`")
+
+
+def pytest_collection_finish():
+    """Or each full collection walks through all that torch and transformers have defined."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_terminal_summary(terminalreporter):
