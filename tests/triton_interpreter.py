@@ -1,5 +1,6 @@
 """Sets Triton's interpreter up for a process with no GPU."""
 
+import functools
 import os
 from dataclasses import replace
 from importlib import import_module
@@ -19,8 +20,14 @@ def load_kernels():
 
 
 def drop_wasted_work():
-    """The interpreter spends about half its time on two things that change no result."""
+    """The interpreter spends over half its time on three things that change no result."""
+    from triton.language import dtype
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # It builds a table of all dtypes at each operation.
+    lookup, remembered = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: remembered(kind) if type(kind) is dtype else lookup(kind)
 
     # It works out whether each integer operation overflows, for an assertion that only a debug build makes.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
