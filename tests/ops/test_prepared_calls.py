@@ -148,6 +148,11 @@ def through_the_operators(q, k, v, d_out, **options):
 
 def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
     hooks = torch.autograd.graph.saved_tensors_hooks
+
+    def biased():
+        bias = torch.randn(9, device=eager_device)
+        return {"score_mod": lambda score, b, h, i, j: score + bias[j]}
+
     for relaid, saved, options in [
         (torch.clone, torch.clone, {}),
         (torch.clone, torch.clone, {}),
@@ -155,6 +160,8 @@ def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
         (torch._neg_view, torch.clone, {}),
         (torch.clone, misaligned, {}),
         (torch.clone, torch.clone, {"causal": True, "dropout": 0.5, "seed": torch.tensor([3], device=eager_device)}),
+        (torch.clone, torch.clone, biased()),
+        (torch.clone, torch.clone, biased()),
     ]:
         *tensors, d_out = attention_inputs(eager_device)
         d_out, leaves = relaid(d_out), [x.requires_grad_() for x in tensors]

@@ -1,7 +1,6 @@
 """The torch operators that attention's public functions come down to, and how autograd records them."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -38,6 +37,8 @@ class _Frame:
 
     def tensors_of(self, fields: Sequence[Any]) -> list[Tensor]:
         """The captured ones come last."""
+        if len(self.places) == 3:
+            return [*fields[:3]]
         tensors = [fields[place] for place in self.places if place != _CAPTURED]
         return tensors + fields[_CAPTURED] if _CAPTURED in self.places else tensors
 
@@ -162,11 +163,10 @@ class _Eager(torch.autograd.Function):
 
 def _prepare_eager(*fields: Any) -> Launcher:
     frame = _Frame(fields)
-    if frame.wants_lse or frame.is_cached or _CAPTURED in frame.places:
+    if frame.wants_lse or frame.is_cached:
         return _record
-    frame, tensors_of = _PreparedFrame(fields), itemgetter(*frame.places)
-    apply = super(torch.autograd.Function, _Eager).apply
-    return lambda *fields: (apply(frame, *tensors_of(fields)),)
+    frame, apply = _PreparedFrame(fields), super(torch.autograd.Function, _Eager).apply
+    return lambda *fields: (apply(frame, *frame.tensors_of(fields)),)
 
 
 record_eagerly = Prepared(_prepare_eager)
