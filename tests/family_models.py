@@ -56,12 +56,13 @@ FAMILIES = {  # a name is a `model_type`, and after any space, which of its size
     | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     "granite": MULTIPLIERS | {"logits_scaling": 8.0, "attention_bias": True, "mlp_bias": True},
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3, "rope_parameters": YARN},
-    "phi3": {"sliding_window": 3},
+    "phi3": {"sliding_window": 3, "head_dim": 96},
     "ministral3": {"rope_parameters": YARN | GROWTH, "max_position_embeddings": 64},
     "olmo2": {"attention_bias": True},
     "olmo3": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}},
     "gemma2": MIXED | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
+    "gemma3_text": MIXED
+    | {"final_logit_softcapping": 3.0, "rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
 }
 
 

@@ -129,6 +129,12 @@ def test_yarn(tmp_path, changes):
     assert_same_logits(tmp_path, model)
 
 
+def test_yarn_without_a_factor_takes_it_from_the_lengths(tmp_path):
+    model = save(tmp_path, "qwen3", max_position_embeddings=64, rope_parameters=YARN)
+    edit_json(tmp_path / "config.json", rope_parameters=YARN | {"factor": None})
+    assert_same_logits(tmp_path, model)
+
+
 def test_longrope_as_transformers_4_saved_it(tmp_path):
     model = save(tmp_path, "phi3 mini")
     rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope"} | FACTORS}
@@ -193,8 +199,12 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, whole, family, tied
     assert_same_logits(tmp_path, model)
 
     tiny_models.byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny_models.TEMPLATE}))
+    llm = tw.LLM(tmp_path, device="cpu")
+    assert len(llm.encode_chat([{"role": "user", "content": "Hi"}])) == len("[user]Hi>")
     with pytest.raises(ValueError, match="'image_url'; tilewright reads only text"):
-        tw.LLM(tmp_path, device="cpu").chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
 
 
 @pytest.mark.parametrize(

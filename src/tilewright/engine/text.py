@@ -129,6 +129,8 @@ def _load(checkpoint: Checkpoint) -> tuple[Any, tokenizers.Tokenizer]:
             loaded = TokenizersBackend.from_pretrained(checkpoint.folder, fix_mistral_regex=False, **options)
         else:
             loaded = AutoTokenizer.from_pretrained(checkpoint.folder, config=checkpoint.config, **options)
+        if not loaded.chat_template:  # a multimodal model's processor saved it, in transformers 4
+            loaded.chat_template = _read_if_there(checkpoint, "chat_template.json").get("chat_template")
         if has_tekken and not (has_json and loaded.chat_template):  # mistral-common, if installed, makes a template
             loaded = convert_tekken_tokenizer(str(checkpoint.path("tekken.json")), loaded.chat_template)
             loaded.add_bos_token = True  # as mistral-common does, and the conversion does not

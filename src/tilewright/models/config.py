@@ -9,7 +9,7 @@ from tilewright.models.attention import Attention
 from tilewright.models.delta_net import DeltaNet
 from tilewright.models.experts import Experts
 from tilewright.models.layers import Mlp
-from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary
+from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary, YarnRotary
 from tilewright.ops.attention.call import LARGEST_FORWARD_DIM
 
 Config = Any  # transformers', with its defaults filled in
@@ -103,7 +103,7 @@ def rotary(config: Config, i: int, head_dim: int) -> Rotary:
         raise ValueError(
             f"config.json has partial_rotary_factor {share}; it must give whole pairs of {head_dim} channels"
         )
-    if kind is LongRotary and not parameters.get("factor"):
+    if kind in (LongRotary, YarnRotary) and not parameters.get("factor"):
         original = number(key := "original_max_position_embeddings", parameters.get(key))
         parameters["factor"] = size(config, "max_position_embeddings") / original
     values: dict[str, Any] = {}
