@@ -267,7 +267,7 @@ def test_the_command_line(folder, ranks_in_threads):
 def test_what_cannot_work_is_refused_before_anything_starts(folder, monkeypatch):
     monkeypatch.delattr(Team, "start")
     monkeypatch.delattr(Checkpoint, "weight_files")
-    with pytest.raises(ValueError, match=r"tensor_parallel is 4, .* key-value heads .* that work are 1, 2, 3, 6$"):
+    with pytest.raises(ValueError, match=r"tensor_parallel is 4, .* key-value heads .* that work are 1, 2, 3, 6, 12$"):
         tw.LLM(folder, device="cpu", tensor_parallel=4)
 
     monkeypatch.setattr(placement, "choose_device", torch.device)
