@@ -213,8 +213,8 @@ def attention_backward(
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
-    if config is not None or options.keys() - _SHAPELESS or not _are_tensors(*call[:3]):
-        call = call.checked()
+    if config is not None or any(isinstance(x, Tensor) for x in options.values()) or not _are_tensors(*call[:3]):
+        call = call.checked()  # other options need nothing of the tensors, whose checks a repeated call then skips
     if options:
         call = call.with_options(options)
     if config is not None:
@@ -307,4 +307,3 @@ _MMA_FIELDS: list[tuple[str, Any]] = [(field.name, field.type) for field in data
     1:
 ]
 _BEFORE_HEADS_FIRST = DEFAULTS[PLACE["return_lse"] + 1 : PLACE["heads_first"]]
-_SHAPELESS = {"softcap", "dropout", "deterministic"}  # options whose checks need nothing of the tensors

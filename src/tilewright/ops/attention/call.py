@@ -91,17 +91,20 @@ def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: Blo
     if blocks is not None:
         if call.ragged or mask_mod is not None:
             raise TypeError("a BlockMask goes only with tw.attention, and not beside mask_mod; pass mask_mod= alone")
-        whole = call.sequences, call.heads, call.queries, call.capacity
-        if blocks.shape[2:] != whole[2:] or any(blocks.shape[i] not in (1, whole[i]) for i in range(2)):
-            raise ValueError(f"mask was made for (batch, heads, queries, keys) = {blocks.shape}; this call has {whole}")
+        if not call.q.dim() == call.k.dim() == 4:
+            call.checked()
+        batch, heads, queries, keys = whole = call.sequences, call.heads, call.queries, call.capacity
+        shape = blocks.shape
+        if shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2:] != (queries, keys):
+            raise ValueError(f"mask was made for (batch, heads, queries, keys) = {shape}; this call has {whole}")
         mask_mod = blocks.mask_mod
-        if blocks.device == call.q.device and call.queries > FEW_QUERIES:
+        if blocks.device == call.q.device and queries > FEW_QUERIES:
             fields = {"key_blocks": blocks.key_blocks, "query_blocks": blocks.query_blocks}
     functions, captured, integers, floats = trace(score_mod, mask_mod, call.q.device)
     if captured and not torch.compiler.is_dynamo_compiling():  # PyTorch's dispatcher overlooks an optional list
         if torch._C._are_functorch_transforms_active():  # so q takes on the axes over which they are mapped
             fields["q"] = sum((x.new_zeros((), dtype=call.q.dtype) for x in captured), call.q)
-        elif type(call.q) is Tensor and (others := {type(x) for x in captured if x._python_dispatch}):
+        elif type(call.q) is Tensor and (others := {type(x) for x in captured if x._python_dispatch}):  # type: ignore[attr-defined]
             raise TypeError(f"a score or mask function cannot capture a {others.pop().__name__}; use a plain tensor")
         captured = [x.resolve_neg() if x.is_neg() else x for x in captured]
     return fields | {"functions": functions, "captured": captured, "integers": integers, "floats": floats}

@@ -181,16 +181,15 @@ class Functions:
     """
 
     def __init__(self, problem: Problem, call: AttentionCall, lists: str, learned: int = 0) -> None:
-        self._problem, self._words = problem, Words(call, learned)
+        self._blocks, self._words = problem.blocks, Words(problem.captures, call, learned)
         self._lists_place = None
         if (blocks := getattr(call, lists)) is not None:
             problem.blocks, self._lists_place = StridedView.of(blocks.transpose(1, 2)), call._fields.index(lists)
 
-    def point_at(self, fields: Sequence[Any], gradients: Sequence[Tensor] = ()) -> None:
-        self._words.point_at(fields, gradients)
-        ctypes.memmove(self._problem.captures, self._words.argument, ctypes.sizeof(self._words.argument))
+    def point_at(self, call: Any, gradients: Sequence[Tensor] = ()) -> None:
+        self._words.point_at(call, gradients)
         if self._lists_place:
-            self._problem.blocks.point_at(fields[self._lists_place].data_ptr())
+            self._blocks.point_at(call[self._lists_place].data_ptr())
 
 
 def inputs_of(call: AttentionCall) -> list[tuple[str, int]]:
@@ -246,7 +245,7 @@ class ForwardLauncher:
             for name, place in self._inputs:
                 setattr(problem, name, fields[place].data_ptr())
             if self._functions:
-                self._functions.point_at(fields)
+                self._functions.point_at(AttentionCall(*fields))
             if self._new_lse:
                 outputs.append(self._new_lse())
                 problem.lse = outputs[1].data_ptr()

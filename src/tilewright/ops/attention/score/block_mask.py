@@ -17,6 +17,7 @@ from tilewright.ops.attention.score.trace import default_device, trace
 from tilewright.runtime.device import uses_kernels
 
 BLOCK = 128  # queries, and keys
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 @dataclass(eq=False)
@@ -77,17 +78,14 @@ def block_mask(
     for name, size in zip(("batch", "heads", "queries", "keys"), sizes, strict=True):
         if not (is_traced or (type(size) is int and size >= 0)):
             checks.require_integer(name, size, 0)
-    if device is not None:
-        device = default_device() if torch.device(device) == torch.device("cuda") else torch.device(device)
-    traced, lists = trace(None, mask_mod, device), ()
-    device = device or (traced.captured[0].device if traced.captured else default_device())
-    if not is_traced and queries and keys:
-        like = torch.empty(0, device=device)
-        if uses_kernels(like) and all(
-            type(x) in (Tensor, torch.nn.Parameter) for x in (like, *(traced.captured or ()))
-        ):
-            lists = _lists().for_block_mask(traced, sizes, like)
-    return BlockMask(mask_mod, batch, heads, queries, keys, device, *lists)
+    like = None if device is None else torch.empty(0, device=device)  # whose device has its index
+    traced, lists = trace(None, mask_mod, None if like is None else like.device), ()
+    if like is None:
+        like = torch.empty(0, device=traced.captured[0].device if traced.captured else default_device())
+    is_plain = not is_traced and _PLAIN_TYPES.issuperset(map(type, (like, *(traced.captured or ()))))
+    if is_plain and queries and keys and uses_kernels(like):
+        lists = _lists().for_block_mask(traced, sizes, like)
+    return BlockMask(mask_mod, batch, heads, queries, keys, like.device, *lists)
 
 
 @functools.cache

@@ -108,18 +108,19 @@ def _numbers(code: Code) -> int:
 
 
 class Words:
-    """A kernel's `Captures`, with the addresses left to fill in."""
+    """Fills in a kernel's `Captures`: the numbers at once, and the addresses at each call."""
 
-    def __init__(self, call: "AttentionCall", learned: int = 0) -> None:
-        self._program, self._call = Program.of(call, learned), type(call)
-        self.argument = (ctypes.c_int64 * max(word_count(self._program.code), 1))(*map(_word, self._program.numbers))
-        self._addresses = range(len(self._program.numbers), word_count(self._program.code))
+    def __init__(self, words: Any, call: "AttentionCall", learned: int = 0) -> None:
+        program = Program.of(call, learned)
+        words[: len(program.numbers)] = list(map(_word, program.numbers))
+        self._words, self._places = words, program.places
+        self._addresses = range(len(program.numbers), word_count(program.code))
 
-    def point_at(self, fields: Sequence[Any], gradients: Sequence[Tensor] = ()) -> None:
+    def point_at(self, call: "AttentionCall", gradients: Sequence[Tensor] = ()) -> None:
         if self._addresses:
-            tensors = *self._program.tensors(self._call(*fields).function_tensors), *gradients
-            for word, tensor in zip(self._addresses, tensors, strict=False):
-                self.argument[word] = tensor.data_ptr()
+            tensors: Any = call.function_tensors
+            for word, tensor in zip(self._addresses, [*map(tensors.__getitem__, self._places), *gradients], strict=False):
+                self._words[word] = tensor.data_ptr()
 
 
 def _word(number: Any) -> int:

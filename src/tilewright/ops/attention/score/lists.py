@@ -19,7 +19,7 @@ from tilewright.ops.attention.score import jit
 from tilewright.ops.attention.score.block_mask import BLOCK
 from tilewright.ops.attention.score.program import Program, of_mask
 from tilewright.ops.attention.score.trace import Trace
-from tilewright.runtime.prepared import Launcher, Prepared
+from tilewright.runtime.prepared import Launcher, Prepared, allocator
 from tilewright.runtime.triton_kernel import INTERPRETED, follow_previous_kernel, steps, triton_kernel
 
 _BLOCK, _ROWS = tl.constexpr(BLOCK), tl.constexpr(64)
@@ -35,10 +35,12 @@ class Lister:
         batch, heads, queries, keys = sizes
         batch, heads = batch if "batch" in program.hides_by else 1, heads if "head" in program.hides_by else 1
         rows, columns = triton.cdiv(queries, BLOCK), triton.cdiv(keys, BLOCK)
-        self._program, self._kinds = program, (batch * heads * 2 * rows * columns,)
+        self._program = program
         self._shapes = (batch, heads, rows, 2 + columns), (batch, heads, columns, 2 + rows)
         self._identity = program.code, program.numbers, batch, heads, queries, keys
-        kinds, lists = like.new_empty(0, dtype=torch.int8), [like.new_empty(0, dtype=torch.int32)] * 2
+        kinds = like.new_empty(batch * heads * 2 * rows * columns, dtype=torch.int8)
+        lists = [like.new_empty(shape, dtype=torch.int32) for shape in self._shapes]
+        self._new_kinds, self._new_by_query, self._new_by_key = map(allocator, (kinds, *lists))
         self._classify = classify_blocks.prepare(
             like.device,
             (batch * heads * rows * columns,),
@@ -54,18 +56,18 @@ class Lister:
         grid = (batch * heads * (rows + columns),)
         self._list = list_blocks.prepare(like.device, grid, kinds, *lists, rows, columns)
 
-    def empty(self, like: Tensor) -> list[Tensor]:
-        return [like.new_empty(size=shape, dtype=torch.int32) for shape in self._shapes]
+    def empty(self) -> tuple[Tensor, Tensor]:
+        return self._new_by_query(), self._new_by_key()
 
     def fill(self, tensors: Sequence[Any], lists: Sequence[Tensor]) -> Sequence[Tensor]:
-        kinds = lists[0].new_empty(size=self._kinds, dtype=torch.int8)
+        kinds = self._new_kinds()
         self._classify(kinds, *self._program.tensors(tensors))
         self._list(kinds, *lists)
         return lists
 
     def kept(self, tensors: Sequence[Any], like: Tensor) -> Sequence[Tensor]:
         """New lists, whose memory notes what they were made from, and on which stream."""
-        lists = self.empty(like)
+        lists = self.empty()
         if (stream := _stream(like)) is not None:
             self.fill(tensors, lists)
             lists[0].untyped_storage().origin = self._origin(tensors), stream  # type: ignore[attr-defined]
@@ -82,7 +84,7 @@ class Lister:
                     self.fill(tensors, (by_query, by_key))
                     memory.origin = origin, stream
                 return call
-        by_query, by_key = self.fill(tensors, self.empty(call.q))
+        by_query, by_key = self.fill(tensors, self.empty())
         return call._replace(key_blocks=by_query, query_blocks=by_key)
 
     def _origin(self, tensors: Sequence[Any]) -> Any:
@@ -118,7 +120,7 @@ def for_call(call: AttentionCall) -> tuple[AttentionCall, Callable[[AttentionCal
     """The call with blank lists, to prepare a kernel for; and what gives any call like it its true ones."""
     sizes = call.sequences, call.heads, call.queries, call.capacity
     lister = Lister(Program.of(call, only_masks=True), call.function_tensors, sizes, call.q)
-    by_query, by_key = lister.empty(call.q)
+    by_query, by_key = lister.empty()
     return call._replace(key_blocks=by_query, query_blocks=by_key), lister.with_lists
 
 

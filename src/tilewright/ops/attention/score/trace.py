@@ -104,7 +104,7 @@ class _Recorder(Graph):
         return self._write(name, kind, [x.number for x in operands])
 
     def capture(self, x: Any, kind: str) -> Value:
-        if isinstance(x, Tensor):
+        if type(x) is not int and isinstance(x, Tensor):  # which is slow to say no
             return self._scalar(x)
         if kind == "float":
             if torch.compiler.is_dynamo_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(x):

@@ -87,9 +87,6 @@ class Graph:
 
     def apply(self, name: str, *operands: Any) -> "Value":
         operation, condition = OPERATIONS[name], []
-        x, y = operands[0], operands[-1]
-        if name != "where" and type(x) is type(y) is Value and x.kind == y.kind and x.kind in operation.kinds:
-            return self.add(name, "bool" if operation.compares else x.kind, list(operands))  # most are, and need less
         if name == "where":
             condition, operands = [self.value(operands[0], "bool")], operands[1:]
         kind = common_kind(*operands)
@@ -180,8 +177,26 @@ class Row(Value):
 # The functions below are made of the operations. The first operand of each is a `Value`.
 
 
-def _operation(name: str) -> Callable[..., Any]:
-    return lambda x, *others, other=None: x.graph.apply(name, x, *(others if other is None else (other,)))
+def _unary(name: str) -> Callable[..., Any]:
+    return lambda x: x.graph.apply(name, x)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    kinds, compares = OPERATIONS[name].kinds, OPERATIONS[name].compares
+
+    def apply(x: Any, other: Any) -> Any:
+        """A function is traced at every call, so the commonest operands take the shortest way."""
+        if type(x) is Value and x.kind in kinds:
+            if type(other) is int and x.kind == "int":
+                other = x.graph.capture(other, "int")
+            if type(other) is Value and other.kind == x.kind:
+                return x.graph.add(name, "bool" if compares else x.kind, [x, other])
+        return x.graph.apply(name, x, other)
+
+    return apply
+
+
+_BINARY = {name: _binary(name) for name in OPERATIONS}
 
 
 def _logical(name: str) -> Callable[..., Any]:
@@ -211,16 +226,16 @@ def _new_full(x: Any, size: Any, fill_value: Any, **options: Any) -> Any:
 
 def _add(x: Any, other: Any, alpha: Any = None) -> Any:
     other = other if alpha is None else other * alpha
-    return x.graph.apply("or" if common_kind(x, other) == "bool" else "add", x, other)
+    return _BINARY["or" if x.kind == "bool" == kind_of(other) else "add"](x, other)
 
 
 def _sub(x: Any, other: Any, alpha: Any = None) -> Any:
-    return x.graph.apply("sub", x, other if alpha is None else other * alpha)
+    return _BINARY["sub"](x, other if alpha is None else other * alpha)
 
 
 def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode is not None and common_kind(x, other) != "float":
-        return x.graph.apply("floor_divide" if rounding_mode == "floor" else "trunc_divide", x, other)
+    if rounding_mode is not None and x.kind != "float" != kind_of(other):
+        return _BINARY["floor_divide" if rounding_mode == "floor" else "trunc_divide"](x, other)
     quotient = x.graph.apply("div", x, other)
     return quotient if rounding_mode is None else quotient.floor() if rounding_mode == "floor" else quotient.trunc()
 
@@ -267,12 +282,10 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _operation(name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "minimum", "maximum")},
-    **{
-        name: _operation(name)
-        for name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf")
-    },
-    **{f"bitwise_{name}": _operation(name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
+    **{name: _BINARY[name] for name in ("eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum")},
+    **{name: _unary(name) for name in ("neg", "abs", "exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid")},
+    **{name: _unary(name) for name in ("sin", "cos", "erf", "detach")},
+    **{f"bitwise_{name}": _BINARY[name] for name in ("and", "or", "xor", "left_shift", "right_shift")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
     **{name: _cast("float") for name in ("float", "double", "half", "bfloat16")},
     **{name: _cast("int") for name in ("int", "long", "short")},
@@ -280,7 +293,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "to": _to,
     "add": _add,
     "sub": _sub,
-    "mul": lambda x, other: x.graph.apply("and" if common_kind(x, other) == "bool" else "mul", x, other),
+    "mul": lambda x, other: _BINARY["and" if x.kind == "bool" == kind_of(other) else "mul"](x, other),
     "div": _div,
     "floor_divide": lambda x, other: _div(x, other, "floor"),
     "remainder": lambda x, other: x - _div(x, other, "floor") * other,
@@ -295,7 +308,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log10": lambda x: x.log() / math.log(10),
     "expm1": lambda x: x.exp() - 1,
     "sign": lambda x: (x > 0).to(x) - (x < 0).to(x),
-    "floor": _rounding(_operation("floor")),
+    "floor": _rounding(_unary("floor")),
     "ceil": _rounding(lambda x: -(-x).floor()),
     "trunc": _rounding(lambda x: x.floor().where(x >= 0, x.ceil())),
     "round": _rounding(_round),
@@ -324,7 +337,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "new_zeros": lambda x, size=(), **options: _new_full(x, size, 0, **options),
     "new_ones": lambda x, size=(), **options: _new_full(x, size, 1, **options),
     "clone": lambda x: x,
-    "detach": _operation("detach"),
 }
 _SYNONYMS = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg", "clip": "clamp"},
