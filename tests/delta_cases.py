@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from tilewright.ops.delta.reference import MixCall
+
 
 def unit(x):
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
@@ -64,7 +66,7 @@ def layer_inputs(device, dtype, tokens, slots, *, key_heads=2, heads=4, dim=32, 
 
 
 def mix_call(device, dtype, **sizes):
-    """A model's step, by name. Two sequences decode up to three tokens, and a chunk is shorter than the convolution."""
+    """A model's step. Two sequences decode up to three tokens, and a chunk is shorter than the convolution."""
     inputs = {
         name: x.to(device) for name, x in layer_inputs("cpu", dtype, 6 + 275, 9, key_heads=1, heads=2, **sizes).items()
     }
@@ -72,5 +74,5 @@ def mix_call(device, dtype, **sizes):
         torch.tensor(x, dtype=torch.int32).to(device)
         for x in ([0, 1, 2, -1, 1], [0, 3, 4, -1, -1, 5, 2, 6, 7], [0, 2, 5, 275])
     )
-    inputs |= {"eps": 1e-6, "sources": sources, "targets": targets}
-    return inputs | {"tickets": torch.zeros(9, 1, dtype=torch.int64).to(device), "depth": 3, "bounds": bounds}
+    tickets = torch.zeros(9, 1, dtype=torch.int64).to(device)
+    return MixCall(**inputs, eps=1e-6, sources=sources, targets=targets, tickets=tickets, depth=3, bounds=bounds)

@@ -134,9 +134,10 @@ def test_steps_of_more_programs_than_fit_at_once_follow_the_recurrence():
 
 
 def test_a_models_step_of_drafts_and_chunks(device):
-    after = delta_cases.mix_call(device, torch.float16)
+    call = delta_cases.mix_call(device, torch.float16)
+    after = call._asdict()
     before = {name: after[name].clone() for name in layer_inputs("meta", torch.float16, 1, 1)}
-    out = mix_for(after["qkv"])(*after.values())
+    out = mix_for(call.qkv)(call)
     for start, stop, source, target in [
         (0, 1, 0, 0),
         (0, 2, 0, 3),

@@ -10,6 +10,7 @@ from tilewright.models.layers import Layer, Rank, StateShape
 from tilewright.models.loader import Shard, shifted
 from tilewright.models.step import Step
 from tilewright.ops.delta.api import mix_for
+from tilewright.ops.delta.reference import MixCall
 from tilewright.ops.linear.weight import Weight
 
 
@@ -38,24 +39,35 @@ class DeltaNet(Layer):
         channels, own_heads = range(2 * keys + values), (shard.of(heads, 1),)
         parts = channels[:keys], channels[keys : 2 * keys], channels[2 * keys :]
         own = [channel for part in parts for channel in part[shard.of(len(part), 1)]]
-        self._weights = (
-            weights.tensor(f"{name}.conv1d.weight", (len(channels), 1, self.conv_width), (own,))[:, 0],
-            weights.tensor(f"{name}.A_log", (heads,), own_heads, torch.float32),
-            weights.tensor(f"{name}.dt_bias", (heads,), own_heads, torch.float32),
-            weights.norm(f"{name}.norm", self.value_dim),
-        )
+        convolution = weights.tensor(f"{name}.conv1d.weight", (len(channels), 1, self.conv_width), (own,))
+        self._weights = {
+            "conv_weight": convolution[:, 0],
+            "A_log": weights.tensor(f"{name}.A_log", (heads,), own_heads, torch.float32),
+            "dt_bias": weights.tensor(f"{name}.dt_bias", (heads,), own_heads, torch.float32),
+            "norm_weight": weights.norm(f"{name}.norm", self.value_dim),
+        }
         self._out = weights.by_columns(f"{name}.out_proj", features=self.hidden_size, width=values, bias=False, unit=1)
-        self._mix = mix_for(self._weights[0])
+        self._mix = mix_for(convolution)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         state, past, tickets = cache
         qkv, z, b, a = self.rank.linear(residual, self._in, before=self._norm).split(self._widths, 1)
-        inputs = qkv, z.unflatten(1, (-1, self.value_dim)), a, b
-        slots = step.state_sources, step.state_targets
-        out = self._mix(
-            *inputs, state, past.mT, *self._weights, self.eps, *slots, tickets, step.width, step.query_bounds
+        call = MixCall(
+            qkv=qkv,
+            z=z.unflatten(1, (-1, self.value_dim)),
+            a=a,
+            b=b,
+            state=state,
+            conv_state=past.mT,
+            eps=self.eps,
+            sources=step.state_sources,
+            targets=step.state_targets,
+            tickets=tickets,
+            depth=step.width,
+            bounds=step.query_bounds,
+            **self._weights,
         )
-        return self._add_result(residual, out.flatten(1), self._out)
+        return self._add_result(residual, self._mix(call).flatten(1), self._out)
 
     def splits_over(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0

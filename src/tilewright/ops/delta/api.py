@@ -122,14 +122,14 @@ def gated_delta_step(
     )
 
 
-def mix_for(like: Tensor) -> Callable[..., Tensor]:
+def mix_for(like: Tensor) -> Callable[[reference.MixCall], Tensor]:
     """What serves a model's step on this tensor's device: `reference.mix`, or its kernels."""
     if not GATED_DELTA_STEP.takes_kernel(like):
         return reference.mix
     with gpu_packages():
-        from tilewright.ops.delta import step
+        from tilewright.ops.delta import mixer
 
-    return step.mix
+    return mixer.mix
 
 
 def _require_sizes(key_heads: int, heads: int, dim: int, v_dim: int) -> None:
@@ -142,7 +142,7 @@ def _require_sizes(key_heads: int, heads: int, dim: int, v_dim: int) -> None:
 GATED_DELTA_RULE = Operator(
     "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens,"
     " float? scale, bool normalize) -> (Tensor, Tensor)",
-    outputs=reference.empty_results,
+    outputs=lambda *arguments: reference.RuleCall(*arguments).empty_results(),
     reference=reference.gated_delta_rule,
     kernel="tilewright.ops.delta.rule:launch",
 )

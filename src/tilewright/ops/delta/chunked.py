@@ -113,12 +113,12 @@ def _inverse_of_identity_plus(lower: tl.tensor, i: tl.tensor, j: tl.tensor) -> t
 
 @triton_kernel(lengths=LENGTHS)
 def delta_chunks(
-    v: View,
     out: View,
-    initial: View | None,
     final: View,
     sources: tl.tensor | None,
     targets: tl.tensor | None,
+    v: View,
+    initial: View | None,
     bounds: tl.tensor | None,
     fault: tl.tensor,
     solutions: tl.tensor,

@@ -1,7 +1,7 @@
 """The gated delta rule, and the layer around it, in plain PyTorch: a token at a time, in float32."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,25 +12,55 @@ from tilewright.ops import checks
 UNIT_EPS = 1e-6  # is added to the squared length of a query or key that is normalized
 
 
-def empty_results(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, bounds: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor]:
-    sequences = q.shape[0] if bounds is None else bounds.shape[0] - 1
-    return v.new_empty(v.shape), v.new_empty((sequences, v.shape[2], q.shape[3], v.shape[3]), dtype=torch.float32)
+class RuleCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    initial: Tensor | None
+    bounds: Tensor | None
+    scale: float | None
+    normalize: bool
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.bounds is None else self.bounds.shape[0] - 1
+
+    def empty_results(self) -> tuple[Tensor, Tensor]:
+        v, dim = self.v, self.q.shape[3]
+        return v.new_empty(v.shape), v.new_empty((self.sequences, v.shape[2], dim, v.shape[3]), dtype=torch.float32)
 
 
-def gated_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial: Tensor | None,
-    bounds: Tensor | None,
-    scale: float | None,
-    normalize: bool,
-) -> tuple[Tensor, Tensor]:
-    out, state = empty_results(q, k, v, g, beta, initial, bounds)
+class MixCall(NamedTuple):
+    """`gated_delta_step`'s arguments, or a model's step: sequences that decode `depth` tokens each, and then chunks."""
+
+    qkv: Tensor
+    z: Tensor
+    a: Tensor
+    b: Tensor
+    state: Tensor
+    conv_state: Tensor
+    conv_weight: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    eps: float
+    sources: Tensor | None  # the slot that each sequence and each chunk starts from; negative for zeros
+    targets: Tensor | None = None  # its own, for the state after each decoded token and each chunk; negative to skip
+    tickets: Tensor | None = None  # (slots, key_heads), the kernel's: int64, and zeros at first
+    depth: int = 1
+    bounds: Tensor | None = None  # of the chunks
+
+    @property
+    def key_heads(self) -> int:
+        _, heads, dim, v_dim = self.state.shape
+        return (self.qkv.shape[1] - heads * v_dim) // (2 * dim)
+
+
+def gated_delta_rule(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, g, beta, initial, bounds, scale, normalize = call = RuleCall(*arguments)
+    out, state = call.empty_results()
     state.zero_() if initial is None else state.copy_(initial)
     if bounds is None:
         return out.copy_(_recur(state, q, k, v, g, beta, scale=scale, normalize=normalize)), state
@@ -62,46 +92,24 @@ def _recur(
 
 
 def gated_delta_step(*arguments: Any) -> Tensor:
-    *inputs, indices = arguments
-    qkv, state = inputs[0], inputs[4]
-    slots = torch.arange(len(qkv)) if indices is None else indices
-    checks.require_within("state_indices", slots[slots >= 0].tolist(), len(state) - 1, "the slots of state")
-    inputs += [slots, slots, None, 1, None]
-    return mix(*inputs)
+    call = MixCall(*arguments)
+    slots = torch.arange(len(call.qkv), device="cpu") if call.sources is None else call.sources
+    checks.require_within("state_indices", slots[slots >= 0].tolist(), len(call.state) - 1, "the slots of state")
+    return mix(call._replace(sources=slots, targets=slots))
 
 
-def mix(
-    qkv: Tensor,
-    z: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    conv_state: Tensor,
-    conv_weight: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    sources: Tensor,
-    targets: Tensor,
-    tickets: Tensor | None,
-    depth: int,
-    bounds: Tensor | None,
-) -> Tensor:
-    """`gated_delta_step` for a model's step: sequences of `depth` tokens to decode, then chunks between `bounds`.
-
-    Each sequence or chunk starts from its slot in `sources`, or from zeros if that is negative. Each decoded token, and
-    each chunk, leaves the state in its slot of `targets`, which no other sequence may use. A negative one skips the
-    token. `tickets`, (slots, key_heads), is the kernel's: int64, and zero at first.
-    """
+def mix(call: MixCall) -> Tensor:
+    qkv, z, a, b, state, conv_state, conv_weight, A_log, dt_bias, norm_weight, eps, sources, targets, *_ = call
+    assert sources is not None
+    assert targets is not None
     (heads, dim, v_dim), width = state.shape[1:], conv_weight.shape[1]
-    chunks = [] if bounds is None else bounds.diff().tolist()
-    rows, keys = len(targets) - len(chunks), (qkv.shape[1] - heads * v_dim) // 2
+    chunks = [] if call.bounds is None else call.bounds.diff().tolist()
+    rows, keys = len(targets) - len(chunks), call.key_heads * dim
     g, beta = -A_log.float().exp() * F.softplus(a.float() + dt_bias.float()), b.float().sigmoid()
     out, remaining = z.new_zeros(z.shape, dtype=torch.float32), iter(sources.tolist())
     pieces = zip(targets.tolist(), *(x.split([1] * rows + chunks) for x in (qkv, g, beta, out)), strict=True)
     for place, (target, x, own_g, own_beta, own_out) in enumerate(pieces):
-        if place >= rows or place % depth == 0:
+        if place >= rows or place % call.depth == 0:
             current, past = state.new_zeros(state.shape[1:]), conv_state.new_zeros(conv_state.shape[1:])
             if (source := next(remaining)) >= 0:
                 current.copy_(state[source])

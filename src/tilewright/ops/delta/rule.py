@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.ops.delta import chunked, reference
+from tilewright.ops.delta import chunked
+from tilewright.ops.delta.reference import RuleCall
 from tilewright.ops.delta.chunked import UNIT_EPS
 from tilewright.ops.delta.sequences import LENGTHS, check_bounds, load_state, most_chunks, slot_of, span_of
 from tilewright.runtime.device import gpu_of
@@ -22,83 +23,48 @@ BAD_BOUNDS = Fault("gated_delta_rule: cu_seqlens did not rise from 0 to the numb
 TUNE: dict[str, Any] = {"block_v": 64, "warps": 4, "stages": 3, "solve_warps": 4, "maxnreg": None, "form": 0}
 
 
-def launch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial: Tensor | None,
-    bounds: Tensor | None,
-    scale: float | None,
-    normalize: bool,
-) -> tuple[Tensor, Tensor]:
-    out, final = reference.empty_results(q, k, v, g, beta, initial, bounds)
-    bounds = None if bounds is None else bounds.contiguous()
-    run_rule(q, k, v, g, beta, out, initial, final, None, None, bounds, scale, normalize)
+def launch(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = RuleCall(*arguments)
+    out, final = call.empty_results()
+    run_rule(out, final, None, None, *call._replace(bounds=None if call.bounds is None else call.bounds.contiguous()))
     return out, final
 
 
-def _prepare(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    out: Tensor,
-    initial: Tensor | None,
-    final: Tensor,
-    sources: Tensor | None,
-    targets: Tensor | None,
-    bounds: Tensor | None,
-    scale: float | None,
-    normalize: bool,
-) -> Launcher:
+def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor | None, *fields: Any) -> Launcher:
     """Sequence i goes from `initial[sources[i]]` to `final[targets[i]]`, or without those, from and to slot i."""
-    (batch, tokens, heads, v_dim), dim, device = v.shape, q.shape[3], q.device
-    sequences, block_dim = batch if bounds is None else len(bounds) - 1, max(16, triton.next_power_of_2(dim))
-    fault, scale = BAD_BOUNDS.flag(device), dim**-0.5 if scale is None else scale
-    shared = {"bounds": bounds, "sequences": sequences, "tokens": tokens, "heads": heads}
-    shared |= {"DIM": dim, "BLOCK_DIM": block_dim}
-    gates = {"q": view(q), "k": view(k), "g": view(g), "beta": view(beta), "group": heads // q.shape[2]}
-    gates |= {"scale": scale, "NORMALIZE": normalize}
+    q, k, v, g, beta, initial, bounds, scale, normalize = call = RuleCall(*fields)
+    (_, tokens, heads, v_dim), dim, device, fault = v.shape, q.shape[3], q.device, BAD_BOUNDS.flag(q.device)
+    block_dim, scale = max(16, triton.next_power_of_2(dim)), dim**-0.5 if scale is None else scale
+    # The parameters of `delta_solve`, of `delta_chunks`, and of both. `delta_tokens` has them all.
+    keys: dict[str, Any] = {"q": view(q), "k": view(k), "g": view(g), "beta": view(beta)}
+    keys |= {"group": heads // q.shape[2], "scale": scale, "NORMALIZE": normalize}
     values: dict[str, Any] = {"v": view(v), "out": view(out), "initial": None if initial is None else view(initial)}
     values |= {"final": view(final), "sources": sources, "targets": targets, "fault": fault, "V_DIM": v_dim}
+    both: dict[str, Any] = {"bounds": bounds, "sequences": call.sequences, "tokens": tokens, "heads": heads}
+    both |= {"DIM": dim, "BLOCK_DIM": block_dim}
 
     if q.dtype == torch.float32 or dim > LARGEST_CHUNKED_DIM or (bounds is None and tokens == 1):
-        grid = (sequences * heads * triton.cdiv(v_dim, 32),)
-        recur = delta_tokens.prepare(device, grid, **shared, **gates, **values, BLOCK_V=32)
+        grid = (call.sequences * heads * triton.cdiv(v_dim, 32),)
+        recur = delta_tokens.prepare(device, grid, **keys, **values, **both, BLOCK_V=32)
         return lambda *arguments: recur(*arguments[:-2], fault)
 
-    count = most_chunks(bounds, sequences, tokens, CHUNK) * heads
+    count = most_chunks(bounds, call.sequences, tokens, CHUNK) * heads
 
     def workspace(like: Tensor) -> tuple[Tensor, Tensor]:
         return like.new_empty((count, CHUNK, 3 * block_dim + CHUNK)), like.new_empty((count,), dtype=torch.float32)
 
-    shared |= dict(zip(("solutions", "decays"), workspace(q), strict=True))
-    solve = chunked.delta_solve.prepare(
-        device, (count,), **shared, **gates, num_warps=TUNE["solve_warps"], maxnreg=TUNE["maxnreg"]
-    )
+    both["solutions"], both["decays"] = workspace(q)
+    solve = chunked.delta_solve.prepare(device, (count,), **keys, **both, num_warps=TUNE["solve_warps"], maxnreg=TUNE["maxnreg"])
     block_v = min(TUNE["block_v"], max(16, triton.next_power_of_2(v_dim)))
     stages = min(TUNE["stages"], max(1, gpu_of(device).sm.shared_bytes_per_block // (70 << 10)))
-    grid = (sequences * heads * triton.cdiv(v_dim, block_v),)
-    walk = chunked.delta_chunks.prepare(
-        device,
-        grid,
-        **shared,
-        **values,
-        BLOCK_V=block_v,
-        STAGES=stages,
-        FORM=TUNE["form"],
-        num_stages=stages,
-        num_warps=TUNE["warps"],
-    )
+    grid = (call.sequences * heads * triton.cdiv(v_dim, block_v),)
+    walk = chunked.delta_chunks.prepare(device, grid, **values, **both, BLOCK_V=block_v, STAGES=stages, FORM=TUNE["form"], num_stages=stages, num_warps=TUNE["warps"])
 
-    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *others: Tensor | None) -> None:
-        *results, bounds, _, _ = others
-        solution = workspace(q)
-        solve(q, k, g, beta, bounds, *solution)
-        walk(v, *results, bounds, fault, *solution)
+    def run(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor | None, *fields: Any) -> None:
+        q, k, v, g, beta, initial, bounds, _, _ = fields
+        solutions, decays = workspace(q)
+        solve(q, k, g, beta, bounds, solutions, decays)
+        walk(out, final, sources, targets, v, initial, bounds, fault, solutions, decays)
 
     return run
 
@@ -108,16 +74,16 @@ run_rule = Prepared(_prepare)
 
 @triton_kernel(lengths=LENGTHS)
 def delta_tokens(
+    out: View,
+    final: View,
+    sources: tl.tensor | None,
+    targets: tl.tensor | None,
     q: View,
     k: View,
     v: View,
     g: View,
     beta: View,
-    out: View,
     initial: View | None,
-    final: View,
-    sources: tl.tensor | None,
-    targets: tl.tensor | None,
     bounds: tl.tensor | None,
     fault: tl.tensor,
     sequences: tl.tensor,
