@@ -72,7 +72,7 @@ def mix_call(device, dtype, **sizes):
     }
     sources, targets, bounds = (
         torch.tensor(x, dtype=torch.int32).to(device)
-        for x in ([0, 1, 2, -1, 1], [0, 3, 4, -1, -1, 5, 2, 6, 7], [0, 2, 5, 275])
+        for x in ([0, 1, 2, -1, 1], [0, 3, 4, -1, 5, 5, 2, 6, 7], [0, 2, 5, 275])
     )
-    tickets = torch.zeros(9, 1, dtype=torch.int64).to(device)
+    tickets = torch.zeros(9, 1, dtype=torch.int32).to(device)
     return MixCall(**inputs, eps=1e-6, sources=sources, targets=targets, tickets=tickets, depth=3, bounds=bounds)

@@ -28,7 +28,7 @@ from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable
 from tilewright.ops.deformable.reference import DeformableCall
-from tilewright.ops.delta.step import mix
+from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.sample.adjust import ADJUST
@@ -56,7 +56,7 @@ def each_kernel(gpu, record):
         _decode(head_norms)
     _fp8_cache()
     _listed(backward=False)
-    mix(*mix_call("cpu", HALF, dim=128, v_dim=128).values())
+    mix(mix_call("cpu", HALF, dim=128, v_dim=128))
     tw.gated_delta_rule(*rule_inputs("cpu", HALF, 1))
     _experts(1, HALF)
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)

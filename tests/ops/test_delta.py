@@ -1,3 +1,4 @@
+from importlib import import_module
 from itertools import pairwise
 
 import pytest
@@ -7,7 +8,7 @@ import delta_cases
 import tilewright as tw
 from delta_cases import KINDS, layer_inputs, rule_inputs
 from op_calls import raises_by_the_next_call
-from oracle import assert_within_twice, widened
+from oracle import assert_within_twice, row_errors, widened
 from tilewright.ops.delta.api import mix_for
 
 
@@ -32,14 +33,20 @@ def test_the_rule_equals_the_recurrence(device, dtype, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_rule_equals_the_recurrence_at_32k_tokens(dtype):
-    """Each kind is a row of one batch. The oracle's small steps are quicker on the CPU."""
-    kinds = [rule_inputs("cpu", dtype, 32768, heads=1, dim=128, v_dim=32, kind=kind) for kind in KINDS]
-    inputs = [torch.cat(rows) for rows in zip(*kinds, strict=True)]
-    out, state = (x.cpu() for x in rule(*(x.cuda() for x in inputs)))
+    """Each kind is a row of one batch. The oracle runs on the CPU, for a few of one head's independent columns."""
+    kinds = [rule_inputs("cuda", dtype, 32768, dim=128, v_dim=128, kind=kind) for kind in KINDS]
+    q, k, v, g, beta = (torch.cat(rows) for rows in zip(*kinds, strict=True))
+    out, state = rule(q, k, v, g, beta)
+    out, state = out[:, :, 1:, ::7].cpu(), state[:, 1:, :, ::7].cpu()
+    inputs = [x.cpu() for x in (q, k, v[:, :, 1:, ::7], g[..., 1:], beta[..., 1:])]
     truth, own = delta_cases.rule(*widened(inputs)), delta_cases.rule(*inputs)
     for row in range(len(KINDS)):
         assert_within_twice(out[row], truth[0][row], own[0][row])
         assert_within_twice(state[row].to(dtype).flatten(1), truth[1][row].flatten(1), own[1][row].flatten(1))
+    if dtype != torch.float32:  # PyTorch's error has piled up in its state, and ours must stay a few roundings
+        for ours, true in ((out, truth[0]), (state, truth[1])):
+            runs = (x.reshape(-1, state[0].numel()) for x in (ours, true))  # of 128 tokens, or a whole state
+            assert row_errors(*runs).max() < 2 * torch.finfo(dtype).eps
 
 
 def test_odd_sizes_and_strides_with_keys_of_any_length(device):
@@ -89,6 +96,8 @@ def test_bad_arguments_are_named():
     step = layer_inputs("cpu", torch.float16, 2, 2)
     with pytest.raises(ValueError, match="qkv has 255 channels"):
         tw.gated_delta_step(**step | {"qkv": step["qkv"][:, 1:]})
+    with pytest.raises(ValueError, match="slot 1 more than once"):
+        tw.gated_delta_step(**step, state_indices=torch.tensor([1, 1]))
 
 
 def assert_layer(out, after, before, tokens, source, target):
@@ -105,19 +114,21 @@ def assert_layer(out, after, before, tokens, source, target):
 
 
 @pytest.mark.parametrize("sizes", [{}, {"key_heads": 3, "heads": 3, "dim": 24, "v_dim": 40, "width": 3}], ids=len)
-def test_a_step_updates_its_slots_alone(device, dtype, sizes):
-    before = layer_inputs(device, dtype, 3, 4, **sizes)
+def test_a_step_updates_its_slots_alone(fast_device, dtype, sizes):
+    before = layer_inputs(fast_device, dtype, 3, 4, **sizes)
     after = {name: x.clone() for name, x in before.items()}
-    out = tw.gated_delta_step(**after, state_indices=torch.tensor([3, -1, 0], device=device))
+    out = tw.gated_delta_step(**after, state_indices=torch.tensor([3, -1, 0], device=fast_device))
     assert_layer(out, after, before, slice(0, 1), 3, 3)
     assert_layer(out, after, before, slice(2, 3), 0, 0)
     assert not out[1].any()
     assert all(torch.equal(after[name][1:3], before[name][1:3]) for name in ("state", "conv_state"))
 
 
-def test_a_slot_that_does_not_exist_is_reported(device):
-    with raises_by_the_next_call(device, "state_indices"):
-        tw.gated_delta_step(**layer_inputs(device, torch.float16, 1, 2), state_indices=torch.tensor([2], device=device))
+def test_a_slot_that_does_not_exist_is_reported(fast_device):
+    with raises_by_the_next_call(fast_device, "state_indices"):
+        tw.gated_delta_step(
+            **layer_inputs(fast_device, torch.float16, 1, 2), state_indices=torch.tensor([2], device=fast_device)
+        )
 
 
 @pytest.mark.gpu
@@ -133,19 +144,18 @@ def test_steps_of_more_programs_than_fit_at_once_follow_the_recurrence():
     assert torch.equal(inputs["conv_state"], own[2])
 
 
-def test_a_models_step_of_drafts_and_chunks(device):
-    call = delta_cases.mix_call(device, torch.float16)
-    after = call._asdict()
+def test_a_models_step_of_drafts_and_chunks(device, request):
+    call, mix = delta_cases.mix_call(device, torch.float16), mix_for(torch.empty(0, device=device))
+    # The tokens of each sequence or chunk, and the slots that they go from and to.
+    drafts = [(0, 1, 0, 0), (0, 2, 0, 3), (0, 3, 0, 4), (4, 6, 1, 5)]
+    moves, after = [(6, 8, 2, 2), (8, 11, -1, 6), (11, 281, 1, 7)], call._asdict()
     before = {name: after[name].clone() for name in layer_inputs("meta", torch.float16, 1, 1)}
-    out = mix_for(call.qkv)(call)
-    for start, stop, source, target in [
-        (0, 1, 0, 0),
-        (0, 2, 0, 3),
-        (0, 3, 0, 4),
-        (5, 6, 1, 5),
-        (6, 8, 2, 2),
-        (8, 11, -1, 6),
-        (11, 281, 1, 7),
-    ]:
+    if request.node.get_closest_marker("interpreter"):  # which can run only the kernels of prefill
+        chunks = {name: after[name][6:] for name in ("qkv", "z", "a", "b", "targets")}
+        out = torch.cat([call.z[:6], import_module("tilewright.ops.delta.mixer").mix(call._replace(**chunks))])
+    else:
+        out, moves = mix(call), drafts + moves
+    for start, stop, source, target in moves:
         assert_layer(out, after, before, slice(start, stop), source, target)
     assert all(torch.equal(after[name][[1, 8]], before[name][[1, 8]]) for name in ("state", "conv_state"))
+    assert not call.tickets.any()

@@ -16,7 +16,7 @@ from attention_kernels import forced
 from delta_cases import mix_call, rule_inputs
 from latent_calls import store_call
 from tilewright.ops.attention.latent.store import STORE_LATENT
-from tilewright.ops.delta.step import mix
+from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
@@ -193,7 +193,7 @@ def sort():
 
 
 def delta_rule():
-    mix(*mix_call(DEVICE, torch.bfloat16, dim=128, v_dim=128).values())
+    mix(mix_call(DEVICE, torch.bfloat16, dim=128, v_dim=128))
     tw.gated_delta_rule(*(x.to(DEVICE) for x in rule_inputs("cpu", torch.float32, 5, dim=24, v_dim=40)))
 
 

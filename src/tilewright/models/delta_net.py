@@ -77,7 +77,7 @@ class DeltaNet(Layer):
         return [
             ((heads, self.key_dim, self.value_dim), torch.float32),
             ((self.conv_width, 2 * key_heads * self.key_dim + heads * self.value_dim), None),
-            ((key_heads,), torch.int64),
+            ((key_heads,), torch.int32),
         ]
 
     def _by_key_head(self, projections: dict[str, tuple[int, ...]]) -> Weight:

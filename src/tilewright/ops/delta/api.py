@@ -153,4 +153,5 @@ GATED_DELTA_STEP = Operator(
     outputs=lambda qkv, z, *_: z.new_empty(z.shape),
     reference=reference.gated_delta_step,
     kernel="tilewright.ops.delta.step:launch",
+    interpretable=False,
 )

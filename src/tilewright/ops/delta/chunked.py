@@ -20,6 +20,7 @@ from tilewright.runtime.triton_view import View, at
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
+FACTORS = tl.constexpr(2 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_G = tl.constexpr(-30.0)  # it forgets everything, and one still lower would take the digits of those after it
@@ -33,7 +34,7 @@ def delta_solve(
     beta: View,
     bounds: tl.tensor | None,
     solutions: tl.tensor,
-    decays: tl.tensor,
+    factors: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
@@ -51,52 +52,54 @@ def delta_solve(
     place, channel = tl.arange(0, CHUNK), tl.arange(0, BLOCK_DIM)[None, :]
     i, j, token = place[:, None], place[None, :], first + place
     index, inside = (row, token[:, None], head // group, channel), (token[:, None] < stop) & (channel < DIM)
-    queries, keys = tl.load(at(q, index), inside, other=0.0), tl.load(at(k, index), inside, other=0.0)
+    to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM)
+    for_queries, for_keys, for_state = _factors(factors, tl.program_id(0))
+    keys = tl.load(at(k, index), inside, other=0.0)
     gates = tl.load(at(g, (row, token, head)), token < stop, other=0.0).to(tl.float32)
     rates = tl.load(at(beta, (row, token, head)), token < stop, other=0.0).to(tl.float32)
     gates = tl.where(gates < LOWEST_G, LOWEST_G, gates) * LOG2_E
     log_decay, total = tl.cumsum(gates), tl.sum(gates)
-    tl.store(decays + tl.program_id(0), tl.exp2(total))
+    tl.store(for_state, tl.exp2(total))
 
-    # The products take rows of length 1, which fit float16 and get its three more bits.
-    queries, query_length = _unit(queries)
-    keys, key_length = _unit(keys)
-    if NORMALIZE:
-        query_length, key_length, erase = scale, 1.0, rates
-    else:
-        query_length, rates = scale * query_length[:, None], rates * key_length
-        key_length, erase = key_length[:, None], rates * key_length
-    to_queries, to_keys, to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM)
-    tl.store(to_queries, queries * (tl.exp2(log_decay)[:, None] * query_length))
-    tl.store(to_keys, keys * (-tl.exp2(log_decay)[:, None] * key_length))
-    queries, keys = queries.to(tl.float16), keys.to(tl.float16)
-
+    keys, lengths = _unit(keys, for_keys, -tl.exp2(log_decay), NORMALIZE)
+    rates *= lengths
     decay = tl.exp2(tl.where(i >= j, log_decay[:, None] - log_decay[None, :], -float("inf")))
-    overlaps = tl.where(i > j, _dot(keys, keys.T) * decay * erase[:, None], 0.0)
-    scores = (_dot(queries, keys.T) * decay).to(tl.float16)
+    overlaps = tl.where(i > j, _dot(keys, keys.T) * decay * (rates * lengths)[:, None], 0.0)
     inverse = _inverse_of_identity_plus(overlaps, i, j)
-    tl.store(to_reads, _dot(scores, inverse.to(tl.float16)) * rates[None, :] * query_length)
+    queries = tl.load(at(q, index), inside, other=0.0)
     remaining = (inverse * tl.exp2(total - log_decay)[:, None]).to(tl.float16)
+    inverse = inverse.to(tl.float16)
     tl.store(to_writes, _dot(remaining.T, keys) * rates[:, None])
+
+    queries, lengths = _unit(queries, for_queries, scale * tl.exp2(log_decay), NORMALIZE)
+    scores = (_dot(queries, keys.T) * decay).to(tl.float16)
+    tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
 
 
 @triton.jit
 def _solution(
     solutions: tl.tensor, number: tl.tensor, i: tl.tensor, j: tl.tensor, channel: tl.tensor, BLOCK_DIM: tl.constexpr
 ) -> tl.tuple:
-    """Pointers to one head's d Q, -d K, `writes` transposed and `reads`, for one chunk."""
-    SIZE: tl.constexpr = CHUNK * BLOCK_DIM
-    own, wide = solutions + number.to(tl.int64) * (3 * SIZE + CHUNK * CHUNK), i * BLOCK_DIM + channel
-    return own + wide, own + SIZE + wide, own + 2 * SIZE + wide, own + 3 * SIZE + i * CHUNK + j
+    """Pointers to one head's `writes` transposed and its `reads`, for one chunk."""
+    own = solutions + number.to(tl.int64) * CHUNK * (BLOCK_DIM + CHUNK)
+    return own + i * BLOCK_DIM + channel, own + CHUNK * BLOCK_DIM + i * CHUNK + j
 
 
 @triton.jit
-def _unit(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Its rows at length 1, and the lengths that they had."""
+def _factors(factors: tl.tensor, number: tl.tensor) -> tl.tuple:
+    """Pointers to what turns the rows of q into d Q and those of k into -d K, and to d[-1]."""
+    own, place = factors + number.to(tl.int64) * FACTORS, tl.arange(0, CHUNK)
+    return own + place, own + CHUNK + place, own + 2 * CHUNK
+
+
+@triton.jit
+def _unit(x: tl.tensor, to: tl.tensor, factors: tl.tensor, NORMALIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Stores the factors for its rows. Returns those at length 1, where they fit float16; and their true lengths."""
     x = x.to(tl.float32)
     square = tl.sum(x * x, 1) + UNIT_EPS
     shrink = tl.rsqrt(square)
-    return x * shrink[:, None], square * shrink
+    tl.store(to, factors * shrink if NORMALIZE else factors)
+    return (x * shrink[:, None]).to(tl.float16), tl.full(square.shape, 1, tl.float32) if NORMALIZE else square * shrink
 
 
 @triton.jit
@@ -117,62 +120,49 @@ def delta_chunks(
     final: View,
     sources: tl.tensor | None,
     targets: tl.tensor | None,
+    q: View,
+    k: View,
     v: View,
     initial: View | None,
     bounds: tl.tensor | None,
     fault: tl.tensor,
     solutions: tl.tensor,
-    decays: tl.tensor,
+    factors: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
+    group: tl.tensor,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
-    FORM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """All is transposed, so that each product takes its left side from the registers that the last one filled."""
     follow_previous_kernel(OVERLAP)
     BLOCKS: tl.constexpr = (V_DIM + BLOCK_V - 1) // BLOCK_V
     sequence, head = tl.program_id(0) // BLOCKS // heads, tl.program_id(0) // BLOCKS % heads
     check_bounds(fault, sequence, bounds, sequences, tokens)
     row, start, stop, first_chunk = span_of(sequence, bounds, tokens, CHUNK)
-    i, j, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, BLOCK_DIM)[None, :]
-    feature = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-    in_state = (feature < V_DIM) & (channel < DIM)
-    state = load_state(initial, slot_of(sequence, sources), (head, channel, feature), in_state)
-    identity = (i == j).to(v.base.dtype.element_ty)  # Triton prefetches only what goes into a product
-    if FORM:
-        state = state.T
+    i, j, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, BLOCK_DIM)
+    feature = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    in_state = (channel[:, None] < DIM) & (feature < V_DIM)
+    state = load_state(initial, slot_of(sequence, sources), (head, channel[:, None], feature), in_state)
 
     for chunk in steps(0, tl.cdiv(stop - start, CHUNK), 1, num_stages=STAGES):
-        number = (first_chunk + chunk) * heads + head
-        to_queries, to_keys, to_writes, to_reads = _solution(solutions, number, i, j, channel, BLOCK_DIM)
-        rounded = state.to(identity.dtype)
-        if FORM:
-            token = i + start + chunk * CHUNK
-            column = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-            index, inside = (row, token, head, column), (token < stop) & (column < V_DIM)
-            values = tl.load(at(v, index), inside, other=0.0)
-            if FORM == 1:
-                values = _dot(identity, values)
-            errors = (values + _dot(tl.load(to_keys), rounded)).to(identity.dtype)
-            results = _dot(tl.load(to_queries), rounded) + _dot(tl.load(to_reads), errors)
-            state = state * tl.load(decays + number) + _dot(tl.load(to_writes).T, errors)
-        else:
-            token = j + start + chunk * CHUNK
-            index, inside = (row, token, head, feature), (token < stop) & (feature < V_DIM)
-            values = _dot(tl.load(at(v, index), inside, other=0.0), identity)
-            errors = (values + _dot(rounded, tl.load(to_keys).T)).to(identity.dtype)
-            results = _dot(rounded, tl.load(to_queries).T) + _dot(errors, tl.load(to_reads).T)
-            state = state * tl.load(decays + number) + _dot(errors, tl.load(to_writes))
-        tl.store(at(out, index), results, inside)
-    if FORM:
-        state = state.T
-    tl.store(at(final, (slot_of(sequence, targets), head, channel, feature)), state, in_state)
+        number, token = (first_chunk + chunk) * heads + head, i + start + chunk * CHUNK
+        to_writes, to_reads = _solution(solutions, number, i, j, channel[None, :], BLOCK_DIM)
+        for_queries, for_keys, for_state = _factors(factors, number)
+        index, inside = (row, token, head // group, channel[None, :]), (token < stop) & (channel[None, :] < DIM)
+        keys, queries = tl.load(at(k, index), inside, other=0.0), tl.load(at(q, index), inside, other=0.0)
+        inside = (token < stop) & (feature < V_DIM)
+        values = tl.load(at(v, (row, token, head, feature)), inside, other=0.0)
+        rounded = state.to(values.dtype)
+        errors = (values + tl.load(for_keys)[:, None] * _dot(keys, rounded)).to(values.dtype)
+        results = tl.load(for_queries)[:, None] * _dot(queries, rounded) + _dot(tl.load(to_reads), errors)
+        state = state * tl.load(for_state) + _dot(tl.load(to_writes).T, errors)
+        tl.store(at(out, (row, token, head, feature)), results, inside)
+    tl.store(at(final, (slot_of(sequence, targets), head, channel[:, None], feature)), state, in_state)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from tilewright.ops.delta.api import WIDEST_CONVOLUTION
 from tilewright.ops.delta.reference import MixCall, RuleCall
 from tilewright.ops.delta.rule import run_rule
 from tilewright.ops.delta.sequences import LENGTHS, most_chunks, owner_of, span_of
-from tilewright.ops.delta.step import decay_weights, decode, gated_norm, gates
+from tilewright.ops.delta.step import decode
 from tilewright.runtime.prepared import Launcher, Prepared
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
@@ -129,30 +129,36 @@ def delta_convolve(
     token = start + (chunk - first_chunk) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     channel = block * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
     inside = (token < stop) & (channel < CHANNELS)
-    weights, total = _taps(conv_weight, (channel,), channel < CHANNELS, WIDTH), tl.zeros(inside.shape, tl.float32)
+    source, total = tl.load(sources + sequence), tl.zeros(inside.shape, tl.float32)
+    for tap in tl.static_range(WIDTH):
+        earlier = token + tap - WIDTH + 1
+        if chunk == first_chunk:
+            x = _inputs(qkv, conv_states, source, start, earlier, channel, inside, WIDTH)
+        else:
+            x = tl.load(at(qkv, (earlier, channel)), inside)
+        total += x.to(tl.float32) * tl.load(at(conv_weight, (channel, tap)), channel < CHANNELS).to(tl.float32)
+    tl.store(at(convolved, (0, token, channel)), total * tl.sigmoid(total), inside)
     if chunk == first_chunk:
-        source = tl.load(sources + sequence)
-        for tap in tl.static_range(WIDTH):
-            total += (
-                _inputs(qkv, conv_states, source, start, token + tap - WIDTH + 1, channel, inside, WIDTH) * weights[tap]
-            )
         last = tl.arange(0, WIDEST)[:, None]
         kept = (last < WIDTH) & (channel < CHANNELS)
         newest = _inputs(qkv, conv_states, source, start, last + stop - WIDTH, channel, kept, WIDTH)
         tl.debug_barrier()
         tl.store(at(conv_states, (tl.load(targets + sequence), channel, last)), newest, kept)
-    else:
-        for tap in tl.static_range(WIDTH):
-            total += tl.load(at(qkv, (token + tap - WIDTH + 1, channel)), inside).to(tl.float32) * weights[tap]
-    tl.store(at(convolved, (0, token, channel)), total * tl.sigmoid(total), inside)
     if block == 0:
         head = tl.arange(0, BLOCK_HEADS)[None, :]
         wanted = (token < stop) & (head < HEADS)
-        decay_rate, bias = decay_weights(A_log, dt_bias, head, head < HEADS)
-        own_a, own_b = tl.load(at(a, (token, head)), wanted), tl.load(at(b, (token, head)), wanted)
-        own_g, own_beta = gates(own_a, own_b, decay_rate, bias)
-        tl.store(at(g, (0, token, head)), own_g, wanted)
-        tl.store(at(beta, (0, token, head)), own_beta, wanted)
+        rate = tl.exp(tl.load(at(A_log, (head,)), head < HEADS).to(tl.float32))
+        bias = tl.load(at(dt_bias, (head,)), head < HEADS).to(tl.float32)
+        tl.store(at(g, (0, token, head)), -rate * _softplus(tl.load(at(a, (token, head)), wanted) + bias), wanted)
+        tl.store(at(beta, (0, token, head)), tl.sigmoid(tl.load(at(b, (token, head)), wanted).to(tl.float32)), wanted)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """It divides by what 1 + small was rounded to, so that a small result keeps its digits."""
+    small = tl.exp(-tl.abs(x))
+    rounded = tl.maximum(1 + small, 1 + 2.0**-23)
+    return tl.where(x < 0, 0.0, x) + tl.log(rounded) * small / (rounded - 1)
 
 
 @triton.jit
@@ -169,7 +175,7 @@ def _inputs(
     """Of these tokens, of which those before `start` came in an earlier step."""
     is_past = token < start
     past = tl.load(at(conv_states, (source, channel, token - start + WIDTH)), inside & is_past & (source >= 0), other=0)
-    return tl.where(is_past, past, tl.load(at(qkv, (token, channel)), inside & ~is_past)).to(tl.float32)
+    return tl.where(is_past, past, tl.load(at(qkv, (token, channel)), inside & ~is_past))
 
 
 @triton_kernel()
@@ -188,5 +194,6 @@ def delta_gate(
     head, feature = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_V)[None, :]
     index, inside = (tl.program_id(0), head, feature), (head < HEADS) & (feature < V_DIM)
     weight = tl.load(at(norm_weight, (feature,)), feature < V_DIM).to(tl.float32)
-    x = tl.load(at(out, index), inside, other=0.0).to(tl.float32)
-    tl.store(at(out, index), gated_norm(x, tl.load(at(z, index), inside), weight, eps, V_DIM), inside)
+    x, gate = tl.load(at(out, index), inside, other=0.0).to(tl.float32), tl.load(at(z, index), inside).to(tl.float32)
+    normed = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / V_DIM + eps) * weight
+    tl.store(at(out, index), normed * gate * tl.sigmoid(gate), inside)

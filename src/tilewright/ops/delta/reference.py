@@ -48,7 +48,7 @@ class MixCall(NamedTuple):
     eps: float
     sources: Tensor | None  # the slot that each sequence and each chunk starts from; negative for zeros
     targets: Tensor | None = None  # its own, for the state after each decoded token and each chunk; negative to skip
-    tickets: Tensor | None = None  # (slots, key_heads), the kernel's: int64, and zeros at first
+    tickets: Tensor | None = None  # (slots, key_heads), the kernel's: int32, and zeros at first
     depth: int = 1
     bounds: Tensor | None = None  # of the chunks
 
@@ -94,7 +94,10 @@ def _recur(
 def gated_delta_step(*arguments: Any) -> Tensor:
     call = MixCall(*arguments)
     slots = torch.arange(len(call.qkv), device="cpu") if call.sources is None else call.sources
-    checks.require_within("state_indices", slots[slots >= 0].tolist(), len(call.state) - 1, "the slots of state")
+    used = slots[slots >= 0].tolist()
+    checks.require_within("state_indices", used, len(call.state) - 1, "the slots of state")
+    if len(set(used)) < len(used):
+        raise ValueError(f"state_indices names slot {max(used, key=used.count)} more than once")
     return mix(call._replace(sources=slots, targets=slots))
 
 

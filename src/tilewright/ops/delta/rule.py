@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.ops.delta import chunked
-from tilewright.ops.delta.reference import RuleCall
 from tilewright.ops.delta.chunked import UNIT_EPS
+from tilewright.ops.delta.reference import RuleCall
 from tilewright.ops.delta.sequences import LENGTHS, check_bounds, load_state, most_chunks, slot_of, span_of
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.faults import Fault
@@ -19,8 +19,8 @@ from tilewright.runtime.triton_view import View, at, view
 
 CHUNK = chunked.CHUNK.value
 LARGEST_CHUNKED_DIM = 128
+STAGE_BYTES = 70 << 10  # of shared memory, at most, for each chunk that `delta_chunks` has on its way
 BAD_BOUNDS = Fault("gated_delta_rule: cu_seqlens did not rise from 0 to the number of tokens")
-TUNE: dict[str, Any] = {"block_v": 64, "warps": 4, "stages": 3, "solve_warps": 4, "maxnreg": None, "form": 0}
 
 
 def launch(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -36,12 +36,11 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
     (_, tokens, heads, v_dim), dim, device, fault = v.shape, q.shape[3], q.device, BAD_BOUNDS.flag(q.device)
     block_dim, scale = max(16, triton.next_power_of_2(dim)), dim**-0.5 if scale is None else scale
     # The parameters of `delta_solve`, of `delta_chunks`, and of both. `delta_tokens` has them all.
-    keys: dict[str, Any] = {"q": view(q), "k": view(k), "g": view(g), "beta": view(beta)}
-    keys |= {"group": heads // q.shape[2], "scale": scale, "NORMALIZE": normalize}
+    keys: dict[str, Any] = {"g": view(g), "beta": view(beta), "scale": scale, "NORMALIZE": normalize}
     values: dict[str, Any] = {"v": view(v), "out": view(out), "initial": None if initial is None else view(initial)}
     values |= {"final": view(final), "sources": sources, "targets": targets, "fault": fault, "V_DIM": v_dim}
     both: dict[str, Any] = {"bounds": bounds, "sequences": call.sequences, "tokens": tokens, "heads": heads}
-    both |= {"DIM": dim, "BLOCK_DIM": block_dim}
+    both |= {"q": view(q), "k": view(k), "group": heads // q.shape[2], "DIM": dim, "BLOCK_DIM": block_dim}
 
     if q.dtype == torch.float32 or dim > LARGEST_CHUNKED_DIM or (bounds is None and tokens == 1):
         grid = (call.sequences * heads * triton.cdiv(v_dim, 32),)
@@ -51,20 +50,24 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
     count = most_chunks(bounds, call.sequences, tokens, CHUNK) * heads
 
     def workspace(like: Tensor) -> tuple[Tensor, Tensor]:
-        return like.new_empty((count, CHUNK, 3 * block_dim + CHUNK)), like.new_empty((count,), dtype=torch.float32)
+        factors = like.new_empty((count, chunked.FACTORS.value), dtype=torch.float32)
+        return like.new_empty((count, CHUNK, block_dim + CHUNK)), factors
 
-    both["solutions"], both["decays"] = workspace(q)
-    solve = chunked.delta_solve.prepare(device, (count,), **keys, **both, num_warps=TUNE["solve_warps"], maxnreg=TUNE["maxnreg"])
-    block_v = min(TUNE["block_v"], max(16, triton.next_power_of_2(v_dim)))
-    stages = min(TUNE["stages"], max(1, gpu_of(device).sm.shared_bytes_per_block // (70 << 10)))
+    both["solutions"], both["factors"] = workspace(q)
+    solve = chunked.delta_solve.prepare(device, (count,), **keys, **both)
+    # A sequence's chunks go one after another, so with few sequences, narrower blocks put more of the card to work.
+    block_v = 64 if call.sequences * heads * triton.cdiv(v_dim, 32) > gpu_of(device).sm_count else 32
+    stages = gpu_of(device).sm.shared_bytes_per_block // STAGE_BYTES
     grid = (call.sequences * heads * triton.cdiv(v_dim, block_v),)
-    walk = chunked.delta_chunks.prepare(device, grid, **values, **both, BLOCK_V=block_v, STAGES=stages, FORM=TUNE["form"], num_stages=stages, num_warps=TUNE["warps"])
+    walk = chunked.delta_chunks.prepare(
+        device, grid, **values, **both, BLOCK_V=block_v, STAGES=stages, num_stages=stages
+    )
 
     def run(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor | None, *fields: Any) -> None:
         q, k, v, g, beta, initial, bounds, _, _ = fields
-        solutions, decays = workspace(q)
-        solve(q, k, g, beta, bounds, solutions, decays)
-        walk(out, final, sources, targets, v, initial, bounds, fault, solutions, decays)
+        solutions, factors = workspace(q)
+        solve(q, k, g, beta, bounds, solutions, factors)
+        walk(out, final, sources, targets, q, k, v, initial, bounds, fault, solutions, factors)
 
     return run
 
@@ -110,33 +113,12 @@ def delta_tokens(
         query = tl.load(at(q, (row, token, head // group, channel)), channel < DIM, other=0.0).to(tl.float32)
         key = tl.load(at(k, (row, token, head // group, channel)), channel < DIM, other=0.0).to(tl.float32)
         value = tl.load(at(v, (row, token, head, feature)), feature < V_DIM, other=0.0).to(tl.float32)
-        gate = tl.load(at(g, (row, token, head))).to(tl.float32)
         rate = tl.load(at(beta, (row, token, head))).to(tl.float32)
         if NORMALIZE:
-            query, key = unit(query), unit(key)
-        state, result = advance(state, query * scale, key, value, gate, rate)
-        tl.store(at(out, (row, token, head, feature)), result, feature < V_DIM)
+            query *= tl.rsqrt(tl.sum(query * query) + UNIT_EPS)
+            key *= tl.rsqrt(tl.sum(key * key) + UNIT_EPS)
+        # A slow decay is applied thousands of times, and so would be the bias of `tl.exp` in float32.
+        state *= tl.exp(tl.load(at(g, (row, token, head))).to(tl.float64)).to(tl.float32)
+        state += key[:, None] * (rate * (value - tl.sum(key[:, None] * state, 0)))[None, :]
+        tl.store(at(out, (row, token, head, feature)), scale * tl.sum(query[:, None] * state, 0), feature < V_DIM)
     tl.store(at(final, (slot_of(sequence, targets), head, channel[:, None], feature[None, :])), state, in_state)
-
-
-@triton.jit
-def unit(x: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x) + UNIT_EPS)
-
-
-@triton.jit
-def advance(
-    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The state after one token, and the token's output."""
-    # A sum of one term, which keeps Triton from working q and k out anew in every thread that multiplies by them.
-    q, k = tl.sum(q[None, :], 0), tl.sum(k[None, :], 0)
-    state *= exp(g)
-    state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-    return state, tl.sum(q[:, None] * state, 0)
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """Rounded correctly. A slow decay is applied thousands of times, and so would the bias of `tl.exp` be."""
-    return tl.exp(x.to(tl.float64)).to(tl.float32)
