@@ -87,6 +87,8 @@ class TestHopper:
         [
             (torch.bfloat16, 1, 16, [4096, 1, 0, 1777], 4096, 16, None),
             (torch.bfloat16, 1, 128, [513, 64, 1000] * 23, 1024, 16, None),
+            (torch.bfloat16, 1, 16, [130, 0, 4000, 1] + [257] * 40, 4096, 16, None),
+            (torch.bfloat16, 2, 128, [3000, 70, 900], 3072, 16, None),
             (torch.float16, 4, 20, [2, 65, 130, 700], 768, 64, None),
             (torch.bfloat16, 3, 32, [200, 3, 129], 201, None, None),
             (torch.float16, 2, 72, [900, 301], 1024, 256, (300, 0)),

@@ -16,7 +16,9 @@ MOST_CHANNELS = 256  # of one program
 class Merge:
     """`launch` takes a `workspace` and the outputs. It is compiled for `most_splits`, so that no length matters."""
 
-    def __init__(self, call: AttentionCall, outputs: list[Tensor], splits: int, most_splits: int) -> None:
+    def __init__(
+        self, call: AttentionCall, outputs: list[Tensor], splits: int, most_splits: int, skips_empty: bool = False
+    ) -> None:
         out = by_rows(outputs[0], call.heads_first_out)
         batch, queries, heads, v_dim = out.shape
         self._shapes = (batch, queries, heads, splits, v_dim), (batch, heads, queries, splits, 2)
@@ -35,6 +37,7 @@ class Merge:
             V_DIM=v_dim,
             BLOCK_V_DIM=block_v_dim,
             BLOCK_SPLITS=most_splits,
+            SKIPS_EMPTY=skips_empty,
             num_warps=max(most_splits // 16, 1),
         )
 
@@ -55,6 +58,7 @@ def merge_splits(
     V_DIM: tl.constexpr,
     BLOCK_V_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    SKIPS_EMPTY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     follow_previous_kernel(OVERLAP)
@@ -63,7 +67,8 @@ def merge_splits(
     split, channel = tl.arange(0, BLOCK_SPLITS), tl.program_id(1) * BLOCK_V_DIM + tl.arange(0, BLOCK_V_DIM)
     maxima = tl.load(statistics + (row * splits + split) * 2, split < splits, other=MINUS_INFINITY)
     totals = tl.load(statistics + (row * splits + split) * 2 + 1, split < splits, other=0.0)
-    in_parts = (split[:, None] < splits) & (channel[None, :] < V_DIM)
+    is_written = maxima != MINUS_INFINITY if SKIPS_EMPTY else split < splits  # skipping delays the next load
+    in_parts = is_written[:, None] & (channel[None, :] < V_DIM)
     values = tl.load(at(parts, (sequence, query, head, split[:, None], channel[None, :])), in_parts, other=0.0)
 
     largest = tl.max(maxima)

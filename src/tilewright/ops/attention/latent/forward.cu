@@ -2,6 +2,7 @@
 // A block takes one tile. layout.cuh says who owns which buffer.
 #include "device/scheduler.cuh"
 #include "latent/scorer.cuh"
+#include "latent/shares.cuh"
 #include "latent/summer.cuh"
 
 using namespace tw;
@@ -22,10 +23,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       barrier.init(WARPGROUP_SIZE);
     }
     fence_barrier_init();
+  }
+  if (threadIdx.x < WARP_SIZE) {
     wait_for_previous_kernel();  // the others touch no memory before they have the tile
-    WorkTile tile;
-    has_tile = Scheduler<TILE_QUERIES, BLOCK_N, TILE_QUERIES>{problem}.find(blockIdx.x, tile);
-    shared.tile = tile;
+    Share share = {blockIdx.x, threadIdx.x == 0 ? problem.splits : 0};
+    if constexpr (BY_LENGTH) share = share_by_length(problem, threadIdx.x);
+    if (share.splits > 0) {
+      Problem own = problem;
+      own.splits = shared.splits = share.splits;
+      WorkTile tile;
+      has_tile = Scheduler<TILE_QUERIES, BLOCK_N, TILE_QUERIES>{own}.find(share.number, tile);
+      shared.tile = tile;
+    }
   }
   if (!__syncthreads_or(has_tile)) return;
 

@@ -27,7 +27,9 @@ SOURCE = cuda.source("latent_attention", "latent/forward.cu")
 QK_DIM, V_DIM = 576, 512
 ROWS, BOX_KEYS, THREADS, SHARED_BYTES = 64, 16, 384, 227 * 1024  # as in layout.cuh
 FEWEST_KEYS_PER_SPLIT = 128
-MERGE_SIZES = (4, 16, 128)  # a merge takes as long as the most splits that it is compiled for
+MOST_SHARERS = 96  # sequences, among which shares.cuh can share the grid out
+LARGEST_SHARE = 4  # of a long sequence, in even shares; the workspace grows with it
+MERGE_SIZES = (8, 32, 128)  # a merge takes as long as the most splits that it is compiled for
 
 
 @dataclass(frozen=True)
@@ -81,26 +83,28 @@ def misfit(call: AttentionCall, config: LatentConfig) -> str | None:
 
 def split_count(call: AttentionCall, config: LatentConfig) -> int:
     queries, head_groups = _tile_shape(call)
-    return planner.split_count(
-        gpu_of(call.q.device),
-        blocks=call.likely_tiles(queries) * head_groups,
-        blocks_per_sm=config.waves,
-        most=min(call.likely_keys // FEWEST_KEYS_PER_SPLIT, MERGE_SIZES[-1]),
-        reserved_sms=reserved_sms(),
-    )
+    most = min(call.likely_keys // FEWEST_KEYS_PER_SPLIT, MERGE_SIZES[-1])
+    return _fitting(call, config, tiles=call.likely_tiles(queries) * head_groups, most=most)
 
 
 def prepare(call: AttentionCall, config: LatentConfig) -> Launcher:
     splits, (queries, head_groups) = split_count(call, config), _tile_shape(call)
-    kernel = _load(Variant.of(call, splits), call.heads, call.q.get_device())
+    tiles = call.tiles(queries) * head_groups * splits
+    by_length = splits > 1 and _shares_by_length(call)
+    if by_length:
+        splits, per_split = min(LARGEST_SHARE * splits, MERGE_SIZES[-1]), tiles // splits // call.sequences
+        tiles = per_split * _fitting(call, config, tiles=per_split, most=call.sequences * splits)
+    kernel = _load(Variant.of(call, splits), call.heads, by_length, call.q.get_device())
     report_spills(kernel.resources.spill_bytes)
     outputs, problem, inputs = call.empty_outputs(), cuda.Problem.of(call), cuda.inputs_of(call)
     results = [(output.shape, output.dtype) for output in outputs]
-    merge = Merge(call, outputs, splits, min(size for size in MERGE_SIZES if size >= splits)) if splits > 1 else None
+    most_splits = min(size for size in MERGE_SIZES if size >= splits)
+    merge = Merge(call, outputs, splits, most_splits, skips_empty=by_length) if splits > 1 else None
     problem.heads, problem.splits = head_groups, splits
-    problem.deal(call.tiles(queries) * head_groups * splits, kernel, THREADS)
+    if not by_length:
+        problem.deal(tiles, kernel, THREADS)
     q_view, cache = StridedView.of(call.q), tiled_view(call.k, BOX_KEYS)
-    start = Launch(kernel, problem.tiles, THREADS, [q_view, cache.argument, problem], overlap=True)
+    start = Launch(kernel, tiles, THREADS, [q_view, cache.argument, problem], overlap=True)
     lock = threading.Lock()  # the arguments are ours until the driver has copied them
     apart = Prepared(_prepare_apart)
 
@@ -128,13 +132,26 @@ def prepare(call: AttentionCall, config: LatentConfig) -> Launcher:
     return launch
 
 
-def build(variant: Variant, heads: int) -> Binary:
-    return cuda.build(SOURCE, "sm_90a", variant, heads=heads, shared_bytes=SHARED_BYTES)
+def build(variant: Variant, heads: int, by_length: bool = False) -> Binary:
+    shares = {"by_length": int(by_length), "most_sharers": MOST_SHARERS, "fewest_keys": FEWEST_KEYS_PER_SPLIT}
+    return cuda.build(SOURCE, "sm_90a", variant, heads=heads, shared_bytes=SHARED_BYTES, **shares)
 
 
 @functools.cache
-def _load(variant: Variant, heads: int, device: int) -> LoadedKernel:
-    return LoadedKernel(build(variant, heads), device, SHARED_BYTES)
+def _load(variant: Variant, heads: int, by_length: bool, device: int) -> LoadedKernel:
+    return LoadedKernel(build(variant, heads, by_length), device, SHARED_BYTES)
+
+
+def _fitting(call: AttentionCall, config: LatentConfig, *, tiles: int, most: int) -> int:
+    """How many times so many tiles fit the config's waves."""
+    gpu = gpu_of(call.q.device)
+    return planner.split_count(gpu, blocks=tiles, blocks_per_sm=config.waves, most=most, reserved_sms=reserved_sms())
+
+
+def _shares_by_length(call: AttentionCall) -> bool:
+    """Under a window, the lengths do not tell the work."""
+    has_lengths = call.lengths is not None and not call.packed and not Variant.of(call).windowed
+    return has_lengths and 1 < call.sequences <= MOST_SHARERS
 
 
 def _tile_shape(call: AttentionCall) -> tuple[int, int]:

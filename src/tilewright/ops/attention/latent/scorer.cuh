@@ -122,7 +122,12 @@ struct Scorer {
       const i64 index = (i64(at.batch) * HEADS + at.head) * problem.queries + at.row;
       if constexpr (SPLIT) {
         const float2 statistics = {sums.total == 0.f ? minus_infinity() : sums.reference, sums.total};
-        reinterpret_cast<float2*>(problem.statistics)[index * problem.splits + shared.tile.split] = statistics;
+        float2* const of_row = reinterpret_cast<float2*>(problem.statistics) + index * problem.splits;
+        of_row[shared.tile.split] = statistics;
+        // Between them, the splits mark those that their sequence does not have.
+        for (int split = shared.tile.split + shared.splits; split < problem.splits; split += shared.splits) {
+          of_row[split] = {minus_infinity(), 0.f};
+        }
       } else if (problem.lse) {
         problem.lse[index] = sums.lse();
       }

@@ -63,7 +63,11 @@ struct Summer {
       const int present = shared.tile.keys - key(n);
       LatentBuffer& buffer = shared.latent[shared.latents.acquire(n)];
       shared.latents.full(n).arrive_expecting(sizeof(buffer) / WARPGROUP_WARPS);
-      cache.load(buffer, warp * BOX_KEYS, at, present, shared.latents.full(n));
+#pragma unroll
+      for (int panel = 0; panel < buffer.PANELS; ++panel) {
+        char* const box = buffer.panels[panel] + warp * BOX_KEYS * PANEL_ROW_BYTES;
+        tma_load(box, cache.map, cache.origin(at, present, panel), shared.latents.full(n), LATENT_HINT);
+      }
       if constexpr (PAGE_SIZE) report_if(u32(page) >= problem.pages, problem);
     }
     __syncwarp();
