@@ -13,5 +13,6 @@ def adjust_call(device, dtype, length):
         seen=torch.randint(8, (3, length), dtype=torch.int32),
         biases=torch.randn(3, length) * torch.tensor([0, 1, 1])[:, None],
         masks=torch.randint(-(2**31), 2**31, (2, -(-length // 32))).int(),
+        drafts=torch.tensor([[-1, -1], [5, 5], [-1, -1], [-1, 30]], dtype=torch.int32),
     )
     return call._make(None if tensor is None else tensor.to(device) for tensor in call)

@@ -60,8 +60,8 @@ def test_any_dim(device, dim, v_dim):
     check(*tensors(device, torch.float16, 2, 20, 45, dim=dim, v_dim=v_dim), causal=True)
 
 
-def test_plain_pytorch_serves_float64_and_dims_past_256(device):
-    qkv = tensors(device, torch.float16, 1, 9, 12, dim=272)
+def test_plain_pytorch_serves_float64_and_dims_past_512(device):
+    qkv = tensors(device, torch.float16, 1, 9, 12, dim=528)
     check(*qkv, causal=True)
     assert tw.explain(tw.attention, *qkv).kernel == "reference"
     qkv = [x.requires_grad_() for x in tensors(device, torch.float64, 1, 3, 4, kv_heads=1, dim=2)]

@@ -183,11 +183,13 @@ def test_bad_arguments_are_named(options, error, message):
 @pytest.mark.parametrize("length", [31, 2077])
 def test_penalties_biases_and_masks(device, dtype, length):
     call = adjust_call(device, dtype, length)
-    found, (logits, seats, mask_rows, penalties, seen, biases, masks) = ADJUST(*call), (part.tolist() for part in call)
+    found = ADJUST(*call)
+    logits, seats, mask_rows, penalties, seen, biases, masks, drafts = (part.tolist() for part in call)
 
     def expected(row, token):
         logit, (repetition, presence, frequency) = logits[row][token], penalties[row]
         written, in_prompt = divmod(seen[seats[row]][token], 2)
+        written += drafts[row].count(token)
         if mask_rows[row] >= 0 and not masks[mask_rows[row]][token // 32] >> token % 32 & 1:
             return -torch.inf
         if written or in_prompt:
