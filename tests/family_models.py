@@ -99,6 +99,33 @@ def assert_same_logits(folder, model, device="cpu", dtype=torch.float32, tokens=
     assert_close(ours, model, dtype, tokens, prompt_length)
 
 
+def assert_generates_in_half_precision(folder, model, place="cuda"):
+    """With chunks, a prefix hit and preemption, on the kernels that float32 does not take.
+
+    Greedy tokens may part from transformers' at a near tie, so this compares the log-probabilities along ours.
+    """
+    sizes = {"prefill_chunk": 90, "max_batch": 3, "max_length": 256, "cache_tokens": 256}
+    llm = tiny_models.llm_on(place, folder, dtype=torch.bfloat16, **sizes)
+    models, errors = [copy.deepcopy(model).to(dtype) for dtype in (torch.float64, torch.bfloat16)], []
+
+    def generate(prompts, tokens):
+        params = tw.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True)
+        completions = llm.generate(prompts, params)
+        for prompt, ours in zip(prompts, completions, strict=True):
+            logits = (their_logits(each, prompt + ours.token_ids[:-1], len(prompt)) for each in models)
+            truth, own = (x.double().log_softmax(-1)[range(tokens), ours.token_ids] for x in logits)
+            errors.append(torch.stack([torch.tensor(ours.logprobs), own]) - truth)
+        return completions[0]
+
+    long = list(range(50, 200))
+    first = generate([long], 12)
+    assert generate([long + first.token_ids + list(range(20)), [9]], 4).cached_tokens == 160
+    generate([long[:70], long[70:140], long[:5:-2]], 30)
+    assert llm._loop.scheduler.preemptions > 0
+    ours, own = torch.cat(errors, 1).abs().amax(1)
+    assert ours <= 2 * own
+
+
 def logits_on_ranks(folder, ranks=2, **options):
     plan = placement.Plan.of(Checkpoint(folder), Settings(folder, max_batch=8, **options))
     plan.architecture.require_divisible(ranks)

@@ -7,7 +7,19 @@ import quantized_checkpoints
 import tilewright as tw
 import tiny_models
 from attention_cases import kernels_launched
-from family_models import HYBRID, TOKENS, assert_close, assert_same_logits, logits_on_ranks, save
+from family_models import (
+    HYBRID,
+    TOKENS,
+    assert_close,
+    assert_generates_in_half_precision,
+    assert_same_logits,
+    logits_on_ranks,
+    save,
+)
+from tilewright.engine import placement
+from tilewright.engine.settings import Settings
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.loader import WHOLE
 from tiny_models import logits_along, their_logits
 
 
@@ -48,3 +60,14 @@ def test_the_published_heads_in_half_precision(tmp_path):
     llm = tw.LLM(tmp_path, dtype=torch.bfloat16)
     assert_close(logits_along(llm, tokens, 150), model, torch.bfloat16, tokens, 150)
     assert {"delta_chunks", "delta_step"} <= set(kernels_launched(lambda: logits_along(llm, tokens, 159)))
+    assert_generates_in_half_precision(tmp_path, model)
+
+
+def test_states_count_toward_the_share_of_memory_and_a_smaller_batch_is_told(tmp_path, monkeypatch, caplog):
+    """Qwen3.5-9B, which is the config's default."""
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text", "dtype": "bfloat16"}')
+    monkeypatch.setattr(placement, "free_bytes", lambda _: 80 * 10**9)
+    plan = placement.Plan.of(Checkpoint(tmp_path), Settings(tmp_path, gpu_memory_share=0.5, max_batch=200))
+    _, weight_bytes, cache_bytes = plan._needs(torch.device("cuda"), 80 * 10**9, WHOLE)
+    assert 38e9 < weight_bytes + cache_bytes <= 40e9
+    assert f"max_batch is {plan.fit(torch.device('cuda')).max_batch}, not 200" in caplog.text

@@ -256,6 +256,8 @@ def test_quantization_settings_may_name_a_text_models_layers_in_either_way(tmp_p
         ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "rms_norm_eps"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim 9"),
+        ("qwen3_5_text", {}, "only linear_attention in layer_types"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),

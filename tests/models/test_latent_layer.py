@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import oracle
 import quantized_checkpoints
 import tilewright as tw
 import tiny_models
 from attention_cases import kernels_launched
+from family_models import assert_generates_in_half_precision
 from tilewright.models import latent
 from tiny_models import logits_along, their_logits
 
@@ -83,7 +85,8 @@ def test_a_quantized_checkpoint(tmp_path, format):
 
 
 def test_an_fp8_cache(tmp_path, fast_device):
-    model = save(tmp_path)
+    model, path = save(tmp_path), tmp_path / "model.safetensors"
+    save_file(load_file(path) | {f"model.layers.0.self_attn.{x}_scale": torch.tensor(1e-4) for x in "kv"}, path)
     ours = logits_along(tw.LLM(tmp_path, device=fast_device, cache_dtype="fp8"), TOKENS, 30)
     assert 1e-4 < oracle.row_errors(ours, their_logits(model, TOKENS, 30).double()).max() < 2**-3  # e4m3's epsilon
 
@@ -95,3 +98,4 @@ def test_the_published_sizes_decode_on_the_latent_kernel(tmp_path):
     llm = tw.LLM(tmp_path, dtype=torch.bfloat16)
     assert_close(llm, model, torch.bfloat16, TOKENS * 8)
     assert {"hopper_attention", "latent_attention"} <= set(kernels_launched(lambda: logits_along(llm, TOKENS * 8, 287)))
+    assert_generates_in_half_precision(tmp_path, model)

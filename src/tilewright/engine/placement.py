@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activation
 # By default the cache has room for many requests, but leaves most of the machine to others.
 BATCH_SHARE = 0.25
 BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
-STATE_SHARE = 0.25  # of the memory left after the weights, the most that recurrent states take
+STATE_SHARE = 0.25  # of the memory left after the weights, the most that recurrent states take by default
 SPARE_STATES = 12  # beside two for each request: enough for one's drafts
 WEIGHT_SHARE = 0.9  # advice is not to fill more of the free memory with weights
 RANKS = 2, 3, 4, 6, 8, 16, 32
@@ -87,12 +88,14 @@ def _architecture(checkpoint: Checkpoint, quantize: str | None) -> Architecture:
     )
 
 
-def _states(max_batch: int, room: int, state_bytes: int) -> tuple[int, int]:
+def _states(settings: Settings, room: int, state_bytes: int) -> tuple[int, int]:
     """How many recurrent states to make room for, and the batch that they allow: a third are for snapshots."""
-    states = 2 * max_batch + SPARE_STATES
+    states = 2 * settings.max_batch + SPARE_STATES
+    is_asked_for = settings.gpu_memory_share is not None or settings.max_batch != Settings.max_batch
     if state_bytes:
-        states = max(min(states, int(room * STATE_SHARE / state_bytes)), 1 + ADMISSION_SLOTS)
-    return states, min(max_batch, (states - 1) * 2 // 3)
+        affordable = int(room * (CACHE_SHARE if is_asked_for else STATE_SHARE) / state_bytes)
+        states = max(min(states, affordable), 1 + ADMISSION_SLOTS)
+    return states, min(settings.max_batch, (states - 1) * 2 // 3)
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,11 @@ class Plan:
         shard, free = group.shard if group else WHOLE, free_bytes(device) // (group.sharers if group else 1)
         sizes, weight_bytes, cache_bytes = self._needs(device, free, shard)
         if weight_bytes + cache_bytes <= free:
+            if sizes.max_batch < (asked := self.settings.max_batch):
+                logging.getLogger("tilewright").log(
+                    logging.INFO if asked == Settings.max_batch else logging.WARNING,
+                    f"max_batch is {sizes.max_batch}, not {asked}: there is memory for no more recurrent states",
+                )
             return sizes
         if self.draft is not None:
             replace(self, draft=None).fit(device, group)  # raises if the draft is not the trouble
@@ -186,13 +194,15 @@ class Plan:
             its_layout = Layout(draft.architecture.layers, PAGE_SIZE)
             page_bytes += its_layout.page_bytes(draft.cache_dtype)
             state_bytes += its_layout.state_bytes(draft.dtype)
-        states, max_batch = _states(settings.max_batch, free - weight_bytes, state_bytes)
+        share = settings.gpu_memory_share if device.type == "cuda" else None
+        granted = int(free * (share or 1))
+        states, max_batch = _states(settings, granted - weight_bytes, state_bytes)
         free -= states * state_bytes
         affordable = max(1, int((free - weight_bytes) * CACHE_SHARE / page_bytes))
         wanted = min(pages_for(BATCH_TOKENS[device.type]), int(affordable * BATCH_SHARE / CACHE_SHARE))
-        if settings.gpu_memory_share is not None and device.type == "cuda":
-            sampler_bytes = settings.max_batch * architecture.vocab_size * SAMPLER_BYTES
-            room = int(free * settings.gpu_memory_share) - weight_bytes - sampler_bytes
+        if share is not None:
+            sampler_bytes = max_batch * architecture.vocab_size * SAMPLER_BYTES
+            room = granted - weight_bytes - states * state_bytes - sampler_bytes
             # Where the weights leave little, a share that was meant to enlarge the cache does not shrink it.
             wanted = affordable = max(room // page_bytes, wanted, 1)
         if max_length is None:

@@ -11,8 +11,14 @@ from tilewright.models.experts import Experts
 from tilewright.models.layers import Mlp
 from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary, Rotary, YarnRotary
 from tilewright.ops.attention.call import LARGEST_FORWARD_DIM
+from tilewright.ops.delta.api import LARGEST_DIM, WIDEST_CONVOLUTION
 
 Config = Any  # transformers', with its defaults filled in
+_DELTA_LIMITS = {
+    "linear_key_head_dim": LARGEST_DIM,
+    "linear_value_head_dim": LARGEST_DIM,
+    "linear_conv_kernel_dim": WIDEST_CONVOLUTION,
+}
 
 
 def attention(config: Config, i: int, norm: str | None = "input_layernorm", **options: Any) -> Attention:
@@ -37,6 +43,11 @@ def delta_net(config: Config, i: int, **options: Any) -> DeltaNet:
         raise ValueError(
             f"config.json has linear_num_value_heads {heads}; linear_num_key_heads, {key_heads}, must divide it"
         )
+    for key, most in _DELTA_LIMITS.items():
+        if size(config, key) > most:
+            raise ValueError(f"config.json has {key} {size(config, key)}; it must be at most {most}")
+    if set(config.layer_types) == {"linear_attention"}:
+        raise ValueError("config.json has only linear_attention in layer_types; some layer must be full_attention")
     return DeltaNet(
         key_heads=key_heads,
         value_heads=heads,

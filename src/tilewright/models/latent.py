@@ -60,6 +60,8 @@ class LatentAttention(Layer):
         self._out = weights.by_columns(
             f"{name}.o_proj", features=hidden, width=heads * self.v_dim, bias=self.bias, unit=self.v_dim
         )
+        # A checkpoint's scales for an FP8 cache are read and left unused: a latent is normed, and fits as it is.
+        weights.scales({side: [f"{name}.{side}_scale"] for side in "kv"})
         self._tables, self._store = rank.tables(self.rotary), STORE_LATENT.implementation(plain)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
