@@ -209,10 +209,8 @@ def tables(run: Run, engine: str = OURS) -> Iterator[Table]:
 
 
 def _answer(llm: LLM, prompts: list[list[int]], answers: Sequence[int], temperature: float) -> int:
-    params = {
-        length: SamplingParams(max_tokens=length, temperature=temperature, ignore_eos=True) for length in {*answers}
-    }
-    return sum(len(completion.token_ids) for completion in llm.generate(prompts, [params[n] for n in answers]))
+    params = [SamplingParams(max_tokens=length, temperature=temperature, ignore_eos=True) for length in answers]
+    return sum(len(completion.token_ids) for completion in llm.generate(prompts, params))
 
 
 def tokens_per_second(contenders: dict[str, Generate], rounds: int = ROUNDS) -> dict[str, float]:
@@ -271,7 +269,8 @@ def _as_read(model: Architecture, tokens: int) -> Architecture:
 
 def load(model: str, source: str, **settings: Any) -> LLM:
     """Without speculation unless asked, since a random model's answers loop, and lookup would flatter them."""
-    return LLM(source, weights="random" if model in SHAPES else "checkpoint", **{"speculate": False} | settings)
+    settings.setdefault("speculate", False)
+    return LLM(source, weights="random" if model in SHAPES else "checkpoint", **settings)
 
 
 @contextmanager

@@ -138,10 +138,6 @@ class Linear(PreparedTunable):
 
         return Prepared(prepare)
 
-    def forget(self) -> None:
-        super().forget()
-        self.chosen.forget()
-
     def prepare(self, call: LinearCall, config: Config) -> Launcher:
         return _cublas if isinstance(config, Cublas) else config.prepare(call.x, call.weight)
 
