@@ -83,6 +83,8 @@ class _CachedJitFunction(triton.JITFunction):
 @functools.cache
 def begin_setting_up(device: torch.device) -> list[Future[Any]]:
     """In threads, what a first launch would wait for. That launch will meet any error again."""
+    if INTERPRETED:
+        return []
     mangle_type(0)  # which imports, as is safe only in one thread at a time
     pool = ThreadPoolExecutor()
     begun: list[Future[Any]] = [
