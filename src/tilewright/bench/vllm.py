@@ -69,11 +69,13 @@ def _results(name: str, plan: decode.Plan, quantize: str | None, arguments: dict
     os.dup2(2, 1)  # it logs to standard output, where the tables go
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     import vllm
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     with decode.folder_of(name) as source:
         own: dict[str, Any] = {"max_num_seqs": plan.most_requests, "quantization": quantize}
         if name in decode.SHAPES:
-            own |= {"load_format": "dummy", "skip_tokenizer_init": True}
+            classes = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[decode.SHAPES[name]["model_type"]]]  # or it only embeds
+            own |= {"load_format": "dummy", "skip_tokenizer_init": True, "hf_overrides": {"architectures": classes}}
         architecture = read_architecture(Checkpoint(source), quantize)
         plan.require_room(architecture.context_length)
         llm = vllm.LLM(source, **own | arguments)
