@@ -97,11 +97,12 @@ class Stepper:
 
     def _step(self, events: asyncio.AbstractEventLoop) -> None:
         loop, steps = self._loop, self._loop.scheduler.steps
+        jobs = loop.scheduler.jobs[:]  # a step that waits for its drafts' tokens may end a job and sweep it too
         loop.run_until(lambda: loop.scheduler.steps > steps or loop.failure is not None)
         batch = loop.scheduler.running
         due = [job for job in batch if len(job.tokens) == job.prompt_length + 1] + self._turns(batch)
-        due += [job for job in loop.scheduler.jobs[:] if job.is_over]  # there until the next step, even if preempted
-        if due:
+        due += [job for job in jobs if job.is_over]
+        if due and loop.failure is None:  # or `fail_all` tells them
             events.call_soon_threadsafe(self._announce, due)
 
     def _turns(self, batch: list[Job]) -> list[Job]:
