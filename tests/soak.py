@@ -139,7 +139,7 @@ def known_answers(folder, device, count):
     prompts = [draw.choice(starts) + draw.choices(range(256), k=draw.randint(1, 9)) * 3 for _ in range(count)]
     with tw.LLM(folder, device=device, dtype="float32", max_length=400, speculate=False, prefix_caching=False) as llm:
         answers = [llm.generate(prompts, tw.SamplingParams(max_tokens=48, **each)) for each in _nudged()]
-    texts = (os.path.commonprefix([each.text for each in versions]) for versions in zip(*answers, strict=True))
+    texts = (os.path.commonprefix([a.text for a in each]) for each in zip(*answers, strict=True))  # noqa: RUF071
     return [(prompt, text) for prompt, text in zip(prompts, texts, strict=True) if text]
 
 

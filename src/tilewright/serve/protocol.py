@@ -32,6 +32,10 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self._headers)
 
 
+def engine_failed(cause: BaseException) -> ApiError:
+    return ApiError(f"the engine has stopped: {cause}", status=503, code="engine_failed")
+
+
 def shutting_down() -> ApiError:
     return ApiError("the server is shutting down", status=503, code="shutting_down")
 

@@ -14,12 +14,13 @@ from typing import Any
 from starlette.types import Send
 
 from tilewright.engine.grammar import GrammarError
+from tilewright.engine.loop import EngineError
 from tilewright.engine.request import Job
 from tilewright.engine.text import Tokenizer
 from tilewright.serve.admission import Quota
 from tilewright.serve.choices import SCORED_AT_ONCE, Choice, CompletionFormat, Echo, Scored, unpacked
 from tilewright.serve.metrics import Metrics
-from tilewright.serve.protocol import ApiError, Json
+from tilewright.serve.protocol import ApiError, Json, engine_failed
 from tilewright.serve.requests import GenerationRequest
 
 WRITE_BYTES = 2**15  # made between two turns of the event loop
@@ -83,7 +84,9 @@ class Generation:
             tokens -= choice.reader.position
             size += choice.catch_up()
             tokens += choice.reader.position
-            if error := choice.reader.error:
+            if isinstance(error := choice.reader.error, EngineError):
+                self._failure = engine_failed(error)
+            elif error:
                 status = 400 if isinstance(error, GrammarError) else 500  # which clients would send again
                 failure = ApiError(f"generation failed: {error}", status=status)
                 self._failure = error if isinstance(error, ApiError) else failure

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tilewright.engine.core import Engine
 from tilewright.engine.loop import EngineError
 from tilewright.engine.request import Job
-from tilewright.serve.protocol import ApiError, shutting_down
+from tilewright.serve.protocol import ApiError, engine_failed, shutting_down
 
 TURNS_A_SECOND = 1000
 TURNS_AT_ONCE = 8  # at least, since waking the event loop costs more than a turn
@@ -36,7 +36,7 @@ class Stepper:
     def outage(self) -> ApiError | None:
         """Why no request is taken, if none is."""
         if self._engine.failure is not None:
-            return ApiError(f"the engine has stopped: {self._engine.failure}", status=503, code="engine_failed")
+            return engine_failed(self._engine.failure)
         return shutting_down() if self.draining else None
 
     def require_up(self) -> None:
@@ -102,7 +102,7 @@ class Stepper:
         batch = loop.scheduler.running
         due = [job for job in batch if len(job.tokens) == job.prompt_length + 1] + self._turns(batch)
         due += [job for job in jobs if job.is_over]
-        if due and loop.failure is None:  # or `fail_all` tells them
+        if due:
             events.call_soon_threadsafe(self._announce, due)
 
     def _turns(self, batch: list[Job]) -> list[Job]:
