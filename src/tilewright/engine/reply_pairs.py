@@ -93,7 +93,7 @@ class PairReader:
         except ValueError:
             try:
                 with warnings.catch_warnings(action="ignore"):  # of an unknown escape, which stays as it is
-                    return _json(ast.literal_eval(written))
+                    return _json(ast.literal_eval(written)).encode(errors="backslashreplace").decode()  # surrogates
             except SyntaxError:
                 raise ValueError("a string is broken") from None
         return written
