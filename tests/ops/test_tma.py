@@ -72,6 +72,8 @@ def test_a_repeated_call_follows_its_tensors_and_still_refuses_an_overlap(device
     for source, target in [(0, 1), (3, 2), (1, 5)]:
         tw.tma.reduce(flat[target, :1001], flat[source, :1001])
         expected[target, :1001] += expected[source, :1001]
+        assert torch.equal(tw.tma.broadcast(flat[source], 3), expected[source].expand(3, -1))
+        assert torch.equal(tw.tma.transpose(flat[source].view(36, 28)), expected[source].view(36, 28).T)
     assert torch.equal(flat, expected)
     with pytest.raises(ValueError, match="overlap"):
         tw.tma.reduce(flat.view(-1)[1000:2001], flat[0, :1001])
@@ -202,10 +204,7 @@ def test_the_instructions_are_in_the_code(rank, card):
     load = to_cluster.replace("::cluster", "::cta") if card == "rtx5090" else to_cluster
     store = f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
     kernels = [
-        (
-            launcher.move_kernel(rank, "copy"),
-            [f"{load}.L2::cache_hint", store, "mbarrier.try_wait", "wait_group.read 1"],
-        ),
+        (launcher.move_kernel(rank, "copy"), [load, store, "mbarrier.try_wait", "wait_group.read 0"]),
         (
             launcher.broadcast_kernel(rank, 4, multicast=True),
             [f"{to_cluster}.multicast::cluster", "barrier.cluster", store],

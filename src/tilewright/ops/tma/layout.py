@@ -19,6 +19,9 @@ class Transfer(NamedTuple):
     dst: TensorMap
 
 
+Cut = tuple[list[Transfer], list[tuple[torch.Tensor, torch.Tensor]]]
+
+
 def tile_count(shape: torch.Size | tuple[int, ...], box: tuple[int, ...]) -> int:
     return math.prod(-(-size // side) for size, side in zip(shape, box, strict=True))
 
@@ -52,9 +55,7 @@ def require_apart(src: torch.Tensor, dst: torch.Tensor) -> None:
         raise ValueError("src and dst overlap; clone one of them")
 
 
-def transfers(
-    src: torch.Tensor, dst: torch.Tensor, *, keep_first: bool = False, data_type: str | None = None
-) -> tuple[list[Transfer], list[tuple[torch.Tensor, torch.Tensor]]]:
+def transfers(src: torch.Tensor, dst: torch.Tensor, *, keep_first: bool = False, data_type: str | None = None) -> Cut:
     """What TMA moves of two views of one shape, and the ends of rows that it must leave to others.
 
     A store stops at the tensor's edge only to the next 16 bytes, so it would overwrite what follows a ragged row.
