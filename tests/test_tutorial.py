@@ -45,3 +45,10 @@ def test_each_product_is_right_on_ragged_sizes(step):
         ours, torchs = (((found - exact).norm(dim=1) / exact.norm(dim=1)).max() for found in (c, a @ b.T))
         assert ours <= 2 * torchs
         assert (~around.isnan()).sum() == c.numel()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_program_checks_and_times_each_step(capsys):
+    STEPS["main"]()
+    assert len(re.findall(r"^  \w+ +[\d.]+ +[\d.]+$", capsys.readouterr().out, re.MULTILINE)) == 10

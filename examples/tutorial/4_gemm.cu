@@ -5,12 +5,12 @@
 #include <tilewright/wgmma.cuh>
 
 constexpr int CONSUMERS = 2;  // warpgroups, with 64 rows each
-constexpr int STAGES = 3;
+constexpr int STAGES = 4;
 constexpr int CLUSTER = 2;
 constexpr int BAND = 8;  // rows of a cluster's tiles
 using ATile = tw::Tile<__nv_bfloat16, 64 * CONSUMERS, 64>;
 using BTile = tw::Tile<__nv_bfloat16, 256, 64>;
-using CTile = tw::Tile<__nv_bfloat16, 64, 256>;
+using CTile = tw::Tile<__nv_bfloat16, 64, 128>;  // half of a consumer's sums, which leaves room for four stages
 
 struct Shared {
   ATile a[STAGES];
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32) __cluster_dim
   unsigned item = 0;  // counts the steps of all tiles
   if (group < CONSUMERS) {
     const bool leads_warp = threadIdx.x % 32 == 0, leads_group = threadIdx.x % 128 == 0;
-    tw::Accumulator<CTile::COLUMNS> sums;
+    tw::Accumulator<BTile::ROWS> sums;
     for_each_tile(m, n, [&](int row, int column) {
       for (int step = 0; step < steps; ++step, ++item) {
         const int stage = ring.wait(item);
@@ -57,12 +57,15 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32) __cluster_dim
       tw::wgmma::wait<0>(sums);
       ring.release(item - 1, leads_warp);
 
-      tw::store_wait<0>();  // for the tile before
-      tw::warpgroup_sync();
-      sums.store(shared->c[group]);
-      tw::store_fence();
-      tw::warpgroup_sync();
-      if (leads_group) tw::store_tile(c, {row * CONSUMERS + group, column}, shared->c[group]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        tw::store_wait<0>();  // for the half before
+        tw::warpgroup_sync();
+        tw::column_part<CTile::COLUMNS>(sums, half).store(shared->c[group]);
+        tw::store_fence();
+        tw::warpgroup_sync();
+        if (leads_group) tw::store_tile(c, {row * CONSUMERS + group, column * 2 + half}, shared->c[group]);
+      }
     });
     tw::store_wait<0>();
   } else if (tw::elect_one()) {

@@ -41,7 +41,7 @@ def specialize(a: Tensor, b: Tensor, c: Tensor) -> Launch:
 
 def gemm(a: Tensor, b: Tensor, c: Tensor) -> Launch:
     (m, n), k = c.shape, a.shape[1]
-    maps = for_tile(a, (128, 64)), for_tile(b, (256, 64), cluster=2), for_tile(c, (64, 256))
+    maps = for_tile(a, (128, 64)), for_tile(b, (256, 64), cluster=2), for_tile(c, (64, 128))
     blocks = torch.cuda.get_device_properties(c.device).multi_processor_count // 2 * 2
     return KERNELS[3].launch(blocks, 288, *maps, m, n, k, shared_bytes=SHARED_BYTES)
 
