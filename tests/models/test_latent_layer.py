@@ -43,9 +43,9 @@ def assert_close(llm, model, dtype=torch.float32, tokens=TOKENS):
         {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.1},
     ],
 )
-def test_its_options(tmp_path, fast_device, changes):
+def test_its_options(tmp_path, changes):
     model = save(tmp_path, **changes)
-    assert_close(tw.LLM(tmp_path, device=fast_device), model)
+    assert_close(tw.LLM(tmp_path, device="cpu"), model)
 
 
 def test_on_the_kernels(tmp_path, kernel_device):

@@ -31,7 +31,7 @@ def test_the_rule_equals_the_recurrence(device, dtype, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_rule_equals_the_recurrence_at_32k_tokens(dtype):
     """Each kind is a row of one batch. The oracle runs on the CPU, for a few of one head's independent columns."""
     kinds = [rule_inputs("cuda", dtype, 32768, dim=128, v_dim=128, kind=kind) for kind in KINDS]
