@@ -72,10 +72,15 @@ class Run:
         return Outcome(sum((Counter(json.loads(report)) for report in reports), Counter()), errors, failure)
 
 
+def _rehearse(workload):
+    with suppress(Exception):  # it will fail again under the tools, whose logs say why
+        launches.launched_by(workload)
+
+
 def compile_everything(timeout):
     """Without the sanitizer and on every core, so that no run has to. This process has not touched the GPU."""
     with multiprocessing.get_context("fork").Pool(min(os.cpu_count(), 16), torch.set_num_threads, [1]) as pool:
-        pool.map_async(launches.launched_by, launches.WORKLOADS, chunksize=1).get(timeout)
+        pool.map_async(_rehearse, launches.WORKLOADS, chunksize=1).get(timeout)
 
 
 def sanitize(options, kernels):

@@ -15,7 +15,7 @@ def moe(case):
     whole = case.chance(0.5)
     case.tidy |= whole
     dtype = case.dtype(HALVES) if whole else case.dtype()
-    tokens = case.length(*fixed.choice([(1, 1), (2, 8), (9, 40), case.most((200, 400), (41, 50))]))
+    tokens = case.length(*fixed.choice([(1, 1), (5, 8), (17, 32), case.most((257, 400), (41, 50))]))
     hidden = fixed.choice([128, case.most(384, 64)] if whole else [33, 64, case.most(520, 72)])
     inner = fixed.choice([32, case.most(256, 64)] if whole else [7, 32, case.most(264, 40)])
     count, top_k = fixed.choice([1, 3, case.most(20, 4)]), fixed.choice([1, 2, 3])

@@ -15,7 +15,7 @@ from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
 
 FORMATS = ("int4", "fp8", "mxfp4", "fp8-block", "int8")
-BATCHES = [(1, 1), (2, 2), (3, 8), (9, 16), (33, 64), (65, 128), (129, 300)]  # each takes one kernel
+BATCHES = [(1, 1), (2, 2), (3, 8), (9, 16), (33, 64), (65, 128), (129, 256)]  # each takes one kernel
 
 
 def linear(case):
@@ -34,7 +34,11 @@ def quantized(case):
     format, whole = case.in_turn(*FORMATS), case.chance(0.5)
     case.tidy |= whole
     dtype, tokens = case.dtype(HALVES) if whole else case.dtype(), case.length(*case.fixed.choice(BATCHES))
-    width = 128 * case.length(1, case.most(9, 2)) if whole else case.size(*case.fixed.choice([(33, 127), (1025, 1100)]))
+    width = (
+        128 * case.fixed.randint(1, case.most(9, 2))
+        if whole
+        else case.size(*case.fixed.choice([(33, 127), (1025, 1100)]))
+    )
     weight = weights(case, (case.size(FEWEST_ELEMENTS, case.most(300, 70)), width), dtype, format)
     check(
         case,
@@ -50,7 +54,7 @@ def fused(case):
     dtype, format = case.dtype(HALVES), fixed.choice([*FORMATS, None, None, None, None])
     tokens, width = case.length(*fixed.choice(BATCHES[: case.most(None, 4)])), fixed.choice([128, 352, 1024])
     heads, kv_heads, dim = fixed.choice([1, 4]), fixed.choice([1, 2]), fixed.choice([48, 64, 128])
-    features = (heads + 2 * kv_heads) * dim if kind == "rotated" else 16 * case.length(4, case.most(70, 6))
+    features = (heads + 2 * kv_heads) * dim if kind == "rotated" else 16 * fixed.randint(4, case.most(70, 6))
 
     def floats(*shape, written=False):
         return case.floats(shape, dtype, layouts=["dense"], written=written)

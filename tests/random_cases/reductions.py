@@ -128,8 +128,8 @@ def sample(case):
 def adjust(case):
     """Penalties, biases and masks. Its reference is held to a loop over tokens in test_sample.py."""
     call = adjust_call("cpu", case.dtype(), case.size(1, case.most(20000, 3000)))
-    if case.in_turn(True, False):
-        call = call._replace(drafts=torch.randint(-1, min(call.logits.shape[1], 9), (4, 3), dtype=torch.int32))
+    drafts = torch.randint(-1, min(call.logits.shape[1], 9), (4, 3), dtype=torch.int32)
+    call = call._replace(drafts=case.in_turn(drafts, None))
     found = ADJUST(*(x if x is None else case.place(x, ["dense"]) for x in call))
     torch.testing.assert_close(found.cpu(), reference_adjust(*call))
 

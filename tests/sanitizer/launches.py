@@ -1,5 +1,6 @@
 """Which kernels a workload launches. As a program, it runs the workloads that it is given."""
 
+import faulthandler
 import json
 import sys
 import time
@@ -19,6 +20,7 @@ from tilewright.runtime.triton_kernel import TritonKernel
 
 CONTROL = past_the_end.__name__
 REPORT = "launched "
+SLOW_SECONDS = 60  # after which the log shows where a workload is
 KERNELS = kernels_in(Path(tilewright.__file__).parent) | tile_kernels.KERNELS
 
 
@@ -45,6 +47,7 @@ def main(workloads):
     failed = False
     for name in workloads:
         print(f"starting {name} after {time.process_time():.0f} s of CPU", flush=True)
+        faulthandler.dump_traceback_later(SLOW_SECONDS, repeat=True)
         try:
             print(REPORT + json.dumps(launched_by(name)), flush=True)
         except Exception:

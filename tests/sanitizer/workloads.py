@@ -37,6 +37,10 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32).to(DEVICE)
 
 
+def weights(format, *shape):
+    return tw.quantize(torch.randn(shape).bfloat16(), format).to(DEVICE) if format else floats(*shape)
+
+
 def qkv(batch, queries, keys, dim=64):
     return floats(batch, queries, 2, dim), floats(batch, keys, 1, dim), floats(batch, keys, 1, dim)
 
@@ -140,7 +144,7 @@ def layers():
 def quantized_projections():
     """The GEMM, the unpacking for cuBLAS and the rounding to FP8, on sizes that fill no tile."""
     for format in ("fp8-block", "int4"):
-        weight = tw.quantize(floats(150, 330), format)
+        weight = weights(format, 150, 330)
         Gemm(32, 128, 4, 3).launch(floats(5, 330), Weight(weight, floats(150)), then=Residual(floats(5, 150)))
         weight.dequantize(torch.float16)
     fp8_kernel.rounded_tokens(floats(5, 660), SwiGlu(), groups=3)
@@ -149,8 +153,7 @@ def quantized_projections():
 def hopper_projections():
     """Several rounds of ragged tiles, and a norm."""
     for format, tokens in ((None, 40), ("int4", 5)):
-        x, data = floats(tokens, 352), floats(9008, 352)
-        weight = Weight(tw.quantize(data, format) if format else data, floats(9008))
+        x, weight = floats(tokens, 352), Weight(weights(format, 9008, 352), floats(9008))
         fused_linear_for(x)(x, weight, before=Norm(floats(352), 1e-6), then=SwiGlu())
         tw.linear(x, weight.data)
 
@@ -159,9 +162,8 @@ def experts():
     """The GEMVs and both GEMMs, on sizes that fill no tile. The Hopper GEMM takes no rows of 100 columns."""
     for tokens, inner, format in ((1, 104, None), (9, 104, None), (9, 96, "mxfp4"), (300, 104, None), (9, 100, "int4")):
         hidden = 352 if format == "mxfp4" else 328
-        stacks = floats(5, 2 * inner, hidden), floats(5, hidden, inner)
-        weights = (tw.quantize(stack, format) if format else stack for stack in stacks)
-        tw.moe(floats(tokens, hidden), *weights, *tw.route(floats(tokens, 5), 3))
+        stacks = weights(format, 5, 2 * inner, hidden), weights(format, 5, hidden, inner)
+        tw.moe(floats(tokens, hidden), *stacks, *tw.route(floats(tokens, 5), 3))
     tw.route(floats(5, 60), 4, sigmoid=True, selection_bias=floats(60), groups=6, top_groups=2)
 
 
