@@ -8,7 +8,7 @@ import tilewright as tw
 from op_calls import raises_by_the_next_call
 from tilewright.compat.mmcv import MultiScaleDeformableAttnFunction
 from tilewright.hardware.gpus import GPUS
-from tilewright.ops.deformable import cuda
+from tilewright.ops.deformable import cuda, dispatch
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.runtime.tuning import store
@@ -94,8 +94,57 @@ def test_the_tma_kernel_on_other_tiles(dtype, channels):
     check(*inputs("cuda", dtype, channels=channels, points=3), config=tw.DeformableTmaConfig(3, 2, 5))
 
 
-@pytest.fixture(params=[None, TMA], ids=["direct", "tma"])
-def config(request, device):
+@pytest.fixture
+def keep_resident(monkeypatch):
+    """Has the resident kernel serve every call, with so many of the last pixels in shared memory."""
+
+    def keep(pixels):
+        monkeypatch.setattr(dispatch.Forward, "choose", lambda *_: cuda.ResidentConfig(pixels * cuda.SLICE_BYTES))
+        dispatch.forward.forget()
+
+    yield keep
+    dispatch.forward.forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "channels", "levels", "points"),
+    [(torch.float16, 32, 3, 4), (torch.bfloat16, 96, 3, 3), (torch.float32, 32, 3, 3), (torch.float16, 32, 1, 1)],
+    ids=str,
+)
+def test_the_resident_kernel_wherever_shared_memory_ends(keep_resident, dtype, channels, levels, points):
+    value, *sampling = inputs("cuda", dtype, SHAPES[:levels], queries=2501, heads=3, channels=channels, points=points)
+    for kept in (1, 22, 40, 999):
+        keep_resident(kept)
+        for shapes in (SHAPES[:levels], torch.tensor(SHAPES[:levels], device="cuda", dtype=torch.int32)):
+            out = tw.deformable_attention(value, shapes, *sampling)
+            oracle.assert_accurate(out, oracle.deformable_attention, value, SHAPES[:levels], *sampling)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_an_encoders_many_queries_take_the_resident_kernel():
+    shapes = [(100, 167), (50, 84), (25, 42), (13, 21)]
+    value, locations, weights = inputs("cuda", torch.float16, shapes, queries=22223, heads=8)
+    kernels = [
+        tw.explain(tw.deformable_attention, value, shapes, locations[:, :queries], weights[:, :queries]).kernel
+        for queries in (22223, 100)
+    ]
+    assert kernels == ["resident", "direct"]
+    arguments = (value, shapes, locations, weights)
+    oracle.assert_accurate(tw.deformable_attention(*arguments), oracle.deformable_attention, *arguments)
+
+
+@pytest.fixture(params=["direct", "resident"])
+def either_kernel(request, device, keep_resident):
+    if request.param == "resident":
+        if device != "cuda":
+            pytest.skip("needs a CUDA GPU")
+        keep_resident(3)
+
+
+@pytest.fixture(params=[None, TMA], ids=["default", "tma"])
+def config(request, device, either_kernel):
     if request.param and (device != "cuda" or torch.cuda.get_device_capability() < (9, 0)):
         pytest.skip("needs a GPU with TMA")
     return request.param
@@ -104,7 +153,7 @@ def config(request, device):
 def sample(image, points, device, config):
     value = torch.tensor(image, device=device, dtype=torch.float16)
     locations = torch.tensor(points, device=device).view(1, -1, 1, 1, 1, 2)
-    maps, weights = value.view(1, -1, 1, 1).expand(-1, -1, 1, 16), torch.ones_like(locations[..., 0])
+    maps, weights = value.view(1, -1, 1, 1).expand(-1, -1, 1, 32), torch.ones_like(locations[..., 0])
     return tw.deformable_attention(maps, [value.shape], locations, weights, config=config)[0, :, 0].tolist()
 
 
@@ -161,7 +210,7 @@ def with_shapes_in_a_tensor(value, shapes, locations, weights):
 @pytest.mark.parametrize(
     "shapes", [[(99, 99)] * 3, [(2**40, 2**40), (-5, 3), (2**31, 1)], [(1, 1)] * 3, [(5, 17), (9, 9), (0, 0)]], ids=str
 )
-def test_wrong_shapes_in_a_tensor_are_an_error_and_stay_inside_value(device, shapes):
+def test_wrong_shapes_in_a_tensor_are_an_error_and_stay_inside_value(device, either_kernel, shapes):
     value, locations, weights = inputs(device, torch.float32, queries=3)
     guarded = torch.full((2, 3 * value.shape[1], 2, 32), torch.nan, device=device)
     inside, out = guarded[:, value.shape[1] : 2 * value.shape[1]].copy_(value), torch.zeros(1)
@@ -173,7 +222,7 @@ def test_wrong_shapes_in_a_tensor_are_an_error_and_stay_inside_value(device, sha
         assert torch.ops.tilewright.deformable_value_gradient(*arguments).isfinite().all()
 
 
-def test_an_empty_level_is_no_error_and_reads_nothing(device):
+def test_an_empty_level_is_no_error_and_reads_nothing(device, either_kernel):
     value, locations, weights = inputs(device, torch.float32, [(9, 9), (1, 1)], queries=3)
     value, locations[:, :, :, 0] = value[:, :81], 0.5
     value[:, 0] = torch.nan
@@ -291,12 +340,13 @@ def test_a_pinned_kernel_that_cannot_run_says_why(channels, config, message):
 
 
 @pytest.mark.gpu
-def test_it_tunes_over_both_kernels(monkeypatch):
+def test_it_tunes_over_every_kernel(monkeypatch):
     monkeypatch.setattr(store, "save", lambda *_: None)
     value, locations, weights = inputs("cuda", torch.float16, SHAPES[:1])
     ranking = tw.tune(tw.deformable_attention, value, SHAPES[:1], locations, weights)
     assert not ranking.dropped
     kinds = {type(timed.config).__name__ for timed in ranking}
+    assert {"DirectConfig", "ResidentConfig"} <= kinds
     assert ("DeformableTmaConfig" in kinds) == (torch.cuda.get_device_capability() >= (9, 0))
 
 

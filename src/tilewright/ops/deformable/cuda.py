@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 
 from tilewright import planner
-from tilewright.hardware.gpus import WARP_SIZE
+from tilewright.hardware.gpus import KB, WARP_SIZE
 from tilewright.ops.deformable.budget import DeformableTmaConfig, Staging
 from tilewright.ops.deformable.reference import DeformableCall
-from tilewright.runtime.device import gpu_of
+from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.encoded_map import EncodedMap
 from tilewright.runtime.kernel import Kernel, shipped_kernel
-from tilewright.runtime.prepared import Launcher, PreparedLaunch
+from tilewright.runtime.launch import Launch
+from tilewright.runtime.prepared import Launcher, PreparedLaunch, allocator
 from tilewright.runtime.tensor_map import LONGEST_BOX_SIDE, TensorMap, can_describe
 from tilewright.runtime.tuning.tunable import report_spills, rounded
 
@@ -37,6 +39,72 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and fit for wide loads."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+# The forward kernel that keeps the small levels in shared memory.
+
+RESIDENT_THREADS, SLICE_BYTES = 1024, 64
+WARP_QUERIES = 8
+FOR_L1 = 66 * KB  # of what could be shared memory; loads in flight need room there
+STARTING_COST = 200  # of a block, in queries
+SHORTEST_RUN = 1500  # queries; with fewer to a block, the direct gather is faster
+
+
+@dataclass(frozen=True)
+class ResidentConfig:
+    kept_bytes: int
+
+
+class ResidentProblem(ctypes.Structure):
+    """Mirrors `Problem` in resident.cu."""
+
+    _fields_ = tuple((name, ctypes.c_int) for name in ("queries", "pixels", "first_kept", "run"))
+
+
+def resident_configs(call: DeformableCall) -> list[ResidentConfig]:
+    """None, unless the kernel takes the call and every other in its bucket. The first is the default."""
+    batch, pixels, _, channels = call.value.shape
+    fits = batch <= 2**15 and pixels <= 2**22 and call.weights.shape[3:].numel() <= 64
+    if not (call.value.is_cuda and fits) or channels * call.value.element_size() % SLICE_BYTES:
+        return []
+    room = gpu_of(call.value.device).sm.shared_bytes - FOR_L1
+    return [ResidentConfig(room - less) for less in (0, 64 * KB, -32 * KB) if room > less]
+
+
+def resident_run(call: DeformableCall) -> int:
+    """Queries to a block: the number with which the last wave ends first."""
+    batch, queries = call.weights.shape[:2]
+    slices = batch * call.value.shape[2:].numel() * call.value.element_size() // SLICE_BYTES
+    sms = gpu_of(call.value.device).sm_count - reserved_sms()
+    runs = {math.ceil(queries / parts / WARP_QUERIES) * WARP_QUERIES for parts in range(1, sms + 1)}
+    return min(runs, key=lambda run: math.ceil(slices * math.ceil(queries / run) / sms) * (run + STARTING_COST))
+
+
+def resident_kernel(call: DeformableCall) -> Kernel:
+    return shipped_kernel(_HERE / "resident.cu", **_defines(call), heads=call.value.shape[2], threads=RESIDENT_THREADS)
+
+
+def prepare_resident(call: DeformableCall, config: ResidentConfig, fault: torch.Tensor) -> Launcher:
+    (batch, pixels, heads, channels), queries = call.value.shape, call.weights.shape[1]
+    kept, run = min(config.kept_bytes // SLICE_BYTES, pixels), resident_run(call)
+    grid = (heads * channels * call.value.element_size() // SLICE_BYTES, math.ceil(queries / run), batch)
+    kernel, allocate = resident_kernel(call), allocator(call.empty_output())
+    absent = [np.int64(0)] if call.device_shapes is None else []
+    rest = (*absent, _host_shapes(call), ResidentProblem(queries, pixels, pixels - kept, run))
+
+    def launch_in_full(*tensors: torch.Tensor) -> Launch | None:
+        # The flag is in the host's memory, which a launch takes only as a number.
+        arguments = (*tensors[:4], np.uint64(fault.data_ptr()), *tensors[4:], *rest)
+        return kernel.launch(grid, RESIDENT_THREADS, *arguments, shared_bytes=(kept + 1) * SLICE_BYTES)
+
+    launch = PreparedLaunch(launch_in_full)
+
+    def forward(value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor, shapes: Any, *_: object) -> Any:
+        out, shapes = allocate(), None if shapes is None else shapes.long().contiguous()
+        launch(_aligned(value), _aligned(locations), _aligned(weights), out, shapes)
+        return out
+
+    return forward
 
 
 # The forward kernel that stages pixels through TMA.

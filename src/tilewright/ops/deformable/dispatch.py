@@ -1,4 +1,4 @@
-"""Chooses what serves a call: one of the two forward kernels, the backward kernels, or for float64 the reference."""
+"""Chooses what serves a call: one of three forward kernels, the backward kernels, or for float64 the reference."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from tilewright import planner
 from tilewright.ops.deformable import cuda, kernel, reference
 from tilewright.ops.deformable.api import checked_call
 from tilewright.ops.deformable.budget import COMMON_SHAPES, DeformableTmaConfig
+from tilewright.ops.deformable.cuda import ResidentConfig
 from tilewright.ops.deformable.kernel import DirectConfig
 from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.runtime.device import gpu_of
@@ -15,7 +16,7 @@ from tilewright.runtime.kernel import LARGEST_GRID
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, Explanation, rounded
 
-Config = DirectConfig | DeformableTmaConfig
+Config = DirectConfig | ResidentConfig | DeformableTmaConfig
 
 
 class Forward(PreparedTunable):
@@ -27,16 +28,19 @@ class Forward(PreparedTunable):
         return {"dtype": str(call.value.dtype), "tma": not cuda.refusal(call), **layout, **sizes}
 
     def default(self, call: DeformableCall) -> Config:
-        return kernel.default_config(call)  # faster than TMA on every shape measured
+        """Never the TMA kernel, which lost on every shape measured."""
+        as_it_lies = call.sum_dtype == torch.float32 and not call.is_empty and call.value.is_contiguous()
+        resident = cuda.resident_configs(call) if as_it_lies and gpu_of(call.value.device).is_hopper else []
+        return resident[0] if resident and cuda.resident_run(call) >= cuda.SHORTEST_RUN else kernel.default_config(call)
 
     def candidates(self, call: DeformableCall) -> list[Config]:
         if call.sum_dtype == torch.float64:
             raise ValueError("plain PyTorch serves float64, so there is nothing to tune")
         through_tma = [] if cuda.refusal(call) else [DeformableTmaConfig(*shape) for shape in COMMON_SHAPES]
-        return [*kernel.candidates(call), *through_tma]
+        return [*kernel.candidates(call), *cuda.resident_configs(call), *through_tma]
 
     def pruned(self, call: DeformableCall, config: Config) -> str | None:
-        if isinstance(config, DirectConfig):
+        if not isinstance(config, DeformableTmaConfig):
             return None
         needed = cuda.staging(call, config).footprint.shared_bytes
         fit = planner.shared_memory(gpu_of(call.value.device), shared_bytes=needed)
@@ -55,9 +59,10 @@ class Forward(PreparedTunable):
         if call.sum_dtype == torch.float64:
             return Explanation("reference", None, ("no kernel takes float64, so plain PyTorch serves it",))
         config = self.choose(call)
-        if isinstance(config, DirectConfig):
+        if not isinstance(config, DeformableTmaConfig):
+            name = "direct" if isinstance(config, DirectConfig) else "resident"
             refused = [f"the TMA kernel {reason}"] if (reason := cuda.refusal(call)) else []
-            return Explanation("direct", config, (*refused, self.origin(call)))
+            return Explanation(name, config, (*refused, self.origin(call)))
         return Explanation("tma", config, (self.origin(call) if call.pinned is None else "config pins it",))
 
     def prepare(self, call: DeformableCall, config: Config) -> Launcher:
@@ -67,6 +72,8 @@ class Forward(PreparedTunable):
             return lambda *arguments: DeformableCall(*arguments).empty_output().zero_()
         if isinstance(config, DirectConfig):
             return kernel.prepare_forward(call, config)
+        if isinstance(config, ResidentConfig):
+            return cuda.prepare_resident(call, config, kernel.BAD_SHAPES.flag(call.value.device))
         return lambda *arguments: cuda.staged_forward(DeformableCall(*arguments), config)
 
 
