@@ -104,6 +104,20 @@ def test_matrices_multiply_in_order(kernel_device, dim):
         assert torch.equal(torch.stack(tw.reduce(parts, monoid, dim)), expected[..., -1])
 
 
+def test_long_rows_are_scanned_in_order_and_alike_each_time(kernel_device, monkeypatch):
+    shape = (3, 3_000_001)
+    if kernel_device == "cpu":
+        shape = (2, 70)
+        for name, value in {"ONE_PASS_LENGTH": 0, "ONE_PASS_ELEMENTS": 0, "HELD_BYTES": 32, "WARP_SIZE": 2}.items():
+            monkeypatch.setattr(launcher, name, value)
+    scale, shift = torch.randint(-3, 4, (2, *shape), device=kernel_device, dtype=torch.int32)
+    parts = (scale | 1, shift)  # odd, so that no product decays to zero as the integers wrap around
+    found = tw.scan(parts, monoids.monoid(monoids.compose, (1, 0)))
+    assert torch.equal(torch.stack(found), torch.stack(monoids.prefixes(monoids.compose, parts)))
+    x = torch.randn(shape, device=kernel_device)
+    assert torch.equal(tw.scan(x, "sum"), tw.scan(x, "sum"))
+
+
 def test_a_linear_recurrence(kernel_device):
     scale, shift = torch.rand(2, *shapes(kernel_device)[1], device=kernel_device)
     _, states = tw.scan((scale, shift), monoids.monoid(monoids.compose, (1, 0)))

@@ -79,6 +79,13 @@ def test_a_very_long_row_goes_to_torch(kernel_device, monkeypatch):
     assert_first_in_order(tw.sort(x), x)
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 0), (torch.float32, 1)], ids=str)
+def test_radix_sort_keeps_the_bits_of_nans(kernel_device, dtype, dim, monkeypatch):
+    monkeypatch.setattr(launcher.Sort, "choose", lambda *_: launcher.TorchRadixSort())
+    x = awkward((3, 5000), kernel_device, dtype).movedim(1, dim).contiguous()
+    assert_first_in_order(tw.sort(x, dim), x, dim)
+
+
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=3), st.randoms())
 def test_any_axis_of_a_view(device, shape, random):

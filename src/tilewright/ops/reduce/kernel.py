@@ -1,7 +1,8 @@
 """The stages of a reduction or scan over any monoid, which all keep the order of the elements.
 
 A program takes `ROWS` rows and walks one chunk of them, a tile at a time. Where rows are cut into several chunks to
-fill the card, a first launch writes the total of each, and a second one combines those.
+fill the card, a first launch writes the total of each, and a second one combines those. A scan then reads
+its input twice, so a large one goes to `scan_tiles` instead.
 """
 
 import triton
@@ -82,6 +83,49 @@ def scan_chunks(
         carry = [last_column(part) for part in prefixes]
 
 
+@triton_kernel(lengths=["tiles"])
+def scan_tiles(
+    inputs: tl.tuple,
+    totals: tl.tuple,
+    outputs: tl.tuple,
+    flags: tl.tensor,  # zeros: one for each tile, set once its total is written, and then a counter
+    tiles: tl.tensor,  # of a row
+    length: tl.tensor,
+    monoid: Reduction,
+    BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A program holds one tile while it waits for the totals before it, back to the start of a window.
+
+    A window's first tile gives the total of the row so far. So the order of combining never depends on timing.
+    """
+    follow_previous_kernel(OVERLAP)
+    ticket = tl.atomic_add(flags + tl.num_programs(0), 1, sem="relaxed")  # so that those it waits for have started
+    row, tile = tl.full((1, 1), ticket // tiles, tl.int64), ticket % tiles
+    column, inside = _columns(tile.to(tl.int64) * BLOCK, length, BLOCK)
+    prefixes = scan_tile(_load(inputs, row, column, inside, monoid, LIFT=True), monoid.combine)
+    total = [last_column(part) for part in prefixes]
+    if tile % WINDOW != 0:
+        _publish(totals, row, tile, total, flags + ticket)
+
+    earlier, is_earlier = _columns(tl.maximum(tile - 1, 0) // WINDOW * WINDOW, tile, WINDOW)
+    awaited, missing = flags + (ticket - tile) + earlier, tl.full([], 1, tl.int32)
+    while missing > 0:
+        missing = 1 - tl.min(tl.load(awaited, is_earlier, other=1, volatile=True))
+    carry = monoid.fold(_load(totals, row, earlier, is_earlier, monoid, LIFT=False), monoid.combine)
+    if tile % WINDOW == 0:
+        _publish(totals, row, tile, combine_tiles(carry, total, monoid.combine), flags + ticket)
+    _store(outputs, row, column, monoid.finish(combine_tiles(carry, prefixes, monoid.combine)), inside)
+
+
+@triton.jit
+def _publish(totals: tl.tuple, row: tl.tensor, tile: tl.tensor, total: tl.tuple, flag: tl.tensor) -> None:
+    _store(totals, row, tile, total, None)
+    tl.debug_barrier()
+    tl.atomic_xchg(flag, 1, sem="release")
+
+
 @triton.jit
 def _own_rows(ROWS: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -124,8 +168,8 @@ def _identity(monoid: Reduction, ROWS: tl.constexpr) -> tl.tuple:
 def _load(
     tensors: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, monoid: Reduction, LIFT: tl.constexpr
 ) -> tl.tuple:
-    """Idle lanes hold the identity."""
-    parts = [tl.load(row_of(tensor, row, (column,)), mask=inside) for tensor in tensors]
+    """Inputs with `LIFT`, or else totals, which a running program may have written. Idle lanes hold the identity."""
+    parts = [tl.load(row_of(tensor, row, (column,)), mask=inside, volatile=not LIFT) for tensor in tensors]
     if LIFT:
         parts = monoid.lift(parts, column)
     identity = _identity(monoid, 1)

@@ -7,18 +7,21 @@ import torch
 import triton
 
 from tilewright import planner
+from tilewright.hardware.gpus import WARP_SIZE
 from tilewright.ops.reduce import kernel, monoids
 from tilewright.ops.reduce.api import new_prefixes, new_totals
 from tilewright.ops.reduce.monoids import Instance
 from tilewright.ops.sort.keys import key_dtype
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.triton_view import Rows, rows
-from tilewright.runtime.tuning.tunable import Blocking, Bucket, RowTunable
+from tilewright.runtime.tuning.tunable import Blocking, Bucket, RowTunable, rounded
 
 PROGRAMS_PER_SM = 16
 TOTALS_AT_A_TIME = 512
 SHORT_WIDTHS = (4, 16, 64, 256, 1024)  # of the tiles that several rows share
 ADJACENT_ROWS = 32  # to a tile, where it is the rows that lie side by side in memory
+ONE_PASS_LENGTH, ONE_PASS_ELEMENTS = 2**15, 2**20  # of a row, and in all; a scan of fewer is faster in two passes
+HELD_BYTES = 256  # by a thread, while a scan in one pass waits for the tiles before its own
 
 Tensors = Sequence[torch.Tensor]
 
@@ -54,8 +57,32 @@ def scan_rows(inputs: Tensors, monoid: Instance, outputs: Tensors, blocking: Blo
     if outputs[0].numel() == 0:
         return
     tiling = _tiling(inputs, monoid, blocking)
+    is_large = inputs[0].shape[-1] >= ONE_PASS_LENGTH and inputs[0].numel() >= ONE_PASS_ELEMENTS
+    if is_large and tiling.grid[1] > 1 and tiling.keywords["ROWS"] == 1:
+        _scan_in_one_pass(inputs, monoid, outputs, blocking.warps)
+        return
     totals = _chunk_totals(inputs[0], monoid, tiling) if tiling.grid[1] > 1 else None
     kernel.scan_chunks.launch(inputs[0].device, tiling.grid, totals=totals, outputs=_rows(outputs), **tiling.keywords)
+
+
+def _scan_in_one_pass(inputs: Tensors, monoid: Instance, outputs: Tensors, warps: int) -> None:
+    x, threads = inputs[0], warps * WARP_SIZE
+    width = threads * max(HELD_BYTES // rounded(sum(max(dtype.itemsize, 4) for dtype in monoid.dtypes)), 1)
+    count, tiles = x.shape[:-1].numel(), triton.cdiv(x.shape[-1], width)
+    kernel.scan_tiles.launch(
+        x.device,
+        (count * tiles,),
+        inputs=_rows(inputs),
+        totals=_new_totals(x, monoid, count, tiles),
+        outputs=_rows(outputs),
+        flags=x.new_zeros(count * tiles + 1, dtype=torch.int32),
+        tiles=tiles,
+        length=x.shape[-1],
+        monoid=monoid.reduction,
+        BLOCK=width,
+        WINDOW=threads,  # with another number, Triton may have every thread load all the totals
+        num_warps=warps,
+    )
 
 
 def default_blocking(monoid: Instance) -> Blocking:
@@ -63,10 +90,13 @@ def default_blocking(monoid: Instance) -> Blocking:
     return Blocking(1024 if len(monoid.dtypes) <= 2 else 512, 4)
 
 
-def _chunk_totals(x: torch.Tensor, monoid: Instance, tiling: Tiling) -> tuple[Rows, ...]:
+def _new_totals(x: torch.Tensor, monoid: Instance, count: int, chunks: int) -> tuple[Rows, ...]:
     # A stride that always divides by 16, so that the number of chunks costs no recompile.
-    shape = tiling.row_count, triton.cdiv(tiling.grid[1], 16) * 16
-    totals = _rows([x.new_empty(shape, dtype=dtype) for dtype in monoid.dtypes])
+    return _rows([x.new_empty((count, triton.cdiv(chunks, 16) * 16), dtype=dtype) for dtype in monoid.dtypes])
+
+
+def _chunk_totals(x: torch.Tensor, monoid: Instance, tiling: Tiling) -> tuple[Rows, ...]:
+    totals = _new_totals(x, monoid, tiling.row_count, tiling.grid[1])
     kernel.reduce_chunks.launch(x.device, tiling.grid, outputs=totals, FINISH=False, **tiling.keywords)
     return totals
 

@@ -121,3 +121,17 @@ def _store_results(
     column = column_of(words)
     tl.store(row_of(indices, row, (place,)), column, mask=mask)
     tl.store(row_of(values, row, (place,)), tl.load(row_of(x, row, (column,)), mask=mask), mask=mask)
+
+
+@triton_kernel()
+def restore_nans(
+    x: Rows, values: Rows, indices: Rows, length: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """Gives each NaN among the sorted values its bits from x."""
+    follow_previous_kernel(OVERLAP)
+    blocks = tl.cdiv(length, BLOCK)
+    row, places = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    found = tl.load(row_of(values, row, (places,)), places < length, other=0.0)
+    is_nan = ordered_key(found) == greatest(found.dtype)
+    columns = tl.load(row_of(indices, row, (places,)), is_nan)
+    tl.store(row_of(values, row, (places,)), tl.load(row_of(x, row, (columns,)), is_nan), is_nan)

@@ -24,6 +24,7 @@ MERGING_THREADS = 256
 REGISTERS_PER_WORD = 8  # at most, so that an SM holds two tiles and one computes while the other waits
 LONGEST_SORTED_WHOLE = 1024  # by top-k
 SMALLEST_GROUP = 4
+RESTORED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,14 @@ def _by_radix(call: SortCall, values: torch.Tensor, indices: torch.Tensor) -> No
     keys = x if columns is None else x.gather(-1, columns)
     if keys.is_floating_point():  # on a GPU torch would order NaNs by their bits, and put the negative ones first
         keys = keys.nan_to_num(torch.nan, torch.inf, -torch.inf)
+    if call.kept == x.shape[-1] >= RESTORED_AT_ONCE:
+        torch.ops.aten.sort.values_stable(keys, stable=True, descending=call.descending, values=values, indices=indices)
+        if x.is_floating_point():
+            grid = (x.shape[:-1].numel() * triton.cdiv(call.kept, RESTORED_AT_ONCE),)
+            kernel.restore_nans.launch(
+                x.device, grid, rows(x), rows(values), rows(indices), call.kept, RESTORED_AT_ONCE
+            )
+        return
     order = torch.ops.aten.sort.stable(keys, stable=True, descending=call.descending)[1][..., : call.kept]
     indices.copy_(order if columns is None else columns.gather(-1, order))
     torch.gather(x, -1, indices, out=values)
