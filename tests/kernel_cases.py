@@ -31,6 +31,7 @@ from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
+from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
 
@@ -50,6 +51,8 @@ def each_kernel(gpu, record):
     """Once, in half precision."""
     every_op()
     sort.launch.run(sort.launch.describe(torch.zeros(600), 0, False), sort.Network(256, 8))  # merges, of small tiles
+    tw.scan(torch.zeros(2**20), "sum")
+    tw.sort(torch.zeros(2000, dtype=torch.float64))
     tw.sample(torch.zeros(1, 9000), temperature=torch.ones(1), top_k=torch.ones(1, dtype=torch.int32))
     ADJUST(*adjust_call("cpu", HALF, 9000))
     for head_norms in (False, True):
@@ -61,6 +64,8 @@ def each_kernel(gpu, record):
     _experts(1, HALF)
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
+    _resident()
+    shortlist.kernel(torch.zeros(1), seeds=None, offsets=None, top_ks=None).launch(1, shortlist.THREADS)
     STORE_LATENT(*store_call("cpu", HALF))
     if gpu.is_hopper:
         variant = Variant(HALF, latent.QK_DIM, latent.V_DIM, causal=True, ragged=True, page_size=16)
@@ -189,6 +194,12 @@ def _tma(dtype, rank):
     tw.tma.gather_tiles(x, torch.zeros(1, rank, dtype=torch.int32), [*[1] * (rank - 2), 16, 16])
     if dtype != torch.uint8:
         tw.tma.reduce(x, x.clone())
+
+
+def _resident():
+    value, points = torch.zeros(1, 4, 8, 32, dtype=HALF), torch.zeros(1, 1, 8, 4, 4, 2)
+    call = DeformableCall(value, points, points[..., 0], None, [1] * 8)
+    deformable_cuda.resident_kernel(call).launch(1, deformable_cuda.RESIDENT_THREADS, shared_bytes=0)
 
 
 def _staged(dtype, shapes):
