@@ -16,6 +16,8 @@ from attention_kernels import forced
 from delta_cases import mix_call, rule_inputs
 from latent_calls import store_call
 from tilewright.ops.attention.latent.store import STORE_LATENT
+from tilewright.ops.deformable.dispatch import ResidentConfig
+from tilewright.ops.deformable.dispatch import forward as deformable_forward
 from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.api import fused_linear_for
@@ -128,6 +130,9 @@ def deformable(queries):
     value, weights = floats(2, 83, 2, 32), floats(2, queries, 2, 2, 3)
     locations = (torch.rand(2, queries, 2, 2, 3, 2) * 1.4 - 0.2).to(DEVICE)
     tw.deformable_attention(value, shapes, locations, weights, config=tw.DeformableTmaConfig(2, 4, 8))
+    deformable_forward.run(
+        deformable_forward.describe(value, locations, weights, None, [7, 9, 4, 5]), ResidentConfig(2048)
+    )
     both_passes(lambda value, *points: tw.deformable_attention(value, shapes, *points), value, locations, weights)
 
 
@@ -186,12 +191,14 @@ def reductions():
         tw.reduce(x, op, dim)
         tw.scan(x, op, dim)
     tw.argmax(floats(2, 3500))
+    tw.scan(floats(2**20 + 9000), "sum")  # in one pass, with a second window
 
 
 def sort():
     """Smaller tiles than the default, which takes long to compile, and enough of them to merge twice."""
     call = sort_launcher.launch.describe(floats(2, 1300, dtype=torch.float32), 1, False)
     sort_launcher.launch.run(call, sort_launcher.Network(512, 8))
+    sort_launcher.launch.run(call, sort_launcher.TorchRadixSort())
 
 
 def delta_rule():
@@ -204,8 +211,8 @@ def topk():
 
 
 def sample():
-    for length in (200, 9000):
-        tw.sample(floats(2, length), top_k=40, top_p=0.7, min_p=0.01, seeds=1)
+    for length, top_k in ((200, 40), (9001, 40), (9001, 300)):
+        tw.sample(floats(2, length), top_k=top_k, top_p=0.7, min_p=0.01, seeds=1)
     ADJUST(*adjust_call(floats(1).device, torch.bfloat16, 2077))
 
 
