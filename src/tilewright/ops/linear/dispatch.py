@@ -1,4 +1,4 @@
-"""Which kernel a projection takes on a GPU: the GEMV, one of two GEMMs for small batches, or cuBLAS."""
+"""Which kernel a projection takes on a GPU: the GEMV, one of two GEMMs for small batches, the wide one, or cuBLAS."""
 
 import functools
 import itertools
@@ -16,6 +16,7 @@ from tilewright.ops.linear.hopper import gemm as hopper
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.reference import project, prologue, torch_linear
 from tilewright.ops.linear.weight import Matrix, Weight
+from tilewright.ops.linear.wide import gemm as wide
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.ops.swiglu.kernel import gate_halves
 from tilewright.runtime.device import gpu_of
@@ -23,7 +24,7 @@ from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, rounded
 
 GEMV_TOKENS = 2  # with more, its multiplications outlast its reads
-MOST_PLAIN_TOKENS = 64  # for the Hopper GEMM; with more, cuBLAS is faster
+MOST_PLAIN_TOKENS = 64  # for the Hopper GEMM; with more, cuBLAS and the wide GEMM are faster
 WARP_STEP = 256  # 16 bytes of halves for each lane
 LARGEST_STEP_BYTES = 4096
 MOST_STEPS = 64  # they are unrolled
@@ -215,15 +216,26 @@ def fused_linear(
     call = LinearCall.of(x, weight.data, weight.bias)
     config = launch.chosen(*call) if call.is_small else Cublas()
     if isinstance(config, Cublas):
-        x = _prologue(x, before)
-        if isinstance(then, Residual) and weight.bias is None:
-            return _product(x, weight.data, None, added_to=then.residual)
-        return _epilogue(_product(x, weight.data, weight.bias), then)
+        return _many_tokens(_prologue(x, before), weight.data, weight.bias, then)
     if before is not None and not config.fuses_norm(x, before):
         x, before = _prologue(x, before), None
     if then is not None and not config.fuses(weight, then):
         return _epilogue(config.launch(x, weight, norm=before), then)
     return config.launch(x, weight, norm=before, then=then)
+
+
+def _many_tokens(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, then: Epilogue | None) -> torch.Tensor:
+    """The wide GEMM takes a quantized weight unpacked whole, but spares the memory of the unfinished products."""
+    call = wide.WideCall.of(x, matrix if isinstance(matrix, torch.Tensor) else matrix.data, bias, then)
+    if config := wide.chosen(*call):
+        if isinstance(matrix, torch.Tensor):
+            return wide.run(call, config)
+        if matrix.shape.numel() * x.itemsize <= 2 * SLAB_BYTES:
+            values = dequantize_kernel.launch(matrix.data, *matrix.layout, x.dtype)
+            return wide.run(call._replace(data=values, settled=False), config)
+    if isinstance(then, Residual) and bias is None:
+        return _product(x, matrix, None, added_to=then.residual)
+    return _epilogue(_product(x, matrix, bias), then)
 
 
 def _prologue(x: torch.Tensor, before: Prologue | None) -> torch.Tensor:

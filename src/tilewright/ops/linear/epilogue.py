@@ -1,6 +1,6 @@
 """What a transformer does just before a projection, and just after.
 
-For a small batch, the projection's kernel does these itself. For more, they are kernels of their own around cuBLAS.
+Our kernels do most of these themselves. Around cuBLAS they are kernels of their own.
 """
 
 import math

@@ -1,0 +1,191 @@
+// Turns rows of products into the result, 16 bytes to a lane. epilogue.py says what each kind does.
+#pragma once
+#include "layout.cuh"
+
+namespace tw::wide {
+
+constexpr int LANE_PAIRS = sizeof(Chunk) / HALF_BYTES;
+constexpr int ROW_LANES = PAIRS / LANE_PAIRS;
+
+TW_DEVICE Chunk chunk_in(u32 rank, const void* own) {
+  Chunk chunk;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
+               : "r"(address_in(rank, own))
+               : "memory");
+  return chunk;
+}
+
+// A lane's features of one side.
+struct Values {
+  float of[LANE_PAIRS];
+
+  static TW_DEVICE Values from(Chunk chunk) {
+    Values values;
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; ++i) {
+      values.of[i] = widened<Element>(chunk.words[i / 2], i % 2);
+    }
+    return values;
+  }
+  template <int PARTS>
+  static TW_DEVICE Values sum_of(const Chunk (&parts)[PARTS]) {
+    Values sums = from(parts[0]);
+#pragma unroll
+    for (int i = LANE_PAIRS; i < PARTS * LANE_PAIRS; ++i) {
+      sums.of[i % LANE_PAIRS] += from(parts[i / LANE_PAIRS]).of[i % LANE_PAIRS];
+    }
+    return sums;
+  }
+  static TW_DEVICE Values at(const Element* place) { return from(*reinterpret_cast<const Chunk*>(place)); }
+
+  template <class To>
+  TW_DEVICE void store(To* place, float scale = 1.f) const {
+    struct alignas(sizeof(To) * LANE_PAIRS) Packed {
+      decltype(To::pack(0.f, 0.f)) pairs[LANE_PAIRS / 2];
+    } packed;
+    const auto scaled = [&](int i) { return sizeof(To) == 1 ? of[i] / scale : of[i]; };
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS / 2; ++i) {
+      packed.pairs[i] = To::pack(scaled(2 * i), scaled(2 * i + 1));
+    }
+    *reinterpret_cast<Packed*>(place) = packed;
+  }
+};
+
+// WARPS warps take PASSES passes over `count` rows, of which the first is `place.token`'s. All the loads come first.
+// A row is the sum of its PARTS, one in each block of the cluster.
+template <int WARPS, int PASSES, int PARTS = 1>
+struct Epilogue {
+  static constexpr int PASS_ROWS = WARPS * WARP_SIZE / ROW_LANES, ROWS = PASSES * PASS_ROWS;
+  struct alignas(16) Angles {
+    float of[LANE_PAIRS];
+  };
+
+  const Problem& problem;
+  const Place place;
+  const int count, thread;
+  const int own_pair = thread % ROW_LANES * LANE_PAIRS, feature = place.feature(own_pair);
+
+  Chunk residuals[PASSES][SIDES];
+  Angles cosines[PASSES], sines[PASSES];
+  int slots[PASSES];
+
+  TW_DEVICE void fetch() {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const i64 token = min(place.token + row(pass), problem.tokens - 1);
+      if constexpr (THEN == Then::RESIDUAL) {
+#pragma unroll
+        for (int side = 0; side < SIDES; ++side) {
+          const int readable = min(feature + side * int(SPAN), problem.features - LANE_PAIRS);
+          residuals[pass][side] =
+              *reinterpret_cast<const Chunk*>(problem.residual + token * problem.features + readable);
+        }
+      } else if constexpr (THEN == Then::ROTATION) {
+        const u32 position = problem.positions[token];
+        const i64 entry = i64(min(position, problem.table_length - 1)) * SPAN + feature % SPAN;
+        slots[pass] = position < problem.table_length ? problem.slots[token] : problem.capacity;
+        cosines[pass] = *reinterpret_cast<const Angles*>(problem.cos + entry);
+        sines[pass] = *reinterpret_cast<const Angles*>(problem.sin + entry);
+      }
+    }
+  }
+
+  TW_DEVICE void finish(const Row* rows) const {
+    Chunk parts[PASSES][SIDES][PARTS];
+#pragma unroll
+    for (int i = 0; PARTS > 1 && i < PASSES * SIDES * PARTS; ++i) {
+      const int pass = i / (SIDES * PARTS), side = i / PARTS % SIDES, part = i % PARTS;
+      parts[pass][side][part] = chunk_in(part, own(rows, pass, side));
+    }
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      Values sides[SIDES];
+#pragma unroll
+      for (int side = 0; side < SIDES; ++side) {
+        sides[side] = PARTS > 1 ? Values::sum_of(parts[pass][side]) : Values::at(own(rows, pass, side));
+      }
+      if constexpr (HEAD_NORMS) norm_head(sides);
+      const int token = place.token + row(pass);
+      if (row(pass) < count && token < problem.tokens && feature < problem.features) {
+        store(sides, problem.out + i64(token) * problem.out_width + feature, pass);
+      }
+    }
+  }
+
+ private:
+  TW_DEVICE int row(int pass) const { return pass * PASS_ROWS + thread / ROW_LANES; }
+  TW_DEVICE const Element* own(const Row* rows, int pass, int side) const {
+    return rows[min(row(pass), count - 1)].sides[side] + own_pair;
+  }
+  TW_DEVICE bool is_q() const { return feature < problem.out_width; }
+  TW_DEVICE bool is_v() const { return feature >= problem.out_width + problem.kv_width; }
+
+  TW_DEVICE float gated(float gate, float up) const {
+    if constexpr (CONFIG_CLAMPS) {
+      gate = gate > problem.limit ? problem.limit : gate;  // which keeps a NaN, as a minimum would not
+      up = (fabsf(up) > problem.limit ? copysignf(problem.limit, up) : up) + problem.shift;
+    }
+    const float logit = gate * (problem.slope + problem.cubic * gate * gate);
+    return gate * fast_reciprocal(1.f + fast_exp2(-LOG2_E * logit)) * up;
+  }
+
+  TW_DEVICE void norm_head(Values (&sides)[SIDES]) const {
+    float squares = 0.f;
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; ++i) {
+      squares += sides[0].of[i] * sides[0].of[i] + sides[1].of[i] * sides[1].of[i];
+    }
+#pragma unroll
+    for (int distance = 1; distance < SPAN / LANE_PAIRS; distance *= 2) {
+      squares += __shfl_xor_sync(ALL_LANES, squares, distance);
+    }
+    if (is_v()) return;
+    const float inverse_root = rsqrtf(squares / (SIDES * SPAN) + problem.eps);
+#pragma unroll
+    for (int side = 0; side < SIDES; ++side) {
+      const Values weights = Values::at((is_q() ? problem.q_norm : problem.k_norm) + feature % SPAN + side * SPAN);
+#pragma unroll
+      for (int i = 0; i < LANE_PAIRS; ++i) {
+        sides[side].of[i] *= inverse_root * weights.of[i];
+      }
+    }
+  }
+
+  TW_DEVICE void store(Values (&sides)[SIDES], Element* out, int pass) const {
+    float (&first)[LANE_PAIRS] = sides[0].of, (&second)[LANE_PAIRS] = sides[1].of;
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; ++i) {
+      if constexpr (THEN == Then::SWIGLU) {
+        first[i] = gated(first[i], second[i]);
+      } else if constexpr (THEN == Then::RESIDUAL) {
+        first[i] += Values::from(residuals[pass][0]).of[i];
+        second[i] += Values::from(residuals[pass][1]).of[i];
+      } else if (THEN == Then::ROTATION && !is_v()) {
+        const float rotated = first[i] * cosines[pass].of[i] - second[i] * sines[pass].of[i];
+        second[i] = second[i] * cosines[pass].of[i] + first[i] * sines[pass].of[i];
+        first[i] = rotated;
+      }
+    }
+    if constexpr (THEN == Then::ROTATION) {
+      if (slots[pass] >= problem.capacity) *problem.fault = 1;
+      if (!is_q()) return cache(sides, slots[pass]);
+    }
+    sides[0].store(out);
+    if (THEN != Then::SWIGLU && feature + SPAN < problem.features) sides[1].store(out + SPAN);
+  }
+
+  TW_DEVICE void cache(const Values (&sides)[SIDES], u32 slot) const {
+    if (slot >= problem.capacity) return;
+    CacheElement* const pages = is_v() ? problem.v_cache : problem.k_cache;
+    const int channel = feature - problem.out_width - is_v() * problem.kv_width;
+#pragma unroll
+    for (int side = 0; side < SIDES; ++side) {
+      sides[side].store(pages + i64(slot) * problem.kv_width + channel + side * SPAN,
+                        is_v() ? problem.v_scale : problem.k_scale);
+    }
+  }
+};
+
+}  // namespace tw::wide

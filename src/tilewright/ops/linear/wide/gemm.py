@@ -1,0 +1,232 @@
+"""Shapes, compiles and launches the Hopper GEMM for many tokens. layout.cuh describes the kernel."""
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tilewright.hardware.gpus import GPUS, KB
+from tilewright.ops.linear.epilogue import Epilogue, Rotation, SwiGlu
+from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
+from tilewright.runtime.compiler import Binary, Source, compile_kernel
+from tilewright.runtime.device import gpu_of, reserved_sms
+from tilewright.runtime.encoded_map import EncodedMap
+from tilewright.runtime.launch import Launch, LoadedKernel, resident_clusters
+from tilewright.runtime.prepared import Prepared
+from tilewright.runtime.tensor_map import TensorMap, can_describe
+
+SOURCE = Source.from_file("wide_gemm", Path(__file__).with_name("gemm.cu"))
+THREADS, PAIRS, STEP, STEP_BYTES = 384, 64, 64, 128
+TILE_TOKENS = 96, 128, 192, 256
+BUSY = 0.85  # the least share of the SMs' time that many tokens must fill
+FEWEST_TOKENS = 65
+FEWEST_STEPS = 24  # for the spare warps to keep up
+ROW_BYTES = 4 * PAIRS + 16
+SHARED_BYTES = GPUS["h100"].sm.shared_bytes_per_block
+_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float8_e4m3fn: "Float8"}
+
+
+@dataclass(frozen=True)
+class WideGemm:
+    tokens: int  # of a tile
+    sharers: int  # blocks that share the loading of x
+    splits: int  # blocks that share a tile's steps
+
+    @property
+    def cluster(self) -> int:
+        return self.sharers * self.splits
+
+
+class WideCall(NamedTuple):
+    """A projection with its epilogue's fields, flat, so that `Prepared` can tell a repeat."""
+
+    x: Tensor
+    data: Tensor
+    bias: Tensor | None = None
+    then: str = "NOTHING"
+    residual: Tensor | None = None
+    gelu: bool = False
+    limit: float | None = None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    positions: Tensor | None = None
+    slots: Tensor | None = None
+    k_cache: Tensor | None = None
+    v_cache: Tensor | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+    settled: bool = True  # no running kernel writes the weight
+
+    @classmethod
+    def of(cls, x: Tensor, data: Tensor, bias: Tensor | None, then: Epilogue | None) -> Self:
+        if then is None:
+            return cls(x, data, bias)
+        fields = then._asdict()
+        if isinstance(then, Rotation) and (norms := fields.pop("head_norms")):
+            fields |= {"q_norm": norms[0].weight, "k_norm": norms[1].weight, "eps": norms[0].eps}
+        return cls(x, data, bias, type(then).__name__.upper(), **fields)
+
+    @property
+    def span(self) -> int:
+        """In features: how far apart the two of a pair lie."""
+        return len(self.data) // 2 if self.then == "SWIGLU" else PAIRS if self.cos is None else self.cos.shape[1]
+
+    @property
+    def box_rows(self) -> int:
+        return PAIRS if self.cos is None else math.gcd(self.span, PAIRS)
+
+    def work(self, config: WideGemm) -> int:
+        """The tiles of each of a cluster's sharers, over all clusters."""
+        return -(-len(self.data) // (2 * PAIRS * config.sharers)) * -(-len(self.x) // config.tokens)
+
+
+def refusal(call: WideCall) -> str | None:
+    x, data = call.x, call.data
+    if not (x.is_cuda and gpu_of(x.device).is_hopper and x.dtype in (torch.float16, torch.bfloat16)):
+        return "takes float16 or bfloat16, on compute capability 9.0"
+    if len(x) < FEWEST_TOKENS:
+        return f"takes {FEWEST_TOKENS} tokens or more"
+    tensors = x, data, call.residual, call.cos, call.sin, call.q_norm, call.k_norm
+    if math.gcd(x.shape[1], len(data), call.span) % 8 or not all(t is None or can_describe(t) for t in tensors):
+        return "takes only tensors made of aligned runs of 16 bytes"
+    as_read = (call.cos, torch.float32), (call.positions, torch.int32), (call.slots, torch.int32)
+    if any(tensor is not None and tensor.dtype != dtype for tensor, dtype in as_read):
+        return "takes tables in float32, and positions and slots in int32"
+    if call.q_norm is not None and (PAIRS % call.span or call.q_norm.dtype != x.dtype):
+        return "norms only whole heads of a tile, by weights of x's dtype"
+    return None
+
+
+def default_config(call: WideCall) -> WideGemm | None:
+    """None where cuBLAS is as fast, with the epilogue as a pass of its own."""
+    tokens, steps = len(call.x), call.x.shape[1] // STEP
+    if tokens > TILE_TOKENS[-1]:
+        config = WideGemm(TILE_TOKENS[-1], sharers=2, splits=1)
+        clusters = _most_clusters(call, config)
+        room = -(-call.work(config) // clusters) * clusters * config.sharers * 2 * PAIRS * config.tokens
+        is_busy = tokens * len(call.data) >= BUSY * room
+        return config if is_busy and call.then in ("SWIGLU", "ROTATION") and steps >= FEWEST_STEPS else None
+    whole = WideGemm(next(tile for tile in TILE_TOKENS if tile >= tokens), sharers=1, splits=1)
+    tile = whole.tokens // 2 if whole.tokens > 128 else whole.tokens  # which halves the partial sums
+    shared = (WideGemm(tile, sharers=1, splits=splits) for splits in (4, 3, 2, 1) if steps >= 4 * splits)
+    return next((config for config in shared if call.work(config) <= _most_clusters(call, config)), whole)
+
+
+def _most_clusters(call: WideCall, config: WideGemm) -> int:
+    unreserved = (gpu_of(call.x.device).sm_count - reserved_sms()) // config.cluster
+    if config.cluster > 2 and call.x.is_cuda:  # SMs come in pairs
+        unreserved = min(unreserved, resident_clusters(call.x.get_device(), config.cluster))
+    return max(unreserved, 1)
+
+
+def _clusters(call: WideCall, config: WideGemm) -> int:
+    """No more than it takes to end as early."""
+    work = call.work(config)
+    return work if config.splits > 1 else -(-work // -(-work // _most_clusters(call, config)))
+
+
+def defines(call: WideCall, config: WideGemm) -> dict[str, object]:
+    one_tile = config.sharers == 1 and _clusters(call, config) == call.work(config)
+    room = SHARED_BYTES - KB - (0 if one_tile else config.tokens // 2 * ROW_BYTES)
+    constants = {
+        **vars(config),
+        "element": _ELEMENTS[call.x.dtype],
+        "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
+        "width": call.x.shape[1],
+        "then": call.then,
+        "span": call.span,
+        "box_rows": call.box_rows,
+        "bias": call.bias is not None,
+        "head_norms": call.q_norm is not None,
+        "clamps": call.limit is not None,
+        "one_tile": one_tile,
+        "stages": room // ((2 * PAIRS + config.tokens) * STEP_BYTES),
+        "shared_bytes": SHARED_BYTES,
+    }
+    return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
+
+
+def build(call: WideCall, config: WideGemm) -> Binary:
+    return compile_kernel(SOURCE, "sm_90a", defines(call, config))
+
+
+@functools.cache
+def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
+    return LoadedKernel(compile_kernel(SOURCE, "sm_90a", dict(constants)), device, SHARED_BYTES)
+
+
+_POINTED_AT = ("bias", "residual", "q_norm", "k_norm", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
+
+
+class Problem(ctypes.Structure):
+    """Mirrors `Problem` in layout.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault")),
+        *((name, ctypes.c_int) for name in ("tokens", "features", "out_width", "kv_width", "table_length", "capacity")),
+        *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
+        ("terms", ctypes.c_float * 4),
+    )
+
+    @classmethod
+    def of(cls, call: WideCall) -> Self:
+        features, terms = len(call.data), SwiGlu(call.gelu, call.limit).terms
+        problem = cls(tokens=len(call.x), features=features, out_width=call.span if call.then == "SWIGLU" else features)
+        problem.eps, problem.k_scale, problem.v_scale, problem.terms = call.eps, call.k_scale, call.v_scale, terms
+        if call.k_cache is not None and call.cos is not None:
+            problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()
+            problem.out_width, problem.table_length = features - 2 * problem.kv_width, len(call.cos)
+            problem.fault = OUT_OF_RANGE.flag(call.x.device).data_ptr()
+        return problem
+
+
+class Launcher:
+    """All of a launch that depends only on shapes and strides. It takes a `WideCall`'s fields."""
+
+    def __init__(self, call: WideCall, config: WideGemm) -> None:
+        kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
+        self._problem = problem = Problem.of(call)
+        self._weights = EncodedMap.of(TensorMap(call.data, (call.box_rows, STEP), swizzle=STEP_BYTES))
+        self._x = EncodedMap.of(TensorMap(call.x, (config.tokens // config.sharers, STEP), swizzle=STEP_BYTES))
+        self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
+        self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
+        blocks, arguments = (
+            _clusters(call, config) * config.cluster,
+            [self._weights.argument, self._x.argument, problem],
+        )
+        self._launch = Launch(kernel, blocks, THREADS, arguments, cluster=(config.cluster, 1, 1), overlap=call.settled)
+
+    def __call__(self, *fields: Any) -> Tensor:
+        (x, data, *_), problem = fields, self._problem
+        out = x.new_empty(size=(problem.tokens, problem.out_width))
+        with self._lock:
+            self._x.point_at(x.data_ptr())
+            self._weights.point_at(data.data_ptr())
+            for name, place in self._pointers:
+                setattr(problem, name, fields[place].data_ptr())
+            problem.out = out.data_ptr()
+            self._launch()
+        return out
+
+
+def _choose(*fields: Any) -> Callable[..., WideGemm | None]:
+    config = None if refusal(call := WideCall(*fields)) else default_config(call)
+    return lambda *_: config
+
+
+chosen = Prepared(_choose)  # of a call's fields: its config, or None to leave it to cuBLAS
+_prepared = Prepared(lambda *fields: Launcher(WideCall(*fields[:-1]), fields[-1]))
+
+
+def run(call: WideCall, config: WideGemm) -> Tensor:
+    return _prepared(*call, config)
