@@ -31,6 +31,8 @@ HOPPER_ONLY = {
     "hopper_attention",
     "hopper_attention_backward",
     "hopper_gemm",
+    "wide_gemm",
+    "decode_attention",
     "latent_attention",
     "hopper_backward_prepare",
     "hopper_backward_finish",

@@ -15,6 +15,7 @@ from tilewright.models.rotary import Rotary
 from tilewright.models.step import Step
 from tilewright.ops.attention import widening
 from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.decode import forward as decode
 from tilewright.ops.attention.hopper import backward
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import DIMS, Layout
@@ -31,6 +32,7 @@ from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
+from tilewright.ops.linear.wide import gemm as wide
 from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
@@ -73,6 +75,13 @@ def each_kernel(gpu, record):
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
         config = gemm.default_config(call)
         record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
+        call = wide.WideCall(torch.zeros(4096, 64, dtype=HALF), torch.zeros(4096, 64, dtype=HALF))
+        record(wide.build(call, wide.WideGemm(256, sharers=2, splits=1)), wide.THREADS, wide.SHARED_BYTES)
+        call, config = (
+            AttentionCall(*(torch.zeros(1, 1, n, 128, dtype=HALF) for n in (16, 1, 1))),
+            decode.DecodeConfig(1, 1),
+        )
+        record(decode.build(call, config), 32 * decode.WARPS, decode.defines(call, config)["CONFIG_SHARED_BYTES"])
     if gpu.capability >= (9, 0):
         _tma(HALF, 2)
         _staged(HALF, COMMON_SHAPES[:1])

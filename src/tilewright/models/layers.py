@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +22,21 @@ StateShape = tuple[tuple[int, ...], torch.dtype | None]  # None is the model's d
 AllReduce = Callable[[torch.Tensor], torch.Tensor]  # sums over the ranks, and may overwrite its argument
 
 
+def _attention_for(like: torch.Tensor) -> Callable[..., list[torch.Tensor]]:
+    if not like.is_cuda:
+        return ATTENTION.implementation(like)
+    from tilewright.ops.attention.decode import forward  # which needs the driver
+
+    return forward.for_decoder()
+
+
 class Rank:
     """What the layers in one process share: their weights, the ops for their device, and the way to the other ranks."""
 
     def __init__(self, weights: Weights, max_length: int, all_reduce: AllReduce | None) -> None:
         self.weights, self.shard, self.all_reduce = weights, weights.shard, all_reduce
         like = torch.empty(0, dtype=weights.dtype, device=weights.device)
-        self.linear, self.attention = fused_linear_for(like), ATTENTION.implementation(like)
+        self.linear, self.attention = fused_linear_for(like), _attention_for(like)
         device = torch.device("cpu") if like.is_meta else like.device  # arithmetic there imports torch's compiler
         self.tables = functools.cache(lambda by_position: by_position.tables(max_length, device))
         self.handed_on: list[torch.Tensor] = []  # within a step, by one layer to later ones
@@ -84,6 +92,8 @@ class Layer(ABC):
     saved_stacked: bool = False  # a checkpoint holds the projections of its input as one
     window: int | None = None  # how many tokens one sees, itself included; None is all
     cache_of: str | None = None  # the name of an earlier layer, whose pages it reads for want of its own
+    # Once it is allocated: the weights that it reads, in order, if they are plain projections.
+    projections: tuple[Weight, ...] = field(default=(), init=False, repr=False, compare=False)
 
     def allocate(self, rank: Rank) -> None:
         self.rank = rank
@@ -135,6 +145,7 @@ class Mlp(Layer):
             projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
             self._gate_up = weights.by_rows(projections, width=hidden, bias=self.bias)
         self._down = weights.by_columns(f"{name}.down_proj", features=hidden, width=inner, bias=self.bias)
+        self.projections = self._gate_up, self._down
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         return self.result(residual, added_to=residual)

@@ -119,7 +119,9 @@ class Words:
     def point_at(self, call: "AttentionCall", gradients: Sequence[Tensor] = ()) -> None:
         if self._addresses:
             tensors: Any = call.function_tensors
-            for word, tensor in zip(self._addresses, [*map(tensors.__getitem__, self._places), *gradients], strict=False):
+            for word, tensor in zip(
+                self._addresses, [*map(tensors.__getitem__, self._places), *gradients], strict=False
+            ):
                 self._words[word] = tensor.data_ptr()
 
 
