@@ -1,5 +1,6 @@
 """The transformer itself. The same code prefills and decodes, on a GPU or the CPU, whole or split over ranks."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ import torch
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.experts import Experts
 from tilewright.models.kv_cache import KVCache
-from tilewright.models.layers import AllReduce, Layer, Rank
+from tilewright.models.layers import AllReduce, Layer, Mlp, Rank
 from tilewright.models.loader import WHOLE, Shard, Weights
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.models.step import Step
@@ -93,27 +94,31 @@ class Decoder:
         self.weights.load(checkpoint, check)
         if self.architecture.tied and (untied := self.weights.parts.get(f"{HEAD}.weight")):
             self.head = Weight(untied.tensor)
+        self._chain_projections()
 
     def randomize(self) -> None:
         """Random attention averages, which would soon make a sequence's tokens alike, and give all the same experts."""
         mixing = 0.05 if any(isinstance(layer, Experts) for layer in self.layers) else 1.0
         self.weights.randomize(lambda name: mixing if name.endswith(("o_proj.weight", "out_proj.weight")) else 1.0)
+        self._chain_projections()
 
     def __call__(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
-        residual = self.hidden(step, cache)
-        return self.logits(residual if step.wanted is None else residual.index_select(0, step.wanted))
+        return self.logits(self.hidden(step, cache, step.wanted))
 
-    def hidden(self, step: Step, cache: KVCache) -> torch.Tensor:
-        """The residual of every token after the last layer."""
+    def hidden(self, step: Step, cache: KVCache, wanted: torch.Tensor | None = None) -> torch.Tensor:
+        """The residual after the last layer, of the wanted tokens or of all. A last MLP is spared the others."""
         with torch._C._DisableAutocast():
             residual = self._rank.embed(step.tokens, self.embedding, self._vocabulary)
             if self._embedding_scale != 1:
                 residual.mul_(self._embedding_scale)
             steps = step.by_group()
             for layer, group, its_cache in zip(self.layers, cache.groups, cache.tensors, strict=True):
+                if wanted is not None and layer is self.layers[-1] and isinstance(layer, Mlp):
+                    residual = residual.index_select(0, wanted)
+                    return layer.forward(residual, step, its_cache) if len(wanted) else residual
                 residual = layer.forward(residual, steps[group], its_cache)
-            return residual
+            return residual if wanted is None else residual.index_select(0, wanted)
 
     def logits(self, residual: torch.Tensor) -> torch.Tensor:
         with torch._C._DisableAutocast():
@@ -124,3 +129,8 @@ class Decoder:
             logits.div_(cap).tanh_().mul_(cap)
         logits = self._rank.gather(logits, self._vocabulary, self.architecture.vocab_size)
         return logits.index_fill_(1, self._suppressed, NEVER) if self.architecture.suppressed else logits
+
+    def _chain_projections(self) -> None:
+        for layer, following in itertools.pairwise(self.layers):
+            for weight, next_weight in itertools.pairwise(layer.projections + following.projections):
+                weight.precede(next_weight)
