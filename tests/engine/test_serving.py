@@ -76,7 +76,7 @@ def test_the_cache_takes_its_share_of_a_gpu_and_fp8_doubles_it(tmp_path, monkeyp
         )
 
     token_bytes = 2 * 2 * 2 * 32 * 4
-    assert tokens("cuda") == 131072
+    assert tokens("cuda") == 196608
     assert 0.89e9 < tokens("cuda", gpu_memory_share=0.9) * token_bytes < 0.9e9
     assert 0.89e9 < tokens("cuda", gpu_memory_share=0.9, cache_dtype="fp8") * token_bytes / 4 < 0.9e9
     assert tokens("cuda", gpu_memory_share=0.9, max_batch=2) == 200_000

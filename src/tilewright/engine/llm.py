@@ -57,7 +57,9 @@ class LLM:
             except (ValueError, TypeError) as error:
                 error.add_note(f"This is the prompt at index {index}.")
                 raise
-        with contextlib.closing(self._run(enumerate(jobs))) as results:
+        # An answer that is long and starts late would end alone.
+        longest_first = sorted(enumerate(jobs), key=lambda each: -each[1].params.max_tokens)
+        with contextlib.closing(self._run(iter(longest_first))) as results:
             completions = {index: _or_raise(result) for index, result in results}
         return [completions[index] for index in range(len(jobs))]
 
@@ -179,20 +181,18 @@ class LLM:
                         break
                 if not readers:
                     return
-                self._loop.run_until(lambda: any(map(Reader.has_news, readers)))
+                self._loop.run_until(lambda: any(map(Reader.is_due, readers)))
                 yield from _finished(readers)
         finally:
             self._loop.cancel(reader.job for reader in readers)
 
 
 def _finished(readers: dict[Reader, int]) -> Iterator[tuple[int, Completion | Exception]]:
-    """Reads all that is new, and takes out the readers that come to their end."""
-    for reader, index in list(readers.items()):
-        while reader.result is None and reader.has_news():
-            reader.read()
-        if reader.result is not None:
-            del readers[reader]
-            yield index, reader.result
+    """Reads all that is due, and takes out the readers that come to their end."""
+    for reader in list(filter(Reader.is_due, readers)):
+        reader.read_all()
+        if (result := reader.result) is not None:
+            yield readers.pop(reader), result
 
 
 def _paired(prompts: str | Sequence[Prompt], params: Params) -> list[tuple[Prompt, SamplingParams | None]]:

@@ -32,8 +32,8 @@ from tilewright.runtime.device import gpu_of
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 CACHE_SHARE = 0.5  # of the memory left after the weights; a prompt's activations need the rest
 # By default the cache has room for many requests, but leaves most of the machine to others.
-BATCH_SHARE = 0.25
-BATCH_TOKENS = {"cuda": 131072, "cpu": 16384}
+BATCH_SHARE = 0.4
+BATCH_TOKENS = {"cuda": 196608, "cpu": 16384}
 STATE_SHARE = 0.25  # of the memory left after the weights, the most that recurrent states take by default
 SPARE_STATES = 12  # beside two for each request: enough for one's drafts
 WEIGHT_SHARE = 0.9  # advice is not to fill more of the free memory with weights

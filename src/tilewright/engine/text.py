@@ -32,6 +32,7 @@ _BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(sorted(set(ra
 _INVALID, _FIRST_MARK = "\udfff", 0xD800
 _MARK = re.compile("[\ud800-\udffe]")
 codecs.register_error("tilewright.invalid", lambda error: (_INVALID, error.end))
+GATHERED = 16  # tokens; see `Reader.is_due`
 
 
 class PromptTooLongError(ValueError):
@@ -252,6 +253,7 @@ class Reader:
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
         self.job = job
         self.position = job.prompt_length  # of the next token to read
+        self._due_at = self.position + 1  # a length of the job's
         self.characters = 0  # where in the text that token starts
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.error: Exception | None = None
@@ -289,6 +291,13 @@ class Reader:
     def has_news(self) -> bool:
         return self.position < len(self.job.tokens) or self.job.error is not None
 
+    def is_due(self) -> bool:
+        """For a caller that wants only the result: tokens that need no watching may gather, for `read_all`."""
+        tokens = self.job.tokens
+        if len(tokens) >= self._due_at or self.job.error is not None:
+            return True
+        return tokens[-1] in self.job.stop_tokens and len(tokens) > self.position
+
     def read_all(self) -> str:
         """The text of all the tokens so far, for less than reading each."""
         text, end = "", len(self.job.tokens) - 1  # only the last can have ended the job
@@ -304,6 +313,9 @@ class Reader:
             self._pieces.append(text)
         while not (self.finish_reason or self.error) and self.has_news():
             text += self.read()
+        is_watched = self._stops or self._parser or self._opening
+        gathered = 1 if is_watched else GATHERED + self.job.serial % GATHERED  # not all of a batch in one step
+        self._due_at = min(self.position + gathered, self.job.limit)
         return text
 
     def read(self) -> str:
