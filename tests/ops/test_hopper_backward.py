@@ -64,6 +64,11 @@ class TestOnTheCard:
         first = next(runs)
         assert all(all(map(torch.equal, first, run)) for run in runs)
 
+    def test_in_turn_with_many_tiles_to_a_head(self):
+        """Their short ones are dealt apart from their long ones."""
+        q, k, v = tensors("cuda", torch.bfloat16, 1, 1300, 1400, 3, 3)
+        check_gradients(q, k, v, causal=True, deterministic=True)
+
     def test_packed_sequences_with_a_window_on_the_left_only(self):
         q, k, v = tensors("cuda", torch.bfloat16, 1, 500, 500, dim=128)
         check_gradients(q, k, v, ([0, 300, 500],) * 2, window=(70, None), return_lse=True)

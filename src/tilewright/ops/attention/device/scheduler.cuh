@@ -63,19 +63,15 @@ struct Scheduler {
 
  private:
   static constexpr bool OF_KEYS = ORDER != Order::QUERIES;
+  static constexpr u32 FEW_TILES = 8;    // of a head; parting so few would cost more trips to memory than it saves
+  static constexpr u32 SHORT_SHARE = 3;  // one in so many tiles counts as short
   static constexpr bool UNEVEN = LISTED || (OF_KEYS ? WINDOWED : CAUSAL);
 
   TW_DEVICE bool packed() const { return RAGGED && problem.query_bounds; }
 
   TW_DEVICE u32 head_and_index(u32 number, u32 heads, u32 per_head, int& index) const {
     const u32 sorted_heads = min(heads, (problem.sorted_tiles + per_head - 1) / per_head);
-    if constexpr (ORDER == Order::KEYS_IN_TURN) {  // counted from the end, so that any smaller set of heads is first
-      const u32 from_end = heads * per_head - 1 - number;
-      const u32 later_heads = from_end / (sorted_heads * per_head) * sorted_heads;
-      const u32 together = min(sorted_heads, heads - later_heads);
-      index = (from_end - later_heads * per_head) / together;
-      return heads - 1 - later_heads - (from_end - later_heads * per_head) % together;
-    }
+    if constexpr (ORDER == Order::KEYS_IN_TURN) return in_turn(number, heads, sorted_heads, per_head, index);
     const u32 early_heads = heads - sorted_heads;
     if (!UNEVEN || number < early_heads * per_head) {
       index = per_head - 1 - number % per_head;
@@ -84,6 +80,22 @@ struct Scheduler {
     number -= early_heads * per_head;
     index = per_head - 1 - number / sorted_heads;
     return early_heads + number % sorted_heads;
+  }
+
+  // A tile trails the one before it by a step or two, so the short tiles of a few heads could not fill the card. Those
+  // of all heads come after the long ones, with more heads together.
+  TW_DEVICE u32 in_turn(u32 number, u32 heads, u32 sorted_heads, u32 per_head, int& index) const {
+    const u32 short_tiles = UNEVEN && per_head > FEW_TILES ? per_head / SHORT_SHARE : 0;
+    u32 from_end = heads * per_head - 1 - number;  // so that any smaller set of heads is first
+    const bool is_short = from_end < heads * short_tiles;
+    if (!is_short) from_end -= heads * short_tiles;
+    const u32 tiles = is_short ? short_tiles : per_head - short_tiles;
+    const u32 most_together = is_short ? SHORT_SHARE * sorted_heads : sorted_heads;
+    const u32 later_heads = from_end / (most_together * tiles) * most_together;
+    const u32 together = min(most_together, heads - later_heads);
+    from_end -= later_heads * tiles;
+    index = from_end / together + (is_short ? 0 : short_tiles);
+    return heads - 1 - later_heads - from_end % together;
   }
 
   // The first row of the tile that has so many longer ones. Where the mask's last block holds only one tile, the
