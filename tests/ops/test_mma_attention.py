@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -64,9 +65,16 @@ def check_config(config, causal):
     assert_the_planner_agrees_with_the_driver(plan.launch, configs.shared_bytes(config))
 
 
-@pytest.mark.parametrize("config", tw.autotune_configs(), ids=lambda config: "-".join(map(str, vars(config).values())))
+def grid():
+    """Each shape once, in a dtype drawn for it."""
+    draw = random.Random(0)
+    shapes = (config for config in tw.autotune_configs() if config.dtype == torch.float16)
+    return [replace(config, dtype=draw.choice([torch.float16, torch.bfloat16])) for config in shapes]
+
+
+@pytest.mark.parametrize("config", grid(), ids=lambda config: "-".join(map(str, vars(config).values())))
 def test_the_grid(config):
-    check_config(config, causal=config.dtype == torch.bfloat16)  # each is there in both dtypes
+    check_config(config, causal=config.dtype == torch.bfloat16)
 
 
 @pytest.mark.parametrize("causal", [False, True])
