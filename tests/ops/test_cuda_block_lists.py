@@ -62,3 +62,15 @@ def test_hidden_blocks_are_never_read():
 
     assert {"hopper_attention", "hopper_attention_backward"} <= set(kernels_launched(both_passes))
     assert all(x.isfinite().all() for x in results)
+
+
+@pytest.mark.hopper
+def test_packed_documents_with_a_learned_bias():
+    """Unlike most random functions, these are short enough to be written out for every score."""
+    q, k, v = tensors("cuda", torch.bfloat16, 2, 1050, 1180, 4, 2, 128)
+    documents, table = torch.arange(1180, device="cuda") // 400, torch.randn(4, 2300, device="cuda")
+    functions = {
+        "mask_mod": lambda b, h, i, j: (documents[i] == documents[j]) & (i > j),
+        "score_mod": lambda s, b, h, i, j, table: s + table[h, i - j + 1180] - (i - j) / 300,
+    }
+    check_gradients(q, k, v, captured={"table": table}, **functions)

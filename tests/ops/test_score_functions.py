@@ -91,7 +91,7 @@ def _of_integers(x, y):
             x / 8,
         ),
         *(x << 2, x >> 1, ~x, x & y, x | 5, x**2 // 9, 2 ** (y % 5), (x % 4) ** 3, x * 2**40 // 2**39, x.sign()),
-        *(x.minimum(y), (x > 0) + (y > 0), (x > 0) * 3, torch.logical_xor(x, y > 0), (x / 3).floor(), x * np.int64(2)),
+        *(x.minimum(y), (x > 0) + (y > 0), (x > 0) * 3, torch.logical_xor(x, y > 0), (x / 41).floor(), x * np.int64(2)),
     ]
 
 

@@ -120,18 +120,14 @@ struct Consumer {
     const int first_key = block.number * BLOCK_N;
     const auto functions = ScoreFunctions<>::of(problem, tile(), tile().head, first_row(tile()), first_key, lane);
     functions.change(scores);
-    if (HIDES_SCORES && block.is_partial) functions.hide(scores);
     if (needs_mask<KIND>(block.number)) mask().apply(scores, first_row(tile()), block.number, lane);
-    constexpr bool TRIES = !(OPENS_TILE && HAS_FUNCTIONS);  // which may hide or lower the scores that a guess rests on
-    if constexpr (OPENS_TILE && TRIES) softmax.guess_reference(scores, problem);
-    if constexpr (HAS_WEIGHTS) {
-      wgmma::wait<0>(output);
-      shared.v_pipeline.release(blocks_taken - 1, lane == 0);
+    bool absorbed;
+    if (HIDES_SCORES && block.is_partial) {  // with a copy of its own, the mask function hides among the exponentials
+      functions.hide(scores);
+      absorbed = try_absorb<OPENS_TILE, HAS_WEIGHTS>(first_key);
+    } else {
+      absorbed = try_absorb<OPENS_TILE, HAS_WEIGHTS>(first_key);
     }
-    const auto dropped = [&](int r, int i, float weight) {
-      return draws.left_of(weight, r, i, first_key, lane, problem);
-    };
-    const bool absorbed = TRIES && softmax.try_absorb(scores, weights, problem, dropped);
     if (__builtin_expect(!absorbed, false)) absorb_with_maxima<OPENS_TILE>(block.number);
     output_started = !OPENS_TILE;
     ++blocks_taken;
@@ -147,8 +143,24 @@ struct Consumer {
     return CAUSAL || is_cut;
   }
 
+  template <bool OPENS_TILE, bool HAS_WEIGHTS>
+  TW_DEVICE bool try_absorb(int first_key) {
+    constexpr bool TRIES = !(OPENS_TILE && HAS_FUNCTIONS);  // which may hide or lower the scores that a guess rests on
+    if constexpr (OPENS_TILE && TRIES) softmax.guess_reference(scores, problem);
+    if constexpr (HAS_WEIGHTS) {
+      wgmma::wait<0>(output);
+      shared.v_pipeline.release(blocks_taken - 1, lane == 0);
+    }
+    const auto dropped = [&](int r, int i, float weight) {
+      return draws.left_of(weight, r, i, first_key, lane, problem);
+    };
+    return TRIES && softmax.try_absorb(scores, weights, problem, dropped);
+  }
+
   template <bool OPENS_TILE>
   TW_DEVICE void absorb_with_maxima(int block) {
+    // Or the compiler would keep each score less its reference from `try_absorb`, in as many registers again.
+    if constexpr (CHANGES_SCORES) asm volatile("" : "+f"(softmax.reference[0]), "+f"(softmax.reference[1]));
     softmax.settle<OPENS_TILE>(scores, output, problem);
     softmax.absorb(scores, problem);
     draws.drop(scores, block, lane, problem);

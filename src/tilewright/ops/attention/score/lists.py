@@ -24,7 +24,7 @@ from tilewright.runtime.triton_kernel import INTERPRETED, follow_previous_kernel
 
 _BLOCK, _ROWS = tl.constexpr(BLOCK), tl.constexpr(64)
 # A strip's queries go one by one, so that only the keys are spread over the lanes. The interpreter would be too slow.
-_STRIP = tl.constexpr(BLOCK if INTERPRETED else 16)
+_STRIP = tl.constexpr(BLOCK if INTERPRETED else 8)
 _SEEN, _HIDES = tl.constexpr(1), tl.constexpr(2)  # the bits of a block's kind: whether some pair is seen; is hidden
 
 

@@ -144,10 +144,13 @@ def _compose(
 
 
 def _replay(graph: "_Builder", text: str, values: list[Any], numbers: dict[str, Any]) -> dict[str, Any]:
-    results = {}
-    for line in text.splitlines():
-        name, kind, operands = line.split(maxsplit=2)
-        fields = json.loads(operands)
+    parts = (line.split(maxsplit=2) for line in text.splitlines())
+    lines = dict(enumerate(((name, kind, json.loads(fields)) for name, kind, fields in parts), len(values)))
+    results, rounded = {}, set()  # those that a step follows, such as a floor or a comparison
+    for number, (name, kind, fields) in reversed(lines.items()):
+        if name not in (*numbers, "load") and (number in rounded or kind != "float" or name == "floor"):
+            rounded.update(fields)
+    for number, (name, kind, fields) in lines.items():
         first = fields[0]
         if name in numbers:
             values.append(graph.capture(numbers[name][first], kind))
@@ -156,6 +159,8 @@ def _replay(graph: "_Builder", text: str, values: list[Any], numbers: dict[str, 
         elif name in ("visible", "changed"):
             results[name] = values[first]
             values.append(None)
+        elif name == "div" and number in rounded and "score" not in graph.varies[values[first].number]:
+            values.append(graph.operate(name, kind, [values[field] for field in fields]))  # exactly
         else:
             values.append(graph.add(name, kind, [values[field] for field in fields]))
     return results
@@ -205,8 +210,7 @@ class _Builder(Graph):
             if kind == "int" and first.kind == "float":
                 return self._node(Node(name, "long", (first.number,)), 2**63)
             return self._node(Node(name, kind, (first.number,)))
-        if name == "div" and "score" in self.varies[first.number] and not self.varies[last.number] & _BY_SCORE:
-            # A position's quotient stays exact, since it may be rounded down next.
+        if name == "div" and self.varies[first.number] & _BY_SCORE and not self.varies[last.number] & _BY_SCORE:
             return first * (1 / number if number else 1 / last)
         if name == "floor_divide":
             return self._floor_divide(first, last)
@@ -218,7 +222,7 @@ class _Builder(Graph):
             operands = [first, last + (last == 0)]  # as it may be in a tile's padding
         if name == "right_shift":
             operands = [first, last.minimum(63 if self.nodes[first.number].kind == "long" else 31)]
-        return self._operate(name, kind, operands)
+        return self.operate(name, kind, operands)
 
     def read(self, place: int, indices: list[Any]) -> Any:
         """An index of None stands for 0."""
@@ -333,7 +337,7 @@ class _Builder(Graph):
         fits = sum(self.bounds[offset.number] for offset in offsets) < 2**31
         return tuple((offset if fits else self._as("long", offset)).number for offset in offsets)
 
-    def _operate(self, name: str, kind: str, operands: list[Any]) -> Any:
+    def operate(self, name: str, kind: str, operands: list[Any]) -> Any:
         integers = [x.number for x in operands if x.kind == "int"]
         bound = min(OPERATIONS[name].bound(*(self.bounds[n] for n in integers)), 2**63) if kind == "int" else 1
         if bound < 2**31 and all(self.nodes[n].kind == "int" for n in integers):
