@@ -184,6 +184,7 @@ def test_attention_in_training_keeps_no_tensor_alive(eager_device):
 def test_a_backward_pass_alone_can_be_counted(eager_device):
     *tensors, d_out = attention_inputs(eager_device)
     out = tw.attention(*(x.requires_grad_() for x in tensors))
+    out.backward(d_out, retain_graph=True)
     with FlopCounterMode(display=False) as counter:
         out.backward(d_out)
     assert counter.get_total_flops() == 2 * (2 * 9 * 9) * 5 * 16

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from tilewright.runtime.device import reserved_sms
 from tilewright.runtime.tuning.tunable import Blocking, Config, RowTunable, Tunable
@@ -85,6 +86,21 @@ class Prepared:
         """Every op is prepared anew, since a launcher may hold another op's."""
         Prepared._era += 1
         self._launchers = {}
+
+
+class Layouts:
+    """Of some tensors. Dynamo's guards compare others with them several times as fast as `_layout` does.
+
+    They compare the types and dispatch keys too, so they also fail once a tracer is at work.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+        self._check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        self._rest = reserved_sms(), [x.data_ptr() % ALIGNMENT for x in tensors]
+
+    def match(self, tensors: Sequence[Tensor]) -> bool:
+        return self._check(*tensors) and self._rest == (reserved_sms(), [x.data_ptr() % ALIGNMENT for x in tensors])
 
 
 class PreparedTunable(Tunable, Prepared):

@@ -169,14 +169,11 @@ class Operator:
         torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
 
 
-def may_launch(*tensors: Tensor) -> bool:
-    """Whether a backward pass can go straight to its kernels, as nothing traces, wraps or differentiates it."""
-    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether they can go straight to a kernel, as nothing traces or wraps them."""
+    if _active_keys().raw_repr() & _TRACING_KEYS:
         return False
-    for x in tensors:
-        if type(x) not in _PLAIN_TYPES or x.is_neg():
-            return False
-    return not _active_keys().raw_repr() & _TRACING_KEYS
+    return all(type(x) in _PLAIN_TYPES and not x.is_neg() for x in tensors)
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:

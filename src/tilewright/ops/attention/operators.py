@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import unwrap_if_dead
+from torch.autograd import forward_ad
 
 from tilewright.ops.attention import backward, reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
 from tilewright.ops.attention.call import AttentionCall, schema
 from tilewright.runtime import faults
-from tilewright.runtime.prepared import Launcher, Prepared
-from tilewright.runtime.registration import Operator, may_launch, missing_gradient
+from tilewright.runtime.prepared import Launcher, Layouts, Prepared
+from tilewright.runtime.registration import Operator, are_plain, missing_gradient
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
@@ -132,14 +133,21 @@ class _PreparedFrame(_Frame):
         super().__init__(fields)
         with torch.no_grad():
             self.forward = self.operator.launcher(self.around(self.tensors_of(fields)))
-        self.backward = Prepared(self._prepare_backward)
+        self._last: tuple[bool, Layouts, Launcher] | None = None
 
-    def _prepare_backward(self, *given: Any) -> Launcher:
-        def arguments(in_order: bool, d_out: Tensor, out: Tensor, lse: Tensor, *tensors: Tensor) -> list[Any]:
-            return [in_order, d_out, None, out, lse, False, 0, *self.around(tensors)]
-
-        launch = backward.prepared.launcher(arguments(*given))
-        return lambda *given: launch(*arguments(*given))
+    def backward(self, d_out: Tensor, saved: Sequence[Tensor]) -> list[Tensor] | None:
+        """dq, dk and dv. None if this pass has to go through the operator."""
+        if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return None
+        in_order, tensors, last = torch.are_deterministic_algorithms_enabled(), (d_out, *saved), self._last
+        arguments = in_order, d_out, None, saved[0], saved[1], False, 0, *self.around(saved[2:])
+        # Hooks may hand the saved tensors back in another layout.
+        if last is None or last[0] != in_order or not last[1].match(tensors):
+            if not are_plain(tensors):
+                return None
+            self._last = last = in_order, Layouts(tensors), backward.prepared.launcher(arguments)
+        faults.raise_reported()
+        return last[2](*arguments)
 
 
 class _Eager(torch.autograd.Function):
@@ -154,10 +162,8 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved, others = ctx.saved_tensors, ctx.needs_input_grad[4:]
-        if any(others) or not may_launch(d_out, *saved):
+        if any(others) or (found := ctx.frame.backward(d_out, saved)) is None:
             return _gradients(ctx, saved, d_out, None)
-        faults.raise_reported()
-        found = ctx.frame.backward(torch.are_deterministic_algorithms_enabled(), d_out, *saved)
         return None, *found, *[None] * len(others)
 
 
