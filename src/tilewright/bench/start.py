@@ -22,7 +22,7 @@ from tilewright.engine.placement import choose_device
 from tilewright.models.checkpoint import WEIGHTS, Checkpoint
 
 SUITE: Suite = {"starting": {}}
-READERS, READ_BYTES = 16, 2**24
+READERS, READ_BYTES = 16, 2**23
 STAGES = "Importing torch", "Importing the engine", "Loading", "Answering"
 _PROGRAM = """
 import sys, time, torch
@@ -85,12 +85,11 @@ def _rates(shape: str, device: torch.device) -> dict[str, dict[str, float]]:
             runner.wait()
 
         with path.open("rb", buffering=0) as file:
-            size = path.stat().st_size
+            size, blocks = path.stat().st_size, [bytearray(READ_BYTES) for _ in range(READERS)]
 
             def read_share(first: int) -> None:
-                block = bytearray(READ_BYTES)
                 for offset in range(first * READ_BYTES, size, READERS * READ_BYTES):
-                    os.preadv(file.fileno(), [block], offset)
+                    os.preadv(file.fileno(), [blocks[first]], offset)
 
             def read() -> None:
                 with ThreadPoolExecutor(READERS) as pool:
