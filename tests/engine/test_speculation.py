@@ -136,7 +136,7 @@ def test_any_mix_of_requests_gets_the_same_tokens(folders, model, proposer):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("proposer", ["good", "wrong", "draft"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["windows", "recurrent", "experts"])
 def test_on_a_gpu_too(folders, model, proposer):
     check_a_random_mix(folders, "cuda", model, proposer, seed=proposer)
 

@@ -153,6 +153,10 @@ class Trials:
             "drafted": sum(each.drafted_tokens for each in completions),
         }
 
+    def median(self, *case: Any) -> dict[str, float]:
+        """For runs so short that one pause of the host would decide them."""
+        return sorted([self.run(*case) for _ in range(3)], key=lambda trial: trial["rate"])[1]
+
     def step_seconds(self, context: int, depth: int) -> float:
         """Of the same step again and again, so that the device never waits."""
         job = self.llm._engine.job([0] * context, SamplingParams(temperature=0))
@@ -182,7 +186,7 @@ def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, A
         "lookup, output that repeats": (one, repeating, "lookup"),
         "lookup, nothing repeats": (one, sampled, "lookup"),
         "lookup, matches that mislead": (one, replace(sampled, logit_bias=dict.fromkeys(range(6), 100)), "lookup"),
-        f"lookup, batch {batch}": (many, replace(greedy, max_tokens=max(tokens // 4, 8)), "lookup"),
+        f"lookup, batch {batch}": (many, replace(greedy, max_tokens=max(tokens // 8, 8)), "lookup"),
     }
     if "draft" in trials.proposers:
         cases["draft, always wrong"] = one, greedy, "draft"
@@ -195,9 +199,9 @@ def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, A
         rounds = max((long["drafted"] - short["drafted"]) / DEPTH, 1)
         seconds[f"a round that drafts {DEPTH}"] = (long["seconds"] - short["seconds"]) / rounds
     alone = trials.run(one, greedy, None)["rate"]
-    together = trials.run(*cases[f"lookup, batch {batch}"][:2], None)["rate"]
+    together = trials.median(*cases[f"lookup, batch {batch}"][:2], None)["rate"]
     rates = {
-        name: trials.run(*case) | {"plain": alone if case[0] is one else together}
+        name: trials.run(*case) | {"plain": alone} if case[0] is one else trials.median(*case) | {"plain": together}
         for name, case in progress(list(cases.items()), "Timing")
     }
     return {"seconds": seconds, "rates": rates}
