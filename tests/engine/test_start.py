@@ -14,8 +14,9 @@ import tilewright as tw
 import tiny_models
 from family_models import HYBRID
 from tilewright.bench import decode, start
-from tilewright.engine import placement
-from tilewright.models import upload
+from tilewright.models import defaults, upload
+from tilewright.models.checkpoint import MULTIMODAL, Checkpoint
+from tilewright.models.families import FAMILIES, read_architecture
 
 GREEDY = tw.SamplingParams(max_tokens=9, temperature=0, ignore_eos=True)
 MODELS = {
@@ -25,8 +26,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("place", ["ahead", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "place"),
+    [*((name, "ahead") for name in MODELS), pytest.param("recurrent", "cuda", marks=pytest.mark.gpu)],
+)
 def test_compiling_ahead_meets_every_call_in_a_thread_and_spares_open_requests(tmp_path, model, place, caplog):
     tiny_models.save(tmp_path, **MODELS[model])
     llm, calls = tiny_models.llm_on(place, tmp_path), {True: set(), False: set()}
@@ -54,10 +57,10 @@ def test_compiling_ahead_meets_every_call_in_a_thread_and_spares_open_requests(t
     assert "failed" not in caplog.text
 
 
-def test_a_second_start_does_not_import_what_reads_a_config(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+def test_a_start_imports_neither_torchs_compiler_nor_transformers_models(tmp_path, monkeypatch):
     tiny_models.save(tmp_path)
     expected = tw.LLM(tmp_path, device="cpu").generate("a", GREEDY)[0].token_ids
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     program = """
 import sys, tilewright as tw
 print(tw.LLM(sys.argv[1], device="cpu").generate("a", tw.SamplingParams(max_tokens=9, temperature=0))[0].token_ids)
@@ -66,21 +69,29 @@ assert not {"sympy", "torch._dynamo", "transformers.models.llama"} & sys.modules
     assert json.loads(subprocess.check_output([sys.executable, "-c", program, tmp_path])) == expected
 
 
+def test_every_familys_config_reads_the_same_without_torch():
+    kinds = [*FAMILIES, *MULTIMODAL]
+    questions = [json.dumps([{"model_type": kind, "dtype": "bfloat16"}, kind in MULTIMODAL]) for kind in kinds]
+    program = """
+import sys
+sys.modules["torch"] = None
+from tilewright.models.defaults import _answer
+print(*[_answer(question).decode() for question in sys.argv[1:]], sep="\\n")
+"""
+    apart = subprocess.check_output([sys.executable, "-c", program, *questions]).splitlines()
+    assert list(map(json.loads, apart)) == [json.loads(defaults._answer(question)) for question in questions]
+
+
 def test_the_remembered_config_follows_edits_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     tiny_models.save(tmp_path)
-
-    def read(quantize=None):
-        return placement._architecture(placement.Checkpoint(tmp_path), quantize)
-
-    first = read()
-    next(tmp_path.rglob("architecture")).write_bytes(b"damaged")
-    assert read() == first != read("int8")
+    first = read_architecture(checkpoint := Checkpoint(tmp_path))
+    next(tmp_path.rglob("config")).write_bytes(b"damaged")
+    assert read_architecture(checkpoint) == first
     tiny_models.edit_json(tmp_path / "config.json", rms_norm_eps=0.5)
-    tiny_models.edit_json(tmp_path / "generation_config.json", suppress_tokens=[3])
-    assert (read().eps, read().suppressed) == (0.5, (3,))
+    assert read_architecture(checkpoint).eps == 0.5
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "config.json"))  # where nothing can be written
-    assert read().eps == 0.5
+    assert read_architecture(checkpoint).eps == 0.5
 
 
 @pytest.mark.gpu

@@ -3,30 +3,24 @@
 import bisect
 import itertools
 import logging
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import metadata
-from pathlib import Path
 
 import psutil
 import torch
 
-from tilewright import __version__, models
 from tilewright.engine.block_pool import PAGE_SIZE, pages_for
 from tilewright.engine.paging import most_pages
 from tilewright.engine.parallel.group import Group
-from tilewright.engine.parallel.link import plain_data
 from tilewright.engine.runner import Runner, Sizes, memory_errors
 from tilewright.engine.settings import Settings
 from tilewright.engine.states import ADMISSION_SLOTS
-from tilewright.models.checkpoint import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, QUANTIZE_CONFIGS, Checkpoint
+from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.decoder import Architecture, Decoder
 from tilewright.models.families import read_architecture
 from tilewright.models.kv_cache import Layout
 from tilewright.models.loader import WHOLE, Shard
 from tilewright.models.quantization import CONVERSIONS, LAYERS, PLAIN, Quantization
-from tilewright.runtime import cache
 from tilewright.runtime.device import gpu_of
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -78,16 +72,6 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle_in_torch
 
 
-def _architecture(checkpoint: Checkpoint, quantize: str | None) -> Architecture:
-    """Kept on disk, since transformers takes seconds to import what reads a config."""
-    names = filter(checkpoint.has, (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *QUANTIZE_CONFIGS))
-    files = [*map(checkpoint.path, names), *sorted(Path(models.__file__).parent.glob("*.py"))]
-    key = [(file.name, file.read_bytes()) for file in files], quantize, __version__, metadata.version("transformers")
-    return plain_data(
-        cache.remembered("architecture", key, lambda: pickle.dumps(read_architecture(checkpoint, quantize), 5))
-    )
-
-
 def _states(settings: Settings, room: int, state_bytes: int) -> tuple[int, int]:
     """How many recurrent states to make room for, and the batch that they allow: a third are for snapshots."""
     states = 2 * settings.max_batch + SPARE_STATES
@@ -109,7 +93,7 @@ class Plan:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Plan":
-        architecture = _architecture(checkpoint, settings.quantize)
+        architecture = read_architecture(checkpoint, settings.quantize)
         name = str(settings.dtype).removeprefix("torch.")
         if name == "auto":
             saved = architecture.dtype or (None if settings.weights == "random" else checkpoint.weights_dtype())

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import huggingface_hub as hub  # whose names load on first use, which takes half a second
 import torch
 from safetensors import SafetensorError, safe_open
+
+from tilewright.models import defaults
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -75,18 +77,17 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> Any:
-        """transformers' view of config.json, which is the same whether version 4 or 5 saved it. It takes seconds."""
-        saved = self.read_json(CONFIG)
-        from transformers import AutoConfig
-
-        try:
-            config = AutoConfig.for_model(**saved)
-            # Again, as a model does: it moves more in once all the keys are set.
-            (config.text_config if self.is_multimodal else config).standardize_rope_params()
-        except Exception as error:  # transformers' validation raises many types, some of them its own
-            raise ValueError(f"{self.path(CONFIG)} is not a valid config: {error}") from error
+        """transformers' view of config.json. It takes seconds."""
+        config = self.read_config(defaults.as_transformers)
         config.name_or_path = self.name  # by which transformers mends some models' tokenizers
         return config
+
+    def read_config(self, reader: Callable[..., Any] = defaults.with_defaults) -> Any:
+        saved = self.read_json(CONFIG)
+        try:
+            return reader(saved, is_multimodal=self.is_multimodal)
+        except Exception as error:  # transformers' validation raises many types, some of them its own
+            raise ValueError(f"{self.path(CONFIG)} is not a valid config: {error}") from error
 
     def stop_tokens(self) -> set[int]:
         """As the files have them. A config class has a default, which in another vocabulary is an ordinary token."""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
+import torch
+
 from tilewright.models.attention import Attention
 from tilewright.models.delta_net import DeltaNet
 from tilewright.models.experts import Experts
@@ -13,7 +15,7 @@ from tilewright.models.rotary import ROPE_TYPES, LongRotary, ProportionalRotary,
 from tilewright.ops.attention.call import LARGEST_FORWARD_DIM
 from tilewright.ops.delta.api import LARGEST_DIM, WIDEST_CONVOLUTION
 
-Config = Any  # transformers', with its defaults filled in
+Config = Any  # with transformers' defaults filled in
 _DELTA_LIMITS = {
     "linear_key_head_dim": LARGEST_DIM,
     "linear_value_head_dim": LARGEST_DIM,
@@ -147,6 +149,13 @@ def of_layer(config: Config, name: str, i: int) -> Any:
     if len(values := getattr(config, name)) <= i:
         raise ValueError(f"config.json has fewer {name} than num_hidden_layers")
     return values[i]
+
+
+def dtype(config: Config) -> torch.dtype | None:
+    found = getattr(torch, config.dtype, None) if config.dtype else None
+    if config.dtype and not isinstance(found, torch.dtype):
+        raise ValueError(f"config.json has dtype {config.dtype!r}; it must be one of PyTorch's, such as 'bfloat16'")
+    return found
 
 
 def size(config: Config, name: str) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 from tilewright.models import gemma4
 from tilewright.models.attention import Attention
 from tilewright.models.checkpoint import CONFIG, Checkpoint
-from tilewright.models.config import Config, attention, delta_net, experts, mlp, number, of_layer, size
+from tilewright.models.config import Config, attention, delta_net, dtype, experts, mlp, number, of_layer, size
 from tilewright.models.decoder import Architecture
 from tilewright.models.latent import latent_attention
 from tilewright.models.layers import Layer
@@ -258,8 +258,7 @@ FAMILIES = {  # by `model_type`
 
 def read_architecture(checkpoint: Checkpoint, quantize: str | None = None) -> Architecture:
     family = supported_family(checkpoint, FAMILIES)  # first, since transformers takes seconds to import
-    quantization, whole = read_quantization(checkpoint, quantize), checkpoint.config
-    config = whole.text_config if checkpoint.is_multimodal else whole
+    quantization, config = read_quantization(checkpoint, quantize), checkpoint.read_config()
     layers = tuple(layer for i in range(size(config, "num_hidden_layers")) for layer in family.block(config, i))
     rotaries: set[Rotary] = {layer.rotary for layer in layers if hasattr(layer, "rotary")}
     positions = size(config, "max_position_embeddings")
@@ -273,7 +272,7 @@ def read_architecture(checkpoint: Checkpoint, quantize: str | None = None) -> Ar
             (each.context_length(positions) for each in rotaries if type(each) is not NoRotary), default=positions
         ),
         rope_switch=next((each.switch for each in rotaries if isinstance(each, LongRotary)), None),
-        dtype=whole.dtype or config.dtype,
+        dtype=dtype(config),
         quantization=quantization,
         suppressed=tuple(token for token in checkpoint.suppressed_tokens() if 0 <= token < config.vocab_size),
         **family.ends(config),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ EMBEDDINGS, PROJECTION = "model.embed_tokens_per_layer", "model.per_layer_model_
 
 
 def block(whole: Config, i: int) -> list[Layer]:
-    config, lender = whole.per_layer_config[i], _lender(whole, i)  # full layers have larger heads, and fewer
-    for key in whole.per_layer_attributes or ():
+    own = {key: values[i] for key, values in whole.per_layer.items()}  # full layers have larger heads, and fewer
+    config, lender = SimpleNamespace(**vars(whole) | own), _lender(whole, i)
+    for key in own:
         if key not in ("head_dim", "num_key_value_heads"):
             raise ValueError(f"config.json has {key} in per_layer_config, which Gemma 4 takes only for all its layers")
     first = attention(

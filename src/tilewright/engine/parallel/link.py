@@ -42,7 +42,7 @@ class Link:
     def receive(self) -> Any:
         """None once the other end has gone, or has sent anything but plain data."""
         try:
-            return plain_data(self._connection.recv_bytes())
+            return _DataUnpickler(io.BytesIO(self._connection.recv_bytes())).load()
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
 
@@ -63,10 +63,6 @@ class _DataUnpickler(pickle.Unpickler):
         if isinstance(found, torch.dtype) or any(found is kind for kind in _ERRORS):
             return found
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
-
-
-def plain_data(pickled: bytes) -> Any:
-    return _DataUnpickler(io.BytesIO(pickled)).load()
 
 
 def rank_error(rank: int, error: Exception) -> Exception:
