@@ -95,7 +95,8 @@ class Layouts:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+        sizes: Any = [list(x.shape) for x in tensors]
+        strides: Any = [list(x.stride()) for x in tensors]
         self._check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         self._rest = reserved_sms(), [x.data_ptr() % ALIGNMENT for x in tensors]
 
