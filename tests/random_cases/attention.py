@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import accumulate
+from unittest import mock
 
 import torch
 
@@ -9,6 +10,9 @@ import oracle
 import tilewright as tw
 from attention_cases import _sizes_of_terms, in_sequence, naive_attention, next_dropout_factors
 from random_cases import attention_draws as draws
+from random_cases.case import HALVES
+from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.decode import forward as decode_forward
 
 PAGE_SIZES = (1, 4, 16, 16, 32, 64, 256)
 
@@ -73,6 +77,27 @@ def paged(case, fp8=False):
         ours = partial(_packed, q[:1], *(x[None] for x in pools), list(map(case.indices, bounds)), **options, **given)
         k, v = (torch.cat([x[b, :end] for b, end in enumerate(ends)])[None] for x in caches)
         _check(case, ours, partial(naive_attention, bounds=bounds, **options), q[:1], k, v)
+
+
+def decode(case):
+    """A decoder's step, which on Hopper has a kernel of its own. Spare rows of a batch have no keys."""
+    fixed, (batch, longest) = case.fixed, case.in_turn(((1, 6), 1500), ((64, 70), 48))
+    kv_heads, group, dim = fixed.choice([1, 3, 4]), fixed.choice([1, 3, 4, 16]), fixed.choice([64, 128])
+    keys = 16 * case.length(1, longest // 16)
+    problem = draws.Problem(case.dtype(HALVES), case.length(*batch), 1, keys, group * kv_heads, kv_heads, dim, dim)
+    ends = [case.length(0, keys) for _ in range(problem.batch)]
+    q, caches = _queries_and_caches(case, problem, [0] * len(ends), ends)
+    pools, table = draws.pages(case, caches, ends, 16)
+    tensors = q.cpu(), *pools, torch.tensor(ends).int(), table.clamp(min=0).int()
+    q, k, v, lengths, table = (case.place(x, ["dense"]) for x in tensors)
+    case.patches.enter_context(mock.patch.object(torch, "empty_like", lambda x: x.new_empty(x.shape)))  # to guard it
+    if q.is_cuda:
+        out = decode_forward.for_decoder()(*AttentionCall(q, k, v, right=0, lengths=lengths, block_table=table))[0]
+    else:
+        out = tw.attention_cached(q, k, v, lengths, block_table=table)
+    mask = (torch.arange(keys) < torch.tensor(ends)[:, None]).to(case.device)[:, None, None]
+    qkv = q, *(x.to(case.device).nan_to_num() for x in caches)
+    case.assert_close("out", out, *(oracle.attention(*each, mask=mask) for each in (oracle.widened(qkv), qkv)))
 
 
 def dropout(case):

@@ -1,6 +1,7 @@
 """Random cases of rms_norm, rope, swiglu and deformable attention, each with its gradients."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -8,6 +9,7 @@ import oracle
 import tilewright as tw
 from oracle_gradients import gradients
 from random_cases.pool import FEWEST_ELEMENTS
+from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.runtime.device import gpu_of
 
 
@@ -50,10 +52,18 @@ def swiglu(case):
     check(case, tw.swiglu, oracle.swiglu, [gate, case.floats(shape, dtype)])
 
 
-def deformable(case, through_tma=False):
+def resident(case):
+    """The kernel that keeps the last pixels in shared memory, here so few that the others are read too."""
+    case.patches.enter_context(mock.patch.object(deformable_cuda, "SHORTEST_RUN", 0))
+    configs = [deformable_cuda.ResidentConfig(deformable_cuda.SLICE_BYTES * case.length(1, 700))]
+    case.patches.enter_context(mock.patch.object(deformable_cuda, "resident_configs", return_value=configs))
+    deformable(case, is_resident=True)
+
+
+def deformable(case, through_tma=False, is_resident=False):
     """Locations reach past the borders, and keep clear of the pixels' edges, where their gradient jumps."""
     dtype, fixed = case.dtype(), case.fixed
-    channels = fixed.choice([16, 32, 48, 64] if through_tma else [3, 8, 20, 32, 32, 64])
+    channels = fixed.choice([32, 64] if is_resident else [16, 32, 48, 64] if through_tma else [3, 8, 20, 32, 32, 64])
     levels, points = fixed.randint(1, case.most(4, 2)), fixed.choice([1, 2, 3, 4, 4, 9])
     pixels = case.size(40, case.most(600, 80))
     shapes = [(case.length(1, 3), case.length(1, 4)) for _ in range(levels - 1)]
@@ -70,7 +80,7 @@ def deformable(case, through_tma=False):
     locations = (cells + 0.55 + 0.9 * torch.rand_like(cells)) / sides
     rounds_locations = case.chance(0.2)  # which may move one on to an edge
     inputs = [
-        case.floats((batch, pixels, heads, channels), dtype),
+        case.floats((batch, pixels, heads, channels), dtype, layouts=["dense"] if is_resident else None),
         case.place(locations.to(dtype) if rounds_locations else locations),
         case.place((0.25 + torch.rand(cells.shape[:-1])).to(fixed.choice([dtype, torch.float32]))),
     ]
@@ -88,7 +98,14 @@ def deformable(case, through_tma=False):
         )
 
     # Many points fall outside and many pixels are never sampled, so a row needs more elements to have as many terms.
-    check(case, ours, naive, inputs, backward=not (through_tma or rounds_locations), fewest=4 * FEWEST_ELEMENTS)
+    check(
+        case,
+        ours,
+        naive,
+        inputs,
+        backward=not (through_tma or is_resident or rounds_locations),
+        fewest=4 * FEWEST_ELEMENTS,
+    )
 
 
 def _rows(case, narrowest, most=40):

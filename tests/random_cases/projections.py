@@ -1,6 +1,7 @@
 """Random cases of linear: plain, quantized, and with what a decoder fuses into it."""
 
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,9 @@ from random_cases.pool import FEWEST_ELEMENTS
 from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.linear.wide import gemm as wide_gemm
+from tilewright.ops.linear.wide.gemm import WideGemm
+from tilewright.runtime.device import gpu_of
 
 FORMATS = ("int4", "fp8", "mxfp4", "fp8-block", "int8")
 BATCHES = [(1, 1), (2, 2), (3, 8), (9, 16), (33, 64), (65, 128), (129, 256)]  # each takes one kernel
@@ -48,11 +52,19 @@ def quantized(case):
     )
 
 
-def fused(case):
+def wide(case):
+    """The GEMM for many tokens, on so few SMs that a block takes several tiles."""
+    config = case.in_turn(*(WideGemm(*shape) for shape in ((256, 2, 1), (192, 1, 1), (96, 1, 3), (128, 1, 2))))
+    case.patches.enter_context(tw.reserve_sms(gpu_of(case.device).sm_count - 2))
+    case.patches.enter_context(mock.patch.object(wide_gemm, "default_config", return_value=config))
+    fused(case, batches=[(257, 700)], formats=[None, None, None, "int4"], widths=[840, 1024])
+
+
+def fused(case, batches=BATCHES, formats=(*FORMATS, None, None, None, None), widths=(128, 352, 1024)):
     """As a decoder calls it, on contiguous tensors."""
     fixed, kind = case.fixed, case.in_turn("gated", "rotated", "added")
-    dtype, format = case.dtype(HALVES), fixed.choice([*FORMATS, None, None, None, None])
-    tokens, width = case.length(*fixed.choice(BATCHES[: case.most(None, 4)])), fixed.choice([128, 352, 1024])
+    dtype, format = case.dtype(HALVES), fixed.choice(formats)
+    tokens, width = case.length(*fixed.choice(batches[: case.most(None, 4)])), fixed.choice(widths)
     heads, kv_heads, dim = fixed.choice([1, 4]), fixed.choice([1, 2]), fixed.choice([48, 64, 128])
     features = (heads + 2 * kv_heads) * dim if kind == "rotated" else 16 * fixed.randint(4, case.most(70, 6))
 
@@ -83,11 +95,11 @@ def fused(case):
         before = residual.clone()
         compare(ours(Residual(residual)), lambda y: y + before)
     else:
-        angles, slots = torch.randn(48, dim // 2), torch.randperm(320)[:tokens]
+        angles, slots = torch.randn(48, dim // 2), torch.randperm(720)[:tokens]
         tables = [
             case.place(each, ["dense"]) for each in (angles.cos(), angles.sin(), torch.randint(48, [tokens]).int())
         ]
-        caches = [case.place(torch.zeros(20, 16, kv_heads, dim, dtype=dtype), ["dense"], written=True) for _ in "kv"]
+        caches = [case.place(torch.zeros(45, 16, kv_heads, dim, dtype=dtype), ["dense"], written=True) for _ in "kv"]
         norms = (Norm(floats(dim), 1e-6), Norm(floats(dim), 1e-6)) if case.chance(0.4) else None
 
         def rotated(y):

@@ -27,13 +27,20 @@ NAIVE = {  # the total, the prefixes, and the combination of two
 }
 
 
-def combine(case, function):
+def scan_in_one_pass(case):
+    """As rows far longer than these are scanned."""
+    if not case.interpreted:
+        case.patches.enter_context(mock.patch.multiple(launcher, ONE_PASS_LENGTH=0, ONE_PASS_ELEMENTS=0))
+    combine(case, tw.scan, lengths=[(8193, 20000)])
+
+
+def combine(case, function, lengths=LENGTHS):
     """`function` is `tw.reduce` or `tw.scan`. Floats stay far from cancelling, which has no relative bound."""
     op = case.in_turn(*NAIVE, "sum", "monoid")
     if case.interpreted:  # it calls a combine once for each element, idle ones included
         case.patches.enter_context(mock.patch.object(launcher, "default_blocking", return_value=Blocking(16, 1)))
         case.patches.enter_context(mock.patch.object(launcher, "TOTALS_AT_A_TIME", 2))
-    length = case.size(*case.fixed.choice(case.most(LENGTHS, [(1, 8), (9, 40)])))
+    length = case.size(*case.fixed.choice(case.most(lengths, [(1, 8), (9, 40)])))
     if op == "monoid" and (case.interpreted or case.device.type == "cuda"):
         return _compose(case, function, length)
     op = "sum" if op == "monoid" else op

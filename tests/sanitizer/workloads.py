@@ -15,6 +15,8 @@ from adjust_calls import adjust_call
 from attention_kernels import forced
 from delta_cases import mix_call, rule_inputs
 from latent_calls import store_call
+from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.decode import forward as decode
 from tilewright.ops.attention.latent.store import STORE_LATENT
 from tilewright.ops.deformable.dispatch import ResidentConfig
 from tilewright.ops.deformable.dispatch import forward as deformable_forward
@@ -24,6 +26,7 @@ from tilewright.ops.linear.api import fused_linear_for
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.gemm_kernel import Gemm
 from tilewright.ops.linear.weight import Weight
+from tilewright.ops.linear.wide import gemm as wide
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort_launcher
 from tilewright.runtime.device import gpu_of
@@ -99,6 +102,14 @@ def fp8_cache():
             tw.attention_cached(floats(2, queries, 2, 64), *pages, lengths, causal=True, **options)
 
 
+def decode_attention():
+    """Blocks that share a long sequence; then so many sequences that a block takes several heads."""
+    for lengths, width in (([900, 0, 7], 64), ([17, 0, 1, 32] * 16, 2)):
+        table = integers(torch.randint(9, (len(lengths), width)).tolist())
+        q, k, v = floats(len(lengths), 1, 6, 128), floats(9, 16, 2, 128), floats(9, 16, 2, 128)
+        decode.for_decoder()(*AttentionCall(q, k, v, right=0, lengths=integers(lengths), block_table=table))
+
+
 def latent_attention():
     pages, table = floats(9, 64, 1, 576), integers([[8, 1, 5, 0, 7], [2, -1, -1, -1, -1]])
     for sms in (on_two_sms, nullcontext):  # on all of them its keys are split
@@ -161,6 +172,17 @@ def hopper_projections():
         x, weight = floats(tokens, 352), Weight(weights(format, 9008, 352), floats(9008))
         fused_linear_for(x)(x, weight, before=Norm(floats(352), 1e-6), then=SwiGlu())
         tw.linear(x, weight.data)
+
+
+def wide_projections():
+    """Several ragged tiles to a block; and blocks that share a tile's steps, with the other epilogues."""
+    with on_two_sms():
+        wide.run(wide.WideCall.of(floats(300, 352), floats(528, 352), None, SwiGlu()), wide.WideGemm(256, 2, 1))
+    x, data, bias = floats(70, 840), floats(192, 840), floats(192)
+    tables, caches = [floats(70, 32, dtype=torch.float32) for _ in "12"], [floats(5, 16, 1, 64) for _ in "kv"]
+    places = integers(list(range(70))), integers(list(range(-1, 69)))
+    for then in (Residual(floats(70, 192)), Rotation(*tables, *places, *caches, (Norm(floats(64), 1e-6),) * 2)):
+        wide.run(wide.WideCall.of(x, data, bias, then), wide.WideGemm(96, 1, 3))
 
 
 def experts():
@@ -253,6 +275,8 @@ WORKLOADS = {
     "quantized": quantized_projections,
     "users_tiles": tile_kernels.under_sanitizer,
     "hopper_gemm": hopper_projections,
+    "wide_gemm": wide_projections,
+    "decode_attention": decode_attention,
     "experts": experts,
     "two_tokens": partial(projections, 2),
     **{work.__name__: work for work in (latent_attention, delta_rule, layers, reductions, sort, topk, sample, tma)},
