@@ -121,6 +121,7 @@ def test_what_is_printed_is_valid_json_whatever_a_line_holds(folder):
         ("-", b'1,"one\n\ntwo"\n2,three', "CSV cell over several lines"),
         ("-", b'"a"\n"b"', "each line is in quotes"),
         ("-", b"1,Hello\n2,Why not?", "a CSV table with no header"),
+        ("-", b'0,"Hello, you"\n1,What is 2+2', "a CSV table with no header"),
         ("-", b"Hello\t20\nWhy not?\t5", "a CSV table with no header"),
         ("p.yml", b"- a\n- b", "YAML"),
         ("-", b"# Mine\nprompts:\n  - a", "YAML"),

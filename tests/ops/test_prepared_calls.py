@@ -158,6 +158,7 @@ def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
         (torch.clone, torch.clone, {}),
         (strided, torch.clone, {}),
         (torch._neg_view, torch.clone, {}),
+        (lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device), torch.clone, {}),
         (torch.clone, misaligned, {}),
         (torch.clone, torch.clone, {"causal": True, "dropout": 0.5, "seed": torch.tensor([3], device=eager_device)}),
         (torch.clone, torch.clone, biased()),

@@ -25,7 +25,7 @@ _STARTS_ARRAY = re.compile(r"""\s*\[[\s\[]*(["'{]|[\d\s,]*,[\d\s,]*\]|\]\s*$)"""
 _PREAMBLE = re.compile(r"\s*(```|//|#)")  # a Markdown fence or a comment does not say what the format is
 _DOCUMENTS = {  # by its suffixes, and by how its first line begins
     "YAML": ((".yaml", ".yml"), r"---\s*$|%YAML|(prompts|messages):\s*$|- (prompt|messages|role|id):"),
-    "XML or HTML": ((".xml", ".html", ".htm"), r"<\?xml |<!doctype |<(html|prompts)\b[^<]*$"),
+    "XML or HTML": ((".xml", ".html", ".htm"), r"<\?xml |<!doctype [^>]*(>\s*(<|$)|$)|<(html|prompts)\b[^<]*$"),
     "RTF": ((".rtf",), r"\{\\rtf"),
     "PDF": ((".pdf",), r"%PDF-"),
     "TOML": ((".toml",), r"\[\[\w+\]\]\s*$|prompts\s*=\s*\["),
@@ -111,8 +111,8 @@ def _table(lines: list[str], suffix: str) -> str | None:
                 return f"{delimiter.join(header)!r:.80} looks like the header of a CSV table"
         # Prose has a space after a comma, and the commas of a number have digits on both sides.
         if len(rows) > 1 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
-            for ends in ([row[:2] for row in rows], [row[:-3:-1] for row in rows]):
-                if all(end.isdecimal() and re.match(r"[^\s\d](.*[^\s\d])?$", inner) for end, inner in ends):
+            for ends in ([(row[0], row[1][:1]) for row in rows], [(row[-1], row[-2][-1:]) for row in rows]):
+                if all(end.isdecimal() and re.match(r"[^\s\d]", beside) for end, beside in ends):
                     return "it has a column of numbers, as a CSV table with no header has"
     return None
 

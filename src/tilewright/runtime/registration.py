@@ -85,9 +85,12 @@ class Operator:
         for place in self.tensor_places[len(arguments)]:
             if (value := arguments[place]) is not None:
                 for x in value if type(value) is list else (value,):
-                    if isinstance(x, Tensor):  # or else the op's checks will name it
+                    if type(x) in _PLAIN_TYPES:
                         may_record = may_record or x.requires_grad
-                        is_plain = is_plain and type(x) in _PLAIN_TYPES and not (x.is_neg() or x.is_conj())
+                        if x.is_neg() or x.is_conj() or x._is_zerotensor():  # its memory does not hold its values
+                            is_plain = False
+                    elif isinstance(x, Tensor):  # or else the op's checks will name it
+                        is_plain, may_record = False, may_record or x.requires_grad
         if may_record and self._needs_gradient(arguments):
             return self._eager_gradients(*arguments) if is_plain and self._eager_gradients else self._record(arguments)
         if not is_plain:
@@ -173,7 +176,7 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether they can go straight to a kernel, as nothing traces or wraps them."""
     if _active_keys().raw_repr() & _TRACING_KEYS:
         return False
-    return all(type(x) in _PLAIN_TYPES and not x.is_neg() for x in tensors)
+    return all(type(x) in _PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor()) for x in tensors)
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:

@@ -38,7 +38,7 @@ class _Frame:
 
     def tensors_of(self, fields: Sequence[Any]) -> list[Tensor]:
         """The captured ones come last."""
-        if len(self.places) == 3:
+        if len(self.places) == 3:  # the usual call, here and below, where microseconds count
             return [*fields[:3]]
         tensors = [fields[place] for place in self.places if place != _CAPTURED]
         return tensors + fields[_CAPTURED] if _CAPTURED in self.places else tensors
