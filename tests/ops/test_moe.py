@@ -11,6 +11,7 @@ from tilewright.ops.linear.epilogue import Norm, Residual, SwiGlu
 from tilewright.ops.linear.weight import Weight
 from tilewright.ops.moe.api import FusedMoe
 from tilewright.ops.moe.mixture import Mixture, Routing
+from tilewright.runtime.graph import Recorder
 
 FORMATS = ["fp8", "fp8-block", "int8", "int4", "mxfp4"]
 
@@ -66,7 +67,10 @@ def test_each_format_with_biases(device, format, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "tokens"), [(None, 1), (None, 48), (None, 1500), ("mxfp4", 1), ("int4", 100)])
+@pytest.mark.parametrize(
+    ("format", "tokens"),
+    [(None, 1), (None, 48), (None, 1500), ("mxfp4", 1), ("int4", 100), ("int4", 900), ("fp8", 900)],
+)
 def test_many_tiles_to_a_block(format, tokens):
     x, *stacks, experts, weights = arguments("cuda", tokens, 1440, 736, 40, 4, torch.bfloat16)
     check(x / 4, *(tw.quantize(stack, format) if format else stack for stack in stacks), experts, weights)
@@ -191,6 +195,55 @@ def test_a_decoders_mixture(device, tokens, format):
     residual = x.clone()
     result = FusedMoe(x)(residual, mixture, before=Norm(scale, 1e-6), then=Residual(residual))
     oracle.assert_within_twice(result, naive(torch.float64), naive(x.dtype))
+
+
+@pytest.mark.parametrize(("format", "renormalize"), [(None, True), (None, False), ("mxfp4", True)])
+def test_one_token_from_its_norm_to_its_residual(device, format, renormalize):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float16
+    x, *stacks, _, _ = arguments(device, 1, 1000, 40, 5, 3, dtype)
+    router, scale, *biases = floats(device, (5, 1000), (1000,), (5, 80), (5, 1000), dtype=dtype)
+    talls = [tw.quantize(each.flatten(0, 1), format) if format else each.flatten(0, 1) for each in stacks]
+    projections = (Weight(tall, bias.flatten()) for tall, bias in zip(talls, biases, strict=True))
+    mixture = Mixture(Weight(router.float()), Routing(5, 3, renormalize=renormalize, scale=1.5), *projections)
+
+    def naive(dtype):
+        logits = oracle.linear(oracle.rms_norm(x.double(), scale), router.double())
+        routed = naive_route(logits, 3, renormalize=renormalize, scale=1.5)
+        values = [(tall.dequantize(dtype) if format else tall.to(dtype)).unflatten(0, (5, -1)) for tall in talls]
+        return x + oracle.moe(oracle.rms_norm(x.to(dtype), scale), *values, *routed, *(b.to(dtype) for b in biases))
+
+    result = FusedMoe(x)(x, mixture, before=Norm(scale, 1e-6), then=Residual(x.clone()))
+    oracle.assert_within_twice(result, naive(torch.float64), naive(dtype))
+
+
+def plain_mixture(device, tokens, dtype):
+    x, *stacks, _, _ = arguments(device, tokens, 160, 96, 12, 2, dtype)
+    (router,) = floats(device, (12, 160), dtype=torch.float32)
+
+    def naive(x, dtype):
+        routed = naive_route(oracle.linear(x.double(), router.double()), 2)
+        return oracle.moe(x.to(dtype), *(stack.to(dtype) for stack in stacks), *routed)
+
+    return x, Mixture(Weight(router), Routing(12, 2), *(Weight(stack.flatten(0, 1)) for stack in stacks)), naive
+
+
+@pytest.mark.parametrize("slots", [[-1, 3, -1, 0, 9, -1], [-1] * 6], ids=str)
+def test_padding_takes_no_experts(kernel_device, slots):
+    x, mixture, naive = plain_mixture(kernel_device, 6, torch.float16)
+    slots = torch.tensor(slots, dtype=torch.int32, device=kernel_device)
+    result, is_real = FusedMoe(x)(x, mixture, slots=slots), (slots >= 0)[:, None]
+    oracle.assert_within_twice(result, naive(x, torch.float64) * is_real, naive(x, x.dtype) * is_real)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 6, 200])
+def test_each_replay_of_a_graph_takes_its_own_experts(tokens):
+    x, mixture, naive = plain_mixture("cuda", tokens, torch.bfloat16)
+    graph, result = Recorder(x.device).capture(lambda: FusedMoe(x)(x, mixture))
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        oracle.assert_within_twice(result, naive(x, torch.float64), naive(x, x.dtype))
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 130])

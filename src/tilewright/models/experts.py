@@ -60,14 +60,14 @@ class Experts(Layer):
             self._mixture.down.bias = None
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
-        return self._mix(residual, Residual(residual))
+        return self._mix(residual, step, Residual(residual))
 
     def splits_over(self, ranks: int) -> bool:
         return ranks <= min(self.intermediate_size, self.shared_size or self.intermediate_size)
 
-    def _mix(self, x: torch.Tensor, then: Residual | None = None) -> torch.Tensor:
+    def _mix(self, x: torch.Tensor, step: Step, then: Residual | None = None) -> torch.Tensor:
         rank = self.rank
-        out = rank.moe(x, self._mixture, before=self._norm, then=None if rank.shard.rank else then)
+        out = rank.moe(x, self._mixture, before=self._norm, then=None if rank.shard.rank else then, slots=step.slots)
         return out if rank.all_reduce is None else rank.all_reduce(out)
 
     def _router(self) -> dict[str, Any]:

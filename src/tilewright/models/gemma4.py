@@ -98,7 +98,7 @@ class ExpertsBesideMlp(Experts):
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         assert self._result_norm is not None
-        both = self.mlp.result(residual, added_to=self.rank.norm(self._mix(residual), self._experts_norm))
+        both = self.mlp.result(residual, added_to=self.rank.norm(self._mix(residual, step), self._experts_norm))
         return residual.add_(self.rank.norm(both, self._result_norm))
 
     def splits_over(self, ranks: int) -> bool:

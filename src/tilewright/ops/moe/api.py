@@ -12,7 +12,7 @@ from tilewright.ops.linear.weight import Matrix
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.mixture import Addends, MixCall, Mixture, Routing, Stack
 from tilewright.ops.norm.api import RMS_NORM
-from tilewright.runtime.registration import Function, Operator
+from tilewright.runtime.registration import Operator
 
 MOST_EXPERTS = 4096  # a program holds a number for each
 MOST_PAIRS = 2**30  # of a token and one of its experts
@@ -149,22 +149,26 @@ class FusedMoe:
 
     def __init__(self, like: torch.Tensor) -> None:
         self._linear, self._rms_norm = fused_linear_for(like), RMS_NORM.implementation(like)
-        self._route: Function = reference.route
-        self._mix: Function = reference.mix
+        self._route_and_mix = reference.route_and_mix
         if MOE.takes_kernel(like):
-            from tilewright.ops.moe import dispatch, routing_kernel  # which need Triton
+            from tilewright.ops.moe import dispatch  # which needs Triton
 
-            self._route, self._mix = routing_kernel.route, dispatch.mix
+            self._route_and_mix = dispatch.route_and_mix
 
     def __call__(
-        self, x: torch.Tensor, mixture: Mixture, *, before: Norm | None = None, then: Residual | None = None
+        self,
+        x: torch.Tensor,
+        mixture: Mixture,
+        *,
+        before: Norm | None = None,
+        then: Residual | None = None,
+        slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
         given, count, router = x, mixture.routing.experts, mixture.router
         if before is not None and len(x) > 1:  # for one token, each kernel repeats the norm in less time than a launch
             x, before = self._rms_norm(x, before.weight, before.eps, None)[0], None
         seen, norm = (x, before) if mixture.router_norm is None else (given, mixture.router_norm)
         logits = self._linear(seen.to(cast(torch.Tensor, router.data).dtype), router, before=norm)
-        routed = self._route(logits[:, :count], mixture.routing, mixture.selection_bias, mixture.expert_scales)
         addends = Addends(then and then.residual)
         if mixture.shared is not None:
             gate_up, down = mixture.shared
@@ -172,4 +176,4 @@ class FusedMoe:
             addends = addends._replace(
                 shared=shared, shared_gate=logits[:, count:] if logits.shape[1] > count else None
             )
-        return self._mix(MixCall(x, *mixture.stacks, mixture.activation, *routed), before, addends)
+        return self._route_and_mix(x, mixture, logits[:, :count], before, addends, slots)

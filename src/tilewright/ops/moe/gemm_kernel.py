@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewright.ops.linear.dequantize_kernel import Stored, load_weights, stored_arguments
 from tilewright.ops.linear.epilogue import SwiGlu
-from tilewright.ops.moe.mixture import Addends, Stack
+from tilewright.ops.moe.mixture import Addends, MixCall, Stack
 from tilewright.ops.moe.routing_kernel import Blocks
 from tilewright.ops.swiglu.kernel import gated
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
@@ -23,6 +23,11 @@ class ExpertGemm:
     step: int  # columns at a time
     warps: int
     stages: int
+
+    @property
+    def unit(self) -> int:
+        """It multiplies a whole block, however few pairs that has."""
+        return self.block
 
     def project(self, x: torch.Tensor, stack: Stack, blocks: Blocks, then: SwiGlu | None = None) -> torch.Tensor:
         """A row for each pair. x has a row for each pair, or for each token."""
@@ -122,14 +127,15 @@ def own_rows(tile: tl.tensor, FEATURES: tl.constexpr, HEIGHT: tl.constexpr, term
     return tl.minimum(row, HEIGHT - 1)
 
 
-def combine(results: torch.Tensor, weights: torch.Tensor, addends: Addends) -> torch.Tensor:
-    (tokens, top_k), hidden = weights.shape, results.shape[1]
+def combine(results: torch.Tensor, call: MixCall, addends: Addends) -> torch.Tensor:
+    (tokens, top_k), hidden = call.weights.shape, results.shape[1]
     out = results.new_empty((tokens, hidden))
     sum_experts.launch(
         out.device,
         (tokens, triton.cdiv(hidden, 512)),
         results=results,
-        weights=view(weights),
+        weights=view(call.weights),
+        slots=call.slots,
         addends=viewed(addends),
         out=out,
         HIDDEN=hidden,
@@ -144,10 +150,11 @@ def viewed(addends: Addends) -> tuple[View | None, ...]:
     return tuple(None if tensor is None else view(tensor) for tensor in addends)
 
 
-@triton_kernel()
+@triton_kernel(lengths=["slots"])
 def sum_experts(
     results: tl.tensor,
     weights: View,
+    slots: tl.tensor | None,
     addends: tl.tuple,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -158,10 +165,13 @@ def sum_experts(
     follow_previous_kernel(OVERLAP)
     token, feature = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = sum_of(addends, token, feature, feature < HIDDEN)
+    mixed = tl.zeros_like(total)
     for choice in tl.static_range(TOP_K):
         result = tl.load(results + (token * TOP_K + choice) * HIDDEN + feature, feature < HIDDEN)
-        total += tl.load(at(weights, (token, choice))).to(tl.float32) * result.to(tl.float32)
-    tl.store(out + token * HIDDEN + feature, total, feature < HIDDEN)
+        mixed += tl.load(at(weights, (token, choice))).to(tl.float32) * result.to(tl.float32)
+    if slots is not None:  # padding's results were never written
+        mixed = tl.where(tl.load(slots + token) < 0, 0.0, mixed)
+    tl.store(out + token * HIDDEN + feature, total + mixed, feature < HIDDEN)
 
 
 @triton.jit

@@ -43,6 +43,7 @@ class MixCall(NamedTuple):
     activation: SwiGlu
     experts: torch.Tensor
     weights: torch.Tensor
+    slots: torch.Tensor | None = None  # a step's; a token with a negative one is padding, whose experts need not run
 
 
 @dataclass
@@ -58,6 +59,12 @@ class Mixture:
     selection_bias: torch.Tensor | None = None
     expert_scales: torch.Tensor | None = None  # multiply their weights
     shared: tuple[Weight, Weight] | None = None  # gate_up and down of an expert that every token takes
+
+    @property
+    def is_top_of_softmax(self) -> bool:
+        """Whether the largest logits choose, and their softmax weighs."""
+        routing, extras = self.routing, (self.selection_bias, self.expert_scales)
+        return not routing.sigmoid and routing.groups == 1 and all(extra is None for extra in extras)
 
     @property
     def stacks(self) -> tuple[Stack, Stack]:

@@ -5,7 +5,7 @@ import torch
 from tilewright.ops import checks
 from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.reference import gated, product
-from tilewright.ops.moe.mixture import Addends, MixCall, Routing, Stack
+from tilewright.ops.moe.mixture import Addends, MixCall, Mixture, Routing, Stack
 from tilewright.ops.norm.api import RMS_NORM
 
 
@@ -50,6 +50,18 @@ def mix(call: MixCall, norm: Norm | None, addends: Addends) -> torch.Tensor:
     if (shared := addends.shared) is not None:
         total += shared if addends.shared_gate is None else shared * addends.shared_gate.float().sigmoid()
     return (total if addends.residual is None else total.add_(addends.residual)).to(x.dtype)
+
+
+def route_and_mix(
+    x: torch.Tensor,
+    mixture: Mixture,
+    logits: torch.Tensor,
+    norm: Norm | None,
+    addends: Addends,
+    slots: torch.Tensor | None,
+) -> torch.Tensor:
+    experts, weights = route(logits, mixture.routing, mixture.selection_bias, mixture.expert_scales)
+    return mix(MixCall(x, *mixture.stacks, mixture.activation, experts, weights, slots), norm, addends)
 
 
 def _project(x: torch.Tensor, stack: Stack, expert: int) -> torch.Tensor:

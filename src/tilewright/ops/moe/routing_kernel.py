@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe.mixture import Routing
+from tilewright.ops.moe.mixture import MixCall, Routing
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
@@ -20,11 +20,15 @@ def launch(logits: torch.Tensor, selection_bias: torch.Tensor | None, *fields: A
     return route(logits, Routing(logits.shape[1], *fields), selection_bias, None)
 
 
+def unfilled_choices(logits: torch.Tensor, top_k: int) -> list[torch.Tensor]:
+    """For the experts and their weights."""
+    return [logits.new_empty((len(logits), top_k), dtype=dtype) for dtype in (torch.int32, torch.float32)]
+
+
 def route(
     logits: torch.Tensor, routing: Routing, selection_bias: torch.Tensor | None, expert_scales: torch.Tensor | None
 ) -> list[torch.Tensor]:
-    shape, members = (len(logits), routing.top_k), routing.experts // routing.groups
-    experts, weights = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+    (experts, weights), members = unfilled_choices(logits, routing.top_k), routing.experts // routing.groups
     choose_experts.launch(
         logits.device,
         (len(logits),),
@@ -83,9 +87,9 @@ def choose_experts(
         grouped = tl.where(exists, keys, -float("inf")).reshape(ROWS, COLUMNS)
         best, leader = tl.max(grouped, 1, return_indices=True)
         second = tl.max(tl.where(tl.arange(0, COLUMNS)[None, :] == leader[:, None], -float("inf"), grouped), 1)
-        kept = _ranks(best + second, tl.arange(0, ROWS) < GROUPS, TOP_GROUPS) < TOP_GROUPS
+        kept = ranks_of(best + second, tl.arange(0, ROWS) < GROUPS, TOP_GROUPS) < TOP_GROUPS
         keys = tl.where(kept[:, None], grouped, -float("inf")).reshape(ROWS * COLUMNS)
-    rank = _ranks(keys, exists, TOP_K)
+    rank = ranks_of(keys, exists, TOP_K)
     chosen = rank < TOP_K
     tl.store(experts + token * TOP_K + rank, expert, chosen)
     if RENORMALIZE:
@@ -96,12 +100,12 @@ def choose_experts(
 
 
 @triton.jit
-def _ranks(keys: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Of the COUNT largest, from 0, and COUNT for the rest. NaN is the largest, and a tie goes to the first."""
+def ranks_of(keys: tl.tensor, exists: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of the `count` largest, from 0, and `count` for the rest. NaN is the largest, and a tie goes to the first."""
     bits = tl.where(keys == 0, 0, tl.where(keys == keys, keys.to(tl.int32, bitcast=True), 0x7FFFFFFF))
     remaining = tl.where(exists, bits ^ (bits >> 31 & 0x7FFFFFFF), _LOWEST)
-    place, ranks = tl.arange(0, keys.shape[0]), tl.full(keys.shape, COUNT, tl.int32)
-    for rank in range(COUNT):
+    place, ranks = tl.arange(0, keys.shape[0]), tl.full(keys.shape, count, tl.int32)
+    for rank in steps(0, count, 1):
         is_best = place == tl.min(tl.where(remaining == tl.max(remaining), place, keys.shape[0]))
         ranks, remaining = tl.where(is_best, rank, ranks), tl.where(is_best, _LOWEST, remaining)
     return ranks
@@ -115,12 +119,13 @@ class Blocks(NamedTuple):
 
     total: int  # of pairs
     experts: torch.Tensor  # (blocks,)
-    pairs: torch.Tensor | None = None  # (blocks, size), where -1 fills an expert's last block
+    pairs: torch.Tensor | None = None  # (blocks, size), where -1 fills the end of a block
     used: torch.Tensor | None = None  # (1,): the blocks in use, which come first
 
 
-def group(experts: torch.Tensor, expert_count: int, size: int) -> Blocks:
-    total = experts.numel()
+def group(call: MixCall, *, size: int, unit: int) -> Blocks:
+    """An expert's pairs are shared out among as few blocks as hold them, as evenly as whole units allow."""
+    experts, expert_count, total = call.experts, call.down.matrices.shape[0], call.experts.numel()
     most = min(total, total // size + expert_count)
     owners, pairs, used = (experts.new_empty(shape, dtype=torch.int32) for shape in [(most,), (most, size), (1,)])
     step = 512 if total <= 2048 else 4096
@@ -128,12 +133,16 @@ def group(experts: torch.Tensor, expert_count: int, size: int) -> Blocks:
         experts.device,
         (expert_count,),
         experts=experts.contiguous(),
+        slots=call.slots,
         owners=owners,
         pairs=pairs,
         used=used,
         fault=BAD_EXPERT.flag(experts.device),
         total=total,
+        TOP_K=experts.shape[1],
         SIZE=size,
+        UNIT=unit,
+        PLACES=rounded(size),
         BINS=max(rounded(expert_count), 32),
         STEP=step,
         num_warps=4 if step == 512 else 16,
@@ -141,15 +150,19 @@ def group(experts: torch.Tensor, expert_count: int, size: int) -> Blocks:
     return Blocks(total, owners, pairs, used)
 
 
-@triton_kernel(lengths=["total"])
+@triton_kernel(lengths=["slots", "total"])
 def group_by_expert(
     experts: tl.tensor,
+    slots: tl.tensor | None,
     owners: tl.tensor,
     pairs: tl.tensor,
     used: tl.tensor,
     fault: tl.tensor,
     total: tl.tensor,
+    TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    PLACES: tl.constexpr,
     BINS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -161,22 +174,35 @@ def group_by_expert(
     for start in steps(0, total, STEP):
         pair = start + tl.arange(0, STEP)
         expert = checked_expert(tl.load(experts + pair, pair < total, other=0), count, fault)
-        sizes += tl.histogram(expert, BINS, mask=pair < total)
+        sizes += tl.histogram(expert, BINS, mask=_is_wanted(pair, total, slots, TOP_K))
     needed = (sizes + SIZE - 1) // SIZE
     first = tl.sum(tl.where(bins < own, needed, 0)).to(tl.int64)
     tl.store(used, tl.sum(needed), own == 0)
+    size = tl.sum(tl.where(bins == own, sizes, 0))
+    blocks = (size + SIZE - 1) // SIZE
+    share = SIZE if UNIT == SIZE else tl.maximum(tl.cdiv(size, tl.maximum(blocks, 1) * UNIT), 1) * UNIT
+    for block in steps(0, blocks, 1):
+        spare = tl.minimum(size - block * share, share) + tl.arange(0, PLACES)
+        tl.store(pairs + (first + block) * SIZE + spare, -1, spare < SIZE)
+        tl.store(owners + first + block, own)
 
     listed = 0
     for start in steps(0, total, STEP):
         pair = start + tl.arange(0, STEP)
         expert = tl.minimum(tl.maximum(tl.load(experts + pair, pair < total, other=0), 0), count - 1)
-        is_own = (pair < total) & (expert == own)
+        is_own = _is_wanted(pair, total, slots, TOP_K) & (expert == own)
         place = listed + tl.cumsum(is_own.to(tl.int32)) - 1
-        tl.store(pairs + first * SIZE + place, pair, is_own)
-        tl.store(owners + first + place // SIZE, own, is_own & (place % SIZE == 0))
+        tl.store(pairs + (first + place // share) * SIZE + place % share, pair, is_own)
         listed += tl.sum(is_own.to(tl.int32))
-    spare = listed + tl.arange(0, SIZE)
-    tl.store(pairs + first * SIZE + spare, -1, spare < (listed + SIZE - 1) // SIZE * SIZE)
+
+
+@triton.jit
+def _is_wanted(pair: tl.tensor, total: tl.tensor, slots: tl.tensor | None, TOP_K: tl.constexpr) -> tl.tensor:
+    """Padding's pairs are not, but for the very first, since the GEMMs count on having a block."""
+    wanted = pair < total
+    if slots is not None:
+        wanted &= (tl.load(slots + pair // TOP_K, wanted, other=-1) >= 0) | (pair == 0)
+    return wanted
 
 
 @triton.jit

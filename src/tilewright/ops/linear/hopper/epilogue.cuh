@@ -1,6 +1,7 @@
 // Turns a lane's finished sums into the result. epilogue.py says what each kind does.
 #pragma once
 #include "formats.cuh"
+#include "layout.cuh"
 
 namespace tw::linear {
 
@@ -156,18 +157,11 @@ struct Epilogue {
     return THEN == Then::RESIDUAL ? value + residuals[r][i].widened() : value;
   }
 
-  TW_DEVICE float gated(float gate, float up) const {
-    gate = gate > problem.limit ? problem.limit : gate;  // which keeps a NaN, as a minimum would not
-    up = fabsf(up) > problem.limit ? copysignf(problem.limit, up) : up;
-    const float logit = gate * (problem.slope + problem.cubic * gate * gate);
-    return gate * fast_reciprocal(1.f + __expf(-logit)) * (up + problem.shift);
-  }
-
   TW_DEVICE void store(float first, float second, int start, int i) const {
     Element* const out =
         problem.out + (EXPERTS ? i64(pairs[i]) * problem.out_width : token(start + i) * problem.out_width);
     if constexpr (THEN == Then::SWIGLU) {
-      out[features.first] = Element::rounded(gated(first, second));
+      out[features.first] = Element::rounded(problem.gated(first, second));
       return;
     } else if constexpr (THEN == Then::ROTATION) {
       if (positions[i] >= problem.table_length || slots[i] >= problem.capacity) *problem.fault = 1;

@@ -1,6 +1,6 @@
 // Unpacks quantized weights into the fragments that `wgmma` takes from registers, two halves to an instruction.
 #pragma once
-#include "layout.cuh"
+#include "problem.cuh"
 
 namespace tw::linear {
 
@@ -84,20 +84,23 @@ TW_DEVICE u32 unpack_bytes(u32 bytes) {
   return IS_BFLOAT ? Element::multiply(pair, Element::pack(FP8_FACTOR, FP8_FACTOR)) : pair;
 }
 
-// Of nibbles `p` and `p + 4` of a word, which quantized.py has made neighbours.
-TW_DEVICE u32 unpack_nibbles(u32 word, int p, const Scaling& scaling) {
-  if constexpr (FORMAT == Format::INT4) {
-    return Element::subtract(keep_and_set(word >> 4 * p, 0xf * BOTH, INTEGER_BASE * BOTH), scaling.zero);
-  }
+// Of nibbles `p` and `p + 4` of a word, which quantized.py has made neighbours. It lacks MXFP4_FACTOR.
+TW_DEVICE u32 mxfp4_bits(u32 word, int p) {
   constexpr int SHIFT = MANTISSA_BITS - 1;
   // One product copies a code to two places: where its sign belongs, and where the rest of it does.
   const int offset = p % 2 * 4;
   const u32 codes = word >> p / 2 * 8 & (0xf << offset) * BOTH;
   constexpr u32 COPIES = 1 << 12 | 1 << SHIFT;
-  const u32 pair =
-      IS_BFLOAT ? codes * (COPIES >> offset) & (0x8000 | 7 << SHIFT) * BOTH
-                : keep_and_set(codes << 12 - offset, 0x8000 * BOTH, codes << SHIFT - offset & (7 << SHIFT) * BOTH);
-  return Element::multiply(pair, Element::pack(MXFP4_FACTOR, MXFP4_FACTOR));
+  return IS_BFLOAT ? codes * (COPIES >> offset) & (0x8000 | 7 << SHIFT) * BOTH
+                   : keep_and_set(codes << 12 - offset, 0x8000 * BOTH, codes << SHIFT - offset & (7 << SHIFT) * BOTH);
+}
+
+// Of the same two.
+TW_DEVICE u32 unpack_nibbles(u32 word, int p, const Scaling& scaling) {
+  if constexpr (FORMAT == Format::INT4) {
+    return Element::subtract(keep_and_set(word >> 4 * p, 0xf * BOTH, INTEGER_BASE * BOTH), scaling.zero);
+  }
+  return Element::multiply(mxfp4_bits(word, p), Element::pack(MXFP4_FACTOR, MXFP4_FACTOR));
 }
 
 // A step's 64 columns from `64 * panel` on, of the 16 rows from `first_row` on. `scaling(r, column)` is theirs.

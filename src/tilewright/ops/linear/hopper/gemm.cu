@@ -9,18 +9,11 @@ using namespace tw;
 using namespace tw::linear;
 
 TW_DEVICE void load_weights(const TensorMap& weights, const Schedule& schedule, SharedMemory& shared) {
-  // The map of paired rows has axes for the heads or experts, the strips in half of one, the halves and a strip's rows.
-  const auto origin = [&](u32 n, int expert) {
-    const int strip = schedule.tile(n / STEPS) * STRIPS, byte = schedule.step(n) * PANEL_ROW_BYTES;
-    constexpr bool PAIRED = THEN == Then::SWIGLU || THEN == Then::ROTATION;
-    return PAIRED ? Coord<5>{expert + strip / SPAN, strip % SPAN, 0, 0, byte}
-                  : Coord<5>{expert, 0, 0, strip * FRAGMENT_ROWS, byte};
-  };
   const u32 steps = schedule.rounds * STEPS;
   if constexpr (!SETTLED && !EXPERTS) {
 #pragma unroll 1
     for (u32 n = 0; n < min(steps, PREFETCHED); ++n) {
-      tma_prefetch(weights, origin(n, 0));
+      tma_prefetch(weights, schedule.weights_origin(n, 0));
     }
     wait_for_previous_kernel();
   }
@@ -33,7 +26,8 @@ TW_DEVICE void load_weights(const TensorMap& weights, const Schedule& schedule, 
     }
     const u32 stage = shared.pipeline.acquire(n);
     shared.pipeline.full(n).arrive_expecting(sizeof(shared.weights[0]));
-    tma_load(&shared.weights[stage], weights, origin(n, expert), shared.pipeline.full(n), CacheHint::EVICT_FIRST);
+    tma_load(&shared.weights[stage], weights, schedule.weights_origin(n, expert), shared.pipeline.full(n),
+             CacheHint::EVICT_FIRST);
   }
 }
 
@@ -82,8 +76,7 @@ TW_DEVICE void gather_x(const Problem& problem, const Schedule& schedule, Shared
         copy_chunk<true>(&tile(pass * PASS_ROWS + own_row, own_column), row + min(column, WIDTH - CHUNK_COLUMNS),
                          column < WIDTH);
       }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared.pipeline.full(n).address())
-                   : "memory");
+      arrive_after_copies(shared.pipeline.full(n));
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
