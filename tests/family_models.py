@@ -61,8 +61,7 @@ FAMILIES = {  # a name is a `model_type`, and after any space, which of its size
     "olmo2": {"attention_bias": True},
     "olmo3": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}},
     "gemma2": MIXED | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": MIXED
-    | {"final_logit_softcapping": 3.0, "rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
+    "gemma3_text": MIXED | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
 }
 
 

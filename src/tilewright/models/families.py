@@ -248,9 +248,8 @@ FAMILIES = {  # by `model_type`
     "olmo2": Family("Olmo2ForCausalLM", _olmo),
     "olmo3": Family("Olmo3ForCausalLM", _olmo, rope_by_layer_type=True),
     "gemma2": Family("Gemma2ForCausalLM", _gemma, _gemma_ends, _SCALAR + _CAPS, activation=_GELU),
-    "gemma3_text": Family(
-        "Gemma3ForCausalLM", _gemma, _gemma_ends, _SCALAR + _CAPS[1:], activation=_GELU, rope_by_layer_type=True
-    ),
+    # Caps are refused, since transformers applies the last to the text model alone, and not inside a multimodal one.
+    "gemma3_text": Family("Gemma3ForCausalLM", _gemma, _gemma_ends, _SCALAR, activation=_GELU, rope_by_layer_type=True),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4._replace(causal_lm="Gemma4UnifiedForCausalLM"),
 }
