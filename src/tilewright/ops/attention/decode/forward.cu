@@ -50,7 +50,7 @@ struct Share {
 
 // Keeps a warp's ring full. Its lanes look up 32 pages at a time.
 struct Loader {
-  static constexpr int PREFETCHED = CONFIG_PREFETCHED;
+  static constexpr int PREFETCHED = 2 * STAGES;
 
   const TensorMap &k, &v;
   const Share& share;

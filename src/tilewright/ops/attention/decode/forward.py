@@ -33,7 +33,6 @@ _ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 class DecodeConfig(NamedTuple):
     heads: int  # of k and v, to a block
     shares: int
-    prefetched: int = 4  # pages of each warp
 
 
 def for_decoder() -> Callable[..., list[Tensor]]:
@@ -86,7 +85,6 @@ def defines(call: AttentionCall, config: DecodeConfig) -> dict[str, object]:
         "group": call.group,
         "warps": WARPS,
         "heads": config.heads,
-        "prefetched": config.prefetched,
         "stages": RING_BYTES // (2 * PAGE_SIZE * call.dim * call.q.itemsize),
         "most_sequences": MOST_SEQUENCES,
         "shared_bytes": -(-(WARPS * (RING_BYTES + parts_and_barriers) + 4 * (MOST_SEQUENCES + 1)) // KB) * KB,
