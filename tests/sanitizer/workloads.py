@@ -186,8 +186,9 @@ def wide_projections():
 
 
 def experts():
-    """The GEMVs and both GEMMs, on sizes that fill no tile. The Hopper GEMM takes no rows of 100 columns."""
-    for tokens, inner, format in ((1, 104, None), (9, 104, None), (9, 96, "mxfp4"), (300, 104, None), (9, 100, "int4")):
+    """Every GEMV and GEMM, on sizes that fill no tile. The Hopper kernels take no rows of 100 columns."""
+    packed = (1, 96, "mxfp4"), (9, 96, "mxfp4"), (9, 100, "int4")
+    for tokens, inner, format in ((1, 104, None), (9, 104, None), (300, 104, None), *packed):
         hidden = 352 if format == "mxfp4" else 328
         stacks = weights(format, 5, 2 * inner, hidden), weights(format, 5, hidden, inner)
         tw.moe(floats(tokens, hidden), *stacks, *tw.route(floats(tokens, 5), 3))

@@ -67,7 +67,7 @@ TW_DEVICE void produce(const TensorMap& weights, const Schedule& schedule, Share
         }
       }
       Element* const to = &tile(own_row, own_column);
-      const Element* const from = problem.x + min(column, WIDTH - CHUNK_COLUMNS);
+      const Element* const from = opaque(problem.x + min(column, WIDTH - CHUNK_COLUMNS));
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (rows[pass] < 0) continue;
