@@ -24,6 +24,8 @@ from tilewright.ops.attention.latent.store import STORE_LATENT
 from tilewright.ops.attention.mma import config as mma_configs
 from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
+from tilewright.ops.attention.score import lists
+from tilewright.ops.attention.score.trace import trace
 from tilewright.ops.attention.variant import Variant
 from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
@@ -146,7 +148,12 @@ def _general(dim, dtype, mask=False, backward=False):
 def _listed(backward):
     """Long enough for the mask's blocks to be listed."""
     qkv, table = torch.zeros(3, 1, 512, 1, 16, dtype=HALF, requires_grad=backward), torch.zeros(512)
-    out = tw.attention(*qkv, mask_mod=lambda b, h, i, j: table[i] == table[j // 3])
+
+    def visible(b, h, i, j):
+        return table[i] == table[j // 3]
+
+    lists.for_block_mask(trace(None, visible, table.device), (1, 1, 512, 512), table)
+    out = tw.attention(*qkv, mask_mod=visible)
     if backward:
         out.sum().backward()
 

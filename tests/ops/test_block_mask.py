@@ -6,7 +6,6 @@ import tilewright as tw
 from attention_cases import check_gradients, tensors
 from score_functions import RandomFunctions
 from tilewright.ops.attention import call, dispatch
-from tilewright.ops.attention.score import lists
 
 HALF = torch.float16
 
@@ -85,6 +84,10 @@ def test_the_lists_follow_what_the_function_captures(device):
     assert_current(mask)
     documents = documents.flip(0)
     assert_current(mask)
+    documents.data[0, 128:] = 1  # which leaves its version as it was, as a fused optimizer does
+    assert_current(mask)
+    documents.data[0] = 0
+    assert_current(mask)
     reach = 5
     assert_current(mask)
     with torch.inference_mode():
@@ -94,12 +97,22 @@ def test_the_lists_follow_what_the_function_captures(device):
         assert_current(mask)
 
 
-def test_a_mask_is_not_listed_again_while_nothing_changes(kernel_device, monkeypatch):
+def test_a_mask_is_not_listed_again_while_nothing_changes(kernel_device):
     documents = torch.arange(140, device=kernel_device) // 50
     mask = tw.block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, 20, 140)
-    monkeypatch.setattr(lists.Lister, "fill", lambda *_: pytest.fail("it was listed again"))
+    mask.key_blocks.zero_()  # so they hide everything, unless they are made again
     q, k, v = tensors(kernel_device, HALF, 1, 20, 140, heads=1, kv_heads=1)
-    tw.attention(q.requires_grad_(), k, v, mask=mask, softcap=2.0, causal=True).sum().backward()
+    documents = documents.clone()
+    assert not tw.attention(q, k, v, mask=mask).any()
+
+
+def test_a_mask_made_for_inference_can_be_trained_with(kernel_device):
+    documents = torch.arange(140, device=kernel_device) // 50
+    with torch.inference_mode():
+        mask = tw.block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, 20, 100)
+    q, k, v = tensors(kernel_device, HALF, 1, 20, 100, heads=1, kv_heads=1)
+    tw.attention(q.requires_grad_(), k, v, mask=mask).sum().backward()
+    assert q.grad.isfinite().all()
 
 
 def test_a_mask_serves_only_its_own_sizes():

@@ -70,7 +70,10 @@ class Evaluation:
         return sum(offsets, torch.zeros((), dtype=torch.int64, device=self._device))
 
 
+def span(tensor: Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _memory(tensor: Tensor) -> Tensor:
-    """From its first element to its last."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((span,), (1,))
+    return tensor.detach().as_strided((span(tensor),), (1,))
