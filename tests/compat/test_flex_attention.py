@@ -4,7 +4,14 @@ from torch.nn.attention import flex_attention as pytorch
 
 import oracle
 from attention_cases import tensors
-from tilewright.compat.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention, or_masks
+from tilewright.compat.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    flex_attention,
+    or_masks,
+)
 
 
 def relative(score, b, h, i, j):
@@ -34,7 +41,7 @@ def test_a_mask_of_blocks_alone_and_a_change_to_them(fast_device):
     counts, indices = (
         torch.tensor(x, dtype=torch.int32, device=fast_device) for x in ([[[1, 1]]], [[[[1, 0], [0, 1]]]])
     )
-    mask = pytorch.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=32)
+    mask = BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=32)
     q, k, v = tensors(fast_device, torch.float16, 2, 64, 64)
     assert_flex(q, k, v, lambda b, h, i, j: i // 32 != j // 32, block_mask=mask)
     mask.kv_num_blocks[0, 0, 1] = 2
@@ -55,6 +62,8 @@ def test_results_and_blocks_are_pytorchs():
     )
     assert ours.shape == theirs.shape
     assert torch.equal(ours.to_dense(), theirs.to_dense().bool())
+    assert (ours.seq_lengths, ours.to_string()) == (theirs.seq_lengths, theirs.to_string())
+    assert torch.equal(ours[:, :, 1].kv_num_blocks, theirs[:, :, 1].kv_num_blocks)
     assert ours.sparsity() == pytest.approx(100 * 3 / 9)
     out, aux = flex_attention(q, k, v, block_mask=ours, scale=0.2, return_aux=AuxRequest(lse=True))
     truth = oracle.attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=0.2, mask_mod=PATTERN, return_lse=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import oracle
 import tilewright as tw
@@ -72,6 +73,7 @@ def _of_floats(x, y):
         *(x.floor(), x.ceil(), x.trunc(), x.round(), x.long() * x, x.clamp(-0.5, 0.5), torch.max(x, y), F.relu(x)),
         *(F.silu(x), F.logsigmoid(x), F.leaky_relu(x, 0.3), x.masked_fill(x < 0, 2), x.where(x > 0, y), x.detach() * x),
         *(F.elu(x, 0.5), F.gelu(x), F.gelu(x, approximate="tanh"), torch.hypot(x, y), torch.lerp(x, y, 0.3)),
+        *((y * 1e-8).log1p() * 1e8, (x * 1e-8).expm1() * 1e8, (x / 8).expm1(), torch.maximum(x, x.detach())),
         *(torch.sub(x, y, alpha=2), torch.where(x > 0, x.relu().sqrt(), 0.0), torch.full_like(x, 3) * x.isfinite()),
     ]
 
@@ -91,7 +93,15 @@ def _of_integers(x, y):
             x / 8,
         ),
         *(x << 2, x >> 1, ~x, x & y, x | 5, x**2 // 9, 2 ** (y % 5), (x % 4) ** 3, x * 2**40 // 2**39, x.sign()),
-        *(x.minimum(y), (x > 0) + (y > 0), (x > 0) * 3, torch.logical_xor(x, y > 0), (x / 41).floor(), x * np.int64(2)),
+        *(
+            x.minimum(y),
+            ~torch.maximum(x > 0, y > 0),
+            (x > 0) + (y > 0),
+            (x > 0) * 3,
+            torch.logical_xor(x, y > 0),
+            (x / 41).floor(),
+            x * np.int64(2),
+        ),
     ]
 
 
@@ -181,6 +191,7 @@ def test_captured_values_are_never_stale_and_do_not_change_the_code(device):
         (lambda s, b, h, i, j: s if i > j else -s, "torch.where"),
         (lambda s, b, h, i, j: math.exp(s), "math"),
         (lambda s, b, h, i, j: s * [1, 2][h], "list"),
+        (lambda s, b, h, i, j: s * {0: 2}.get(h, 1), "a dict"),
         (lambda s, b, h, i, j: s + torch.ones(3, 4)[h], "an index for each axis"),
         (lambda s, b, h, i, j: s + torch.ones(3), "a whole tensor"),
         (lambda s, b, h, i, j: s + torch.ones(3)[i / 2], "a float as an index"),
@@ -199,6 +210,7 @@ def test_an_error_names_the_operation_and_the_line(function, named):
         ({"mask_mod": lambda b, h, i, j: i - j}, "must return a bool"),
         ({"score_mod": lambda s, b, h, i, j: None}, "must return one scalar"),
         ({"score_mod": torch.ones(4)}, "must be a function"),
+        ({"score_mod": lambda s, b, h, i, j: s + torch.ones(4).double()[..., i]}, "float64"),
         ({"mask": lambda b, h, i, j: i > j}, "tw.block_mask"),
     ],
 )
@@ -239,6 +251,26 @@ def test_traced_programs_follow_what_is_captured(fast_device, way):
         gradients = [torch.autograd.grad(out.sum(), model.table)[0] for out in results]
         assert torch.equal(*results)
         torch.testing.assert_close(*gradients)
+
+
+def test_a_checkpointed_block_compiles_whole():
+    def visible(b, h, i, j):
+        seen = i >= j
+        seen &= i - j < 5
+        return seen
+
+    def changed(score, b, h, i, j):
+        score = score * 2
+        score += j / 9
+        return score
+
+    def block(x):
+        return tw.attention(x, x, x, mask=mask, score_mod=changed)
+
+    mask, x = tw.block_mask(visible, None, None, 9, 9, "cpu"), torch.randn(1, 9, 2, 8, requires_grad=True)
+    compiled = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend="aot_eager", fullgraph=True)
+    ours, theirs = ([out, *torch.autograd.grad(out.sum(), x)] for out in (compiled(x), block(x)))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_vmap_over_a_captured_tensor():

@@ -7,26 +7,53 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
-from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, and_masks, noop_mask, or_masks
+from torch.nn.attention.flex_attention import (
+    AuxOutput,
+    AuxRequest,
+    FlexKernelOptions,
+    and_masks,
+    create_mask,
+    noop_mask,
+    or_masks,
+)
 
 from tilewright.compat.arguments import autocast, number
 from tilewright.ops import checks
 from tilewright.ops.attention.api import attention_heads_first
 from tilewright.ops.attention.call import DTYPES
-from tilewright.ops.attention.score.block_mask import BlockMask, block_mask
+from tilewright.ops.attention.score import block_mask as ours
 
 __all__ = [
     "AuxOutput",
     "AuxRequest",
     "BlockMask",
+    "FlexKernelOptions",
     "and_masks",
     "create_block_mask",
+    "create_mask",
     "flex_attention",
     "noop_mask",
     "or_masks",
 ]
 _PARTIAL, _FULL = 1, 2
-_converted: "weakref.WeakKeyDictionary[pytorch.BlockMask, tuple[Any, BlockMask]]" = weakref.WeakKeyDictionary()
+_converted: "weakref.WeakKeyDictionary[pytorch.BlockMask, tuple[Any, ours.BlockMask]]" = weakref.WeakKeyDictionary()
+
+
+class BlockMask(ours.BlockMask):
+    """The rest of PyTorch's interface, such as slices and `to_string`, is served by a mask that PyTorch makes."""
+
+    from_kv_blocks = pytorch.BlockMask.from_kv_blocks
+
+    def __getitem__(self, index: Any) -> pytorch.BlockMask:
+        return self._theirs()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (name in pytorch.BlockMask.__annotations__ or hasattr(pytorch.BlockMask, name)):
+            raise AttributeError(f"a BlockMask has no attribute {name!r}")
+        return getattr(self._theirs(), name)
+
+    def _theirs(self) -> pytorch.BlockMask:
+        return pytorch.create_block_mask(self.mask_mod, *self.shape, self.device)
 
 
 def create_block_mask(
@@ -38,9 +65,13 @@ def create_block_mask(
     device: torch.device | str | None = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: Any = True,
 ) -> BlockMask:
-    """The last two steer only PyTorch's speed."""
-    return block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device)
+    """The arguments after `device` steer only PyTorch's kernels."""
+    made = ours.block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device)
+    return BlockMask(mask_mod, B, H, Q_LEN, KV_LEN, made.device, made.key_blocks, made.query_blocks)
 
 
 def flex_attention(
@@ -48,7 +79,7 @@ def flex_attention(
     key: Tensor,
     value: Tensor,
     score_mod: Callable[..., Any] | None = None,
-    block_mask: BlockMask | pytorch.BlockMask | None = None,
+    block_mask: ours.BlockMask | pytorch.BlockMask | None = None,
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
@@ -68,7 +99,7 @@ def flex_attention(
         raise NotImplementedError("tilewright does not return max_scores")
     if isinstance(block_mask, pytorch.BlockMask):
         block_mask = _ours(block_mask, query.shape[2], key.shape[2])
-    elif not (block_mask is None or isinstance(block_mask, BlockMask)):
+    elif not (block_mask is None or isinstance(block_mask, ours.BlockMask)):
         raise TypeError(f"block_mask must be a BlockMask, not {type(block_mask).__name__}")
     if checks.any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
@@ -85,7 +116,7 @@ def flex_attention(
     return (out, lse) if return_lse else out
 
 
-def _ours(theirs: pytorch.BlockMask, queries: int, keys: int) -> BlockMask:
+def _ours(theirs: pytorch.BlockMask, queries: int, keys: int) -> ours.BlockMask:
     lengths = (queries, keys) if theirs.BLOCK_SIZE[0] >= 2**30 else theirs.seq_lengths  # one block, for any length
     lists = theirs.kv_num_blocks, theirs.kv_indices, theirs.full_kv_num_blocks, theirs.full_kv_indices
     tensors = [x for x in lists if x is not None]
@@ -101,7 +132,7 @@ def _ours(theirs: pytorch.BlockMask, queries: int, keys: int) -> BlockMask:
     return _converted[theirs][1]
 
 
-def _convert(theirs: pytorch.BlockMask, queries: int, keys: int) -> BlockMask:
+def _convert(theirs: pytorch.BlockMask, queries: int, keys: int) -> ours.BlockMask:
     """Its lists count as well as its function, since those from `from_kv_blocks` may be all that it has."""
     (height, width), function = theirs.BLOCK_SIZE, theirs.mask_mod
     columns = -(-keys // width)
@@ -119,4 +150,4 @@ def _convert(theirs: pytorch.BlockMask, queries: int, keys: int) -> BlockMask:
         kind = kinds[b, h, i // height, j // width]  # an axis of one element serves every index
         return (kind == _FULL) | ((kind == _PARTIAL) & function(b, h, i, j))
 
-    return block_mask(listed, kinds.shape[0], kinds.shape[1], queries, keys, kinds.device)
+    return ours.block_mask(listed, kinds.shape[0], kinds.shape[1], queries, keys, kinds.device)

@@ -73,6 +73,10 @@ def _sinks(call: "AttentionCall", sinks: Tensor) -> Tensor:
 def _mask(call: "AttentionCall", mask: Tensor) -> Tensor:
     if callable(mask):
         raise TypeError("mask is a function; make a BlockMask of it with tw.block_mask, or pass it as mask_mod")
+    if hasattr(mask, "mask_mod"):
+        raise TypeError(
+            "mask is PyTorch's BlockMask; make one with tw.block_mask, or use tilewright.compat.flex_attention"
+        )
     if call.packed:
         raise TypeError("packed sequences take no mask")
     if call.starts is not None:
@@ -101,6 +105,11 @@ def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: Blo
         if blocks.device == call.q.device and queries > FEW_QUERIES:
             fields = {"key_blocks": blocks.key_blocks, "query_blocks": blocks.query_blocks}
     functions, captured, integers, floats = trace(score_mod, mask_mod, call.q.device)
+    if captured and call.q.dtype != torch.float64 and any(x.dtype == torch.float64 and x.dim() for x in captured):
+        raise TypeError(
+            "a score or mask function computes in float32, which would round the float64 tensor that it captures; "
+            "convert that with .float() or, to keep large numbers such as times apart, with .long()"
+        )
     if captured and not torch.compiler.is_dynamo_compiling():  # PyTorch's dispatcher overlooks an optional list
         if torch._C._are_functorch_transforms_active():  # so q takes on the axes over which they are mapped
             fields["q"] = sum((x.new_zeros((), dtype=call.q.dtype) for x in captured), call.q)

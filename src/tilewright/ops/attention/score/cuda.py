@@ -27,7 +27,7 @@ _ELEMENTS = {
 }
 # Roughly, for the operations that take more than one.
 _INSTRUCTIONS = {"trunc_divide": 30, "pow": 60, "sin": 60, "cos": 60, "erf": 25, "log": 20, "log2": 20, "div": 12}
-_INSTRUCTIONS |= {"sqrt": 10, "exp": 6, "sigmoid": 4, "load": 3, "quotient": 3, "within": 2}
+_INSTRUCTIONS |= {"log1p": 25, "expm1": 20, "sqrt": 10, "exp": 6, "sigmoid": 4, "load": 3, "quotient": 3, "within": 2}
 _MOST_UNROLLED = 32  # instructions for each score
 _SOURCE = """#include "score/functions.cuh"
 namespace tw::attention {{

@@ -141,6 +141,19 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """Kahan's: the quotient makes up for what the sum has rounded away."""
+    kept = (1 + x) - 1
+    return tl.where(kept == 0, x, tl.log(1 + x) * tl.where(kept == x, 1.0, x / kept))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x / 40320)))
+    return tl.where(tl.abs(x) < 0.5, x + x * x * (1 / 2 + x * (1 / 6 + x * series)), tl.exp(x) - 1)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """As accurate as PyTorch's. Near 0, where the quotient would lose its digits, by the series."""
     square, decay = x * x, tl.exp(-2 * tl.abs(x))

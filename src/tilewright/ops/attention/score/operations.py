@@ -70,6 +70,8 @@ OPERATIONS = {
     "exp": _smooth("exp", lambda y, x: y),
     "exp2": _smooth("exp2", lambda y, x: y * math.log(2)),
     "log": _smooth("log", lambda y, x: 1 / x),
+    "expm1": _smooth("expm1", lambda y, x: x.exp(), triton="expm1"),
+    "log1p": _smooth("log1p", lambda y, x: 1 / (1 + x), triton="log1p"),
     "log2": _smooth("log2", lambda y, x: math.log2(math.e) / x),
     "sqrt": _smooth("sqrt", lambda y, x: 0.5 / y, triton="tl.sqrt_rn"),
     "tanh": _smooth("tanh", lambda y, x: 1 - y * y, triton="tanh"),

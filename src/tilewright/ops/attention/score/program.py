@@ -295,7 +295,12 @@ class _Builder(Graph):
                 a, b = values[-2:]
                 takes_a = values[0] if name == "where" else a <= b if name == "minimum" else a >= b
                 either = [0.0 if slope is None else _plain(slope) for slope in given[-2:]]
-                slopes[number] = _ONE if given[-2] is given[-1] is _ONE else self.apply("where", takes_a, *either)
+                if given[-2] is given[-1] is _ONE:
+                    slopes[number] = _ONE
+                    continue
+                if name != "where":  # a tie is shared
+                    either[0] = self.apply("where", a == b, (either[0] + either[1]) * 0.5, either[0])
+                slopes[number] = self.apply("where", takes_a, *either)
             elif rule is not None:
                 pairs = zip(given, rule(self._value(number), *values), strict=True)
                 terms = [_chained(name, slope, own) for slope, own in pairs if slope is not None]

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tilewright.ops.attention.score.value import Graph, Value, kind_of, refusal, values_among
+from tilewright.ops.attention.score.value import FUNCTIONS, Graph, Value, kind_of, refusal, values_among
 
 Function = Callable[..., Any]
 ARGUMENTS = ("score", "batch", "head", "query", "key")
+_IN_PLACE = {f"__i{name[2:]}" if name.startswith("__") else f"{name}_": name for name in FUNCTIONS}
 
 
 class Trace(NamedTuple):
@@ -51,10 +52,18 @@ def default_device() -> torch.device:
 def _result(name: str, function: Any, arguments: list[Value]) -> Any:
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {type(function).__name__}")
-    result = _StandIns().run(function, arguments) if torch.compiler.is_dynamo_compiling() else function(*arguments)
+    if torch.compiler.is_dynamo_compiling():  # within `checkpoint`, it would take entering a mode for a side effect
+        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        result = unchecked(_on_stand_ins, function, arguments)
+    else:
+        result = function(*arguments)
     if result is None or isinstance(result, (tuple, list)):
         raise TypeError(f"{name} must return one scalar, not {type(result).__name__}")
     return result
+
+
+def _on_stand_ins(function: Function, arguments: list[Value]) -> Any:
+    return _StandIns().run(function, arguments)
 
 
 class _StandIns(TorchFunctionMode):
@@ -75,6 +84,9 @@ class _StandIns(TorchFunctionMode):
         values, keywords = self._value_of(args), {name: self._value_of(x) for name, x in kwargs.items()}
         if function.__name__ == "__get__" or not values_among(values, keywords):
             return function(*args, **kwargs)
+        if function.__name__ in _IN_PLACE and isinstance(values[0], Value):  # as `&=` is on a tensor
+            self.pairs.append((args[0], FUNCTIONS[_IN_PLACE[function.__name__]](*values, **keywords)))
+            return args[0]
         return self._tensor_for(Value.__torch_function__(function, types, values, keywords))
 
     def _tensor_for(self, value: Value) -> Tensor:
@@ -85,7 +97,7 @@ class _StandIns(TorchFunctionMode):
         if type(x) in (tuple, list):
             return tuple([self._value_of(part) for part in x])
         found = [value for tensor, value in self.pairs if tensor is x] if isinstance(x, Tensor) else []
-        return found[0] if len(found) else x
+        return found[-1] if len(found) else x
 
 
 class _Recorder(Graph):

@@ -139,6 +139,9 @@ class Value:
     def __bool__(self) -> bool:
         raise refusal("if, and, or, not, min or max on its arguments", "use torch.where, &, |, ~ or torch.minimum")
 
+    def __hash__(self) -> int:
+        raise refusal("an argument as a key of a dict or a set", "index a tensor with it")
+
     def __index__(self) -> int:
         raise refusal("an argument as a Python int", "it can index a tensor, but not a list or a slice")
 
@@ -159,6 +162,8 @@ class Row(Value):
     def __getitem__(self, index: Any) -> Value:
         indices, given = list(self.indices), index if isinstance(index, tuple) else (index,)
         open_axes = [axis for axis, x in enumerate(indices) if x is None]
+        if given and given[0] is ...:
+            given = (slice(None),) * (len(open_axes) - len(given) + 1) + given[1:]
         if len(given) > len(open_axes):
             raise refusal(f"more indices than a tensor's {len(indices)} axes")
         for axis, x in zip(open_axes, given, strict=False):
@@ -253,13 +258,20 @@ def _pow(x: Any, exponent: Any) -> Any:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+    """Not by `maximum`, which gives each side half of the gradient at a tie."""
+    if min is not None:
+        x = x.graph.apply("where", x < min, min, x) if x.kind == "float" else x.maximum(min)
+    if max is not None:
+        x = x.graph.apply("where", x > max, max, x) if x.kind == "float" else x.minimum(max)
+    return x
 
 
-def _extreme(name: str) -> Callable[..., Any]:
-    """Of one scalar, `max` is that scalar."""
-    return lambda x, other=None: x if other is None else x.graph.apply(name, x, other)
+def _extreme(name: str, of_bools: str) -> Callable[..., Any]:
+    def apply(x: Any, other: Any = None) -> Any:
+        """Of one scalar, `max` is that scalar."""
+        return x if other is None else _BINARY[of_bools if x.kind == "bool" == kind_of(other) else name](x, other)
+
+    return apply
 
 
 def _round(x: Any) -> Any:
@@ -282,9 +294,9 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _BINARY[name] for name in ("eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum")},
+    **{name: _BINARY[name] for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: _unary(name) for name in ("neg", "abs", "exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid")},
-    **{name: _unary(name) for name in ("sin", "cos", "erf", "detach")},
+    **{name: _unary(name) for name in ("expm1", "log1p", "sin", "cos", "erf", "detach")},
     **{f"bitwise_{name}": _BINARY[name] for name in ("and", "or", "xor", "left_shift", "right_shift")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
     **{name: _cast("float") for name in ("float", "double", "half", "bfloat16")},
@@ -304,9 +316,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / x.sqrt(),
     "hypot": lambda x, other: (x * x + other * other).sqrt(),
     "lerp": lambda x, end, weight: x + weight * (end - x),
-    "log1p": lambda x: (x + 1).log(),
     "log10": lambda x: x.log() / math.log(10),
-    "expm1": lambda x: x.exp() - 1,
     "sign": lambda x: (x > 0).to(x) - (x < 0).to(x),
     "floor": _rounding(_unary("floor")),
     "ceil": _rounding(lambda x: -(-x).floor()),
@@ -314,9 +324,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": _rounding(_round),
     "clamp": _clamp,
     "clamp_min": _clamp,
-    "clamp_max": lambda x, max: x.minimum(max),
-    "min": _extreme("minimum"),
-    "max": _extreme("maximum"),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
+    **dict.fromkeys(("min", "minimum"), _extreme("minimum", "and")),
+    **dict.fromkeys(("max", "maximum"), _extreme("maximum", "or")),
     "relu": lambda x, inplace=False: x.where(x > 0, 0),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.where(x > 0, x * negative_slope),
     "silu": lambda x, inplace=False: x * x.sigmoid(),
@@ -348,6 +358,7 @@ _SYNONYMS = {
         "__abs__": "abs",
         "__invert__": "bitwise_not",
         "__pos__": "clone",
+        "__round__": "round",
     },
     **{f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
