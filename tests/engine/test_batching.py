@@ -38,6 +38,34 @@ def test_ragged_requests_through_a_cache_far_too_small(tmp_path, fast_device, fa
     assert_no_page_leaked(llm)
 
 
+def test_a_large_batch_in_bfloat16_is_as_near_the_truth_as_transformers(tmp_path, fast_device):
+    """Heads of 64 in halves take Hopper's own kernels, for decoding and for many tokens."""
+    model, draw = tiny_models.save(tmp_path, family="qwen3", head_dim=64).bfloat16(), random.Random(0)
+    prompts = [draw.choices(range(256), k=draw.randint(1, 60)) for _ in range({"cuda": 90, "cpu": 9}[fast_device])]
+    llm = tw.LLM(tmp_path, device=fast_device, dtype="bfloat16", speculate=False)
+    completions = llm.generate(prompts, replace(GREEDY, logprobs=True))
+
+    def scores(model):
+        return [
+            tiny_models.their_logits(model, prompt + made.token_ids[:-1], len(prompt))
+            .double()
+            .log_softmax(-1)[range(12), made.token_ids]
+            for prompt, made in zip(prompts, completions, strict=True)
+        ]
+
+    own, truth = torch.stack(scores(model)), torch.stack(scores(model.double()))
+    errors = torch.tensor([made.logprobs for made in completions]) - truth
+    assert errors.norm(dim=1).max() <= 2 * (own - truth).norm(dim=1).max()
+
+
+def test_generate_starts_the_longest_answers_first(tmp_path):
+    tiny_models.save(tmp_path, num_hidden_layers=1)
+    llm, lengths = tw.LLM(tmp_path, device="cpu", max_batch=2, speculate=False), [10, 10, 10, 30]
+    completions = llm.generate([[1, 2]] * 4, [replace(GREEDY, max_tokens=length) for length in lengths])
+    assert [len(completion.token_ids) for completion in completions] == lengths
+    assert llm._loop.scheduler.steps == 30
+
+
 def test_prefill_beside_decode_on_the_kernels(tmp_path, kernel_device):
     tiny_models.save(tmp_path, num_hidden_layers=1)
     prompts, params = [[1, 2], list(range(3, 10))], replace(GREEDY, max_tokens=2)
