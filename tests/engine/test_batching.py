@@ -40,12 +40,14 @@ def test_ragged_requests_through_a_cache_far_too_small(tmp_path, fast_device, fa
 
 def test_a_large_batch_in_bfloat16_is_as_near_the_truth_as_transformers(tmp_path, fast_device):
     """Heads of 64 in halves take Hopper's own kernels, for decoding and for many tokens."""
-    model, draw = tiny_models.save(tmp_path, family="qwen3", head_dim=64).bfloat16(), random.Random(0)
+    model, draw = tiny_models.save(tmp_path, family="qwen3", head_dim=64), random.Random(0)
     prompts = [draw.choices(range(256), k=draw.randint(1, 60)) for _ in range({"cuda": 90, "cpu": 9}[fast_device])]
     llm = tw.LLM(tmp_path, device=fast_device, dtype="bfloat16", speculate=False)
     completions = llm.generate(prompts, replace(GREEDY, logprobs=True))
 
-    def scores(model):
+    def scores(dtype):
+        for weight in model.parameters():  # and not RoPE's frequencies
+            weight.data = weight.data.to(dtype)
         return [
             tiny_models.their_logits(model, prompt + made.token_ids[:-1], len(prompt))
             .double()
@@ -53,7 +55,7 @@ def test_a_large_batch_in_bfloat16_is_as_near_the_truth_as_transformers(tmp_path
             for prompt, made in zip(prompts, completions, strict=True)
         ]
 
-    own, truth = torch.stack(scores(model)), torch.stack(scores(model.double()))
+    own, truth = torch.stack(scores(torch.bfloat16)), torch.stack(scores(torch.float64))
     errors = torch.tensor([made.logprobs for made in completions]) - truth
     assert errors.norm(dim=1).max() <= 2 * (own - truth).norm(dim=1).max()
 
