@@ -47,7 +47,8 @@ def test_on_the_kernels(tmp_path, kernel_device, family):
     """Those that take other paths through them. Small, for the interpreter's sake."""
     shape = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = save(tmp_path, family, head_dim=16, vocab_size=16, eos_token_id=0, **shape | choosing_every_expert(family))
-    assert_same_logits(tmp_path, model, kernel_device, torch.float16, [3, 1, 4, 15, 9, 2], prompt_length=5)
+    decoded = [2, 6, 5, 3] if family == "qwen3_5_text" else [2]  # its rows' errors vary too much for two to tell
+    assert_same_logits(tmp_path, model, kernel_device, torch.float16, [3, 1, 4, 15, 9, *decoded], prompt_length=5)
 
 
 @every_family
