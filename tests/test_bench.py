@@ -182,7 +182,10 @@ def test_bench_attention():
     assert [line.split("  ")[0] for line in lines[3:5]] == ["dim 64, full, 256", "dim 64, causal, 256"]
 
 
-@pytest.mark.parametrize("name", sorted(bench.BENCHMARKS.keys() - {"decode", "sampling", "serve", "speculate"}))
+RUN_ON_A_CPU = {"decode", "sampling", "serve", "speculate", "start"}
+
+
+@pytest.mark.parametrize("name", sorted(bench.BENCHMARKS.keys() - RUN_ON_A_CPU))
 def test_a_kernel_benchmark_needs_a_gpu(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run("bench", name) == (1, "", f"error: the {name} benchmark needs a CUDA GPU, and PyTorch sees none\n")

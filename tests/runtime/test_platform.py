@@ -119,7 +119,9 @@ sys.modules["triton"] = None
 from op_calls import calls
 from tilewright.runtime.registration import Operator
 Operator.takes_kernel = lambda *_: True
-for function, tensors in calls("cpu").values():
+for name, (function, tensors) in calls("cpu").items():
+    if name == "gated_delta_step":  # CUDA C++ alone
+        continue
     try:
         function(*tensors)
     except RuntimeError as error:
@@ -127,7 +129,7 @@ for function, tensors in calls("cpu").values():
 """
     tests = Path(__file__).parents[1]
     said = subprocess.run([sys.executable, "-c", program], cwd=tests, stdout=subprocess.PIPE, text=True, check=True)
-    assert said.stdout.count("pip install triton") == len(NAMES)
+    assert said.stdout.count("pip install triton") == len(NAMES) - 1
 
 
 def test_other_missing_modules_keep_their_error():
