@@ -1,10 +1,10 @@
 """What makes a start quick changes no result."""
 
-import functools
 import json
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,7 +62,8 @@ def test_a_start_imports_neither_torchs_compiler_nor_transformers_models(tmp_pat
     expected = tw.LLM(tmp_path, device="cpu").generate("a", GREEDY)[0].token_ids
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     program = """
-import sys, tilewright as tw
+import pathlib, sys, tilewright as tw
+sys.path.append(pathlib.Path())
 print(tw.LLM(sys.argv[1], device="cpu").generate("a", tw.SamplingParams(max_tokens=9, temperature=0))[0].token_ids)
 assert not {"sympy", "torch._dynamo", "transformers.models.llama"} & sys.modules.keys()
 """
@@ -106,6 +107,13 @@ def test_weights_reach_the_gpu_whole_however_they_lie(dtype):
 
 def test_the_benchmark_times_two_starts_and_a_load(monkeypatch):
     monkeypatch.setitem(decode.SHAPES, "small", decode.shape(64, 64, 1, 2, 1, 500))
-    monkeypatch.setattr(start, "_stages", functools.cache(start._stages))  # one process is slow enough
+    stages, found = start._stages, []
+
+    def noted(arguments, caches):
+        found.append(any(Path(caches).rglob("seal")))
+        return stages(arguments, caches)
+
+    monkeypatch.setattr(start, "_stages", noted)
     printed = command_line.run("bench", "start", "--model", "small", "--saved", "small", "--device", "cpu").out
     assert all(f"small, {case}" in printed for case in ("empty caches", "full caches", "from the disk"))
+    assert found == [False, True]

@@ -36,9 +36,10 @@ def with_defaults(saved: dict[str, Any], *, is_multimodal: bool) -> SimpleNamesp
 
 def _answer_apart(question: str) -> bytes | None:
     """None if it would save no time, or if it fails: then this process can give the reason."""
-    if "transformers.activations" in sys.modules:
+    if "transformers.activations" in sys.modules or not sys.executable:
         return None
-    command, paths = [sys.executable, "-P", "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
+    folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports pass over any other
+    command, paths = [sys.executable, "-P", "-m", __name__], {"PYTHONPATH": os.pathsep.join(folders)}
     try:
         ended = subprocess.run(
             command, input=question.encode(), env=os.environ | paths, capture_output=True, check=True

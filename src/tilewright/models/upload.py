@@ -1,11 +1,13 @@
 """Copies a tensor from a mapped file to a GPU as fast as the disk gives it. A plain copy reads in one thread."""
 
 import ctypes
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 READERS = 8
+AHEAD = 2 * READERS  # chunks; torch keeps for good whatever pinned memory they have taken at once
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**19, 2**23  # bytes
 _readers = ThreadPoolExecutor(READERS)  # whose threads start on first use
 
@@ -15,8 +17,12 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         return target.copy_(source)
     chunk_bytes = min(max(source.nbytes // READERS, SMALLEST_CHUNK), LARGEST_CHUNK)
     rows = max(chunk_bytes // source[0].nbytes, 1)
-    for part, chunk in zip(target.split(rows), _readers.map(_pinned, source.detach().split(rows)), strict=True):
-        part.copy_(chunk.to(target.device, non_blocking=True))
+    chunks = source.detach().split(rows)
+    reading = deque(_readers.submit(_pinned, chunk) for chunk in chunks[:AHEAD])
+    for later, part in enumerate(target.split(rows), AHEAD):
+        part.copy_(reading.popleft().result().to(target.device))
+        if later < len(chunks):
+            reading.append(_readers.submit(_pinned, chunks[later]))
     return target
 
 
