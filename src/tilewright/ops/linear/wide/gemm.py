@@ -44,6 +44,9 @@ class WideGemm:
         return self.sharers * self.splits
 
 
+PREFILL = WideGemm(TILE_TOKENS[-1], sharers=2, splits=1)
+
+
 class WideCall(NamedTuple):
     """A projection with its epilogue's fields, flat, so that `Prepared` can tell a repeat."""
 
@@ -99,11 +102,16 @@ def refusal(call: WideCall) -> str | None:
     tensors = x, data, call.residual, call.cos, call.sin, call.q_norm, call.k_norm
     if math.gcd(x.shape[1], len(data), call.span) % 8 or not all(t is None or can_describe(t) for t in tensors):
         return "takes only tensors made of aligned runs of 16 bytes"
+    indexed = call.bias, *tensors[2:], call.positions, call.slots, call.k_cache, call.v_cache
+    if not all(t is None or t.is_contiguous() for t in indexed):
+        return "takes strides only in x and the weight"
     as_read = (call.cos, torch.float32), (call.positions, torch.int32), (call.slots, torch.int32)
     if any(tensor is not None and tensor.dtype != dtype for tensor, dtype in as_read):
         return "takes tables in float32, and positions and slots in int32"
-    if call.q_norm is not None and (PAIRS % call.span or call.q_norm.dtype != x.dtype):
-        return "norms only whole heads of a tile, by weights of x's dtype"
+    if any(t is not None and t.dtype != x.dtype for t in (call.bias, call.residual, call.q_norm, call.k_norm)):
+        return "takes a bias, a residual and norms only in x's dtype"
+    if call.q_norm is not None and PAIRS % call.span:
+        return "norms only whole heads of a tile"
     return None
 
 
@@ -111,15 +119,17 @@ def default_config(call: WideCall) -> WideGemm | None:
     """None where cuBLAS is as fast, with the epilogue as a pass of its own."""
     tokens, steps = len(call.x), call.x.shape[1] // STEP
     if tokens > TILE_TOKENS[-1]:
-        config = WideGemm(TILE_TOKENS[-1], sharers=2, splits=1)
-        clusters = _most_clusters(call, config)
-        room = -(-call.work(config) // clusters) * clusters * config.sharers * 2 * PAIRS * config.tokens
-        is_busy = tokens * len(call.data) >= BUSY * room
-        return config if is_busy and call.then in ("SWIGLU", "ROTATION") and steps >= FEWEST_STEPS else None
+        return PREFILL if call.then in ("SWIGLU", "ROTATION") and steps >= FEWEST_STEPS else None
     whole = WideGemm(next(tile for tile in TILE_TOKENS if tile >= tokens), sharers=1, splits=1)
     tile = whole.tokens // 2 if whole.tokens > 128 else whole.tokens  # which halves the partial sums
     shared = (WideGemm(tile, sharers=1, splits=splits) for splits in (4, 3, 2, 1) if steps >= 4 * splits)
     return next((config for config in shared if call.work(config) <= _most_clusters(call, config)), whole)
+
+
+def _fills_the_card(call: WideCall, config: WideGemm) -> bool:
+    clusters = _most_clusters(call, config)
+    room = -(-call.work(config) // clusters) * clusters * config.sharers * 2 * PAIRS * config.tokens
+    return len(call.x) * len(call.data) >= BUSY * room
 
 
 def _most_clusters(call: WideCall, config: WideGemm) -> int:
@@ -221,6 +231,9 @@ class Launcher:
 
 def _choose(*fields: Any) -> Callable[..., WideGemm | None]:
     config = None if refusal(call := WideCall(*fields)) else default_config(call)
+    if config == PREFILL and not _fills_the_card(call, config):
+        _load(tuple(defines(call, config).items()), call.x.get_device())  # so that any warm-up serves every size
+        config = None
     return lambda *_: config
 
 
