@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs (?P<needs>[^>]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)```", re.DOTALL)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER = "127.0.0.1:8000"
 NEEDS = {"a GPU": pytest.mark.gpu}
 
 
@@ -42,9 +43,20 @@ def commands():
                 yield pytest.param(shlex.split(line, comments=True)[1:], id=line[11:60])
 
 
+@pytest.fixture
+def server(tmp_path):
+    """The address of one on a free port."""
+    harness = pytest.importorskip("serve.harness", exc_type=ModuleNotFoundError)
+    tiny_models.save(tmp_path / "served")
+    with tw.LLM(tmp_path / "served", device="cpu") as llm, harness.serving(llm._engine) as served:
+        yield f"127.0.0.1:{served.port}"
+
+
 @pytest.mark.parametrize("code", list(examples()))
 def test_an_example_runs(code, tmp_path, monkeypatch, request):
     """The README's runs on the model that it names. For the rest a tiny one stands in, since a CPU is slow."""
+    if SERVER in code:
+        code = code.replace(SERVER, request.getfixturevalue("server")).replace(MODEL, "tiny/model")
     if MODEL in code and not request.node.get_closest_marker("real_weights"):
         tiny_models.save(tmp_path / "model", vocab_size=4096)
         code = code.replace(MODEL, (tmp_path / "model").as_posix())
