@@ -56,7 +56,7 @@ def wide(case):
     """The GEMM for many tokens, on so few SMs that a block takes several tiles."""
     config = case.in_turn(*(WideGemm(*shape) for shape in ((256, 2, 1), (192, 1, 1), (96, 1, 3), (128, 1, 2))))
     case.patches.enter_context(tw.reserve_sms(gpu_of(case.device).sm_count - 2))
-    case.patches.enter_context(mock.patch.object(wide_gemm, "default_config", return_value=config))
+    case.patches.enter_context(mock.patch.multiple(wide_gemm, default_config=lambda call: config, BUSY=0))
     fused(case, batches=[(257, 700)], formats=[None, None, None, "int4"], widths=[840, 1024])
 
 
