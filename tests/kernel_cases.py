@@ -34,7 +34,6 @@ from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
-from tilewright.ops.linear.weight import Weight
 from tilewright.ops.linear.wide import gemm as wide
 from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
@@ -76,11 +75,8 @@ def each_kernel(gpu, record):
         variant = Variant(HALF, latent.QK_DIM, latent.V_DIM, causal=True, ragged=True, page_size=16)
         record(latent.build(variant, heads=128), latent.THREADS, latent.SHARED_BYTES)
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
-        listed = {"block_total": 8, "block_pairs": torch.zeros(1)}
-        packed = gemm.GemmCall.of(call.x, Weight(tw.quantize(call.data, "mxfp4")))
-        for each in (call, call._replace(block_size=288, **listed), packed._replace(block_size=1, **listed)):
-            config = gemm.default_config(each)
-            record(gemm.build(each, config), gemm.threads(config), gemm.shared_bytes(each, config))
+        config = gemm.default_config(call)
+        record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
         call = wide.WideCall(torch.zeros(4096, 64, dtype=HALF), torch.zeros(4096, 64, dtype=HALF))
         record(wide.build(call, wide.WideGemm(256, sharers=2, splits=1)), wide.THREADS, wide.SHARED_BYTES)
         call, config = (

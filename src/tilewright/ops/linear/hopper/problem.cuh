@@ -1,6 +1,6 @@
-// What the three kernels are asked for, and how their blocks share it out. The CONFIG_ macros come from gemm.py.
+// What the GEMM is asked for, and how its blocks share it out. The CONFIG_ macros come from gemm.py.
 //
-// They compute the result transposed: the weight's rows are the left side of a product, and the tokens its right side.
+// It computes the result transposed: the weight's rows are the left side of a product, and the tokens its right side.
 // A tile is some rows of the weight, and a step 128 bytes of each. Clusters take the tiles in turn.
 //
 // The weight may be a stack of experts. Then each block of pairs (see ops/moe) has the tiles of its expert's matrix,
@@ -51,8 +51,6 @@ constexpr int STEPS = (WIDTH - 1) / (STEP * CLUSTER) + 1;  // of a tile, for eac
 struct Problem {
   Element* out;
   const Element* x;
-  const Chunk* weights;  // these two are for the GEMV; the GEMMs have tensor maps
-  const Element* norm;
   const void* scales;
   const unsigned char* zeros;
   const Element *bias, *residual;
