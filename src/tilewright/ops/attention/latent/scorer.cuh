@@ -29,7 +29,6 @@ struct Scorer {
       weigh(shared.latents.stage(n));
     }
     hand_over(blocks - 1);
-    let_next_kernel_start();
     finish(blocks);
   }
 
