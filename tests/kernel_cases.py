@@ -79,11 +79,8 @@ def each_kernel(gpu, record):
         record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
         call = wide.WideCall(torch.zeros(4096, 64, dtype=HALF), torch.zeros(4096, 64, dtype=HALF))
         record(wide.build(call, wide.WideGemm(256, sharers=2, splits=1)), wide.THREADS, wide.SHARED_BYTES)
-        call, config = (
-            AttentionCall(*(torch.zeros(1, 1, n, 128, dtype=HALF) for n in (16, 1, 1))),
-            decode.DecodeConfig(1, 1),
-        )
-        record(decode.build(call, config), 32 * decode.WARPS, decode.defines(call, config)["CONFIG_SHARED_BYTES"])
+        call = AttentionCall(*(torch.zeros(1, 1, n, 128, dtype=HALF) for n in (16, 1, 1)))
+        record(decode.build(call), 32 * decode.WARPS, decode.defines(call)["CONFIG_SHARED_BYTES"])
     if gpu.capability >= (9, 0):
         _tma(HALF, 2)
         _staged(HALF, COMMON_SHAPES[:1])

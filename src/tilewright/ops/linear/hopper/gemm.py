@@ -79,7 +79,6 @@ class GemmCall(NamedTuple):
     group_size: int = 0  # 0 if a whole row shares a scale
     block_rows: int = 1
     settled: bool = False
-    ahead: Tensor | None = None
     norm: Tensor | None = None
     eps: float = 0.0
     then: str = "NOTHING"
@@ -105,7 +104,7 @@ class GemmCall(NamedTuple):
     def of(
         cls, x: Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None, settled: bool = False
     ) -> "GemmCall":
-        fields: dict[str, Any] = {"data": weight.data, "bias": weight.bias, "settled": settled, "ahead": weight.ahead}
+        fields: dict[str, Any] = {"data": weight.data, "bias": weight.bias, "settled": settled}
         if isinstance(packed := weight.data, QuantizedWeight):
             fields |= {name: getattr(packed, name) for name in ("data", "scales", "zeros", "block_rows")}
             fields["format"] = packed.format.removesuffix("-block").upper()
@@ -250,19 +249,8 @@ _POINTED_AT = (
     "block_experts",
     "block_pairs",
     "block_used",
-    "ahead",
 )
-_COUNTS = (
-    "tokens",
-    "pairs",
-    "x_stride",
-    "features",
-    "out_width",
-    "kv_width",
-    "table_length",
-    "capacity",
-    "ahead_bytes",
-)
+_COUNTS = ("tokens", "pairs", "x_stride", "features", "out_width", "kv_width", "table_length", "capacity")
 
 
 class Problem(ctypes.Structure):
@@ -284,7 +272,6 @@ class Problem(ctypes.Structure):
             x_stride=call.x.view(call.tokens, -1).stride(0),
             features=features,
             out_width=call.span if call.then == "SWIGLU" else features,
-            ahead_bytes=0 if call.ahead is None else len(call.ahead),
             eps=call.eps,
             k_scale=call.k_scale,
             v_scale=call.v_scale,

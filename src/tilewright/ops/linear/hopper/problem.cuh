@@ -58,11 +58,10 @@ struct Problem {
   const int *positions, *slots;
   void *k_cache, *v_cache;
   const int *block_experts, *block_pairs, *block_used;
-  const char* ahead;
   int* fault;
 
   int tokens, pairs, x_stride, features, out_width;
-  int kv_width, table_length, capacity, ahead_bytes;
+  int kv_width, table_length, capacity;
   float eps, k_scale, v_scale;
   float slope, cubic, limit, shift;  // of the gate
 
