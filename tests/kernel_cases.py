@@ -35,7 +35,6 @@ from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
 from tilewright.ops.linear.wide import gemm as wide
-from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
 
@@ -69,7 +68,6 @@ def each_kernel(gpu, record):
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
     _resident()
-    shortlist.kernel(torch.zeros(1), seeds=None, offsets=None, top_ks=None).launch(1, shortlist.THREADS)
     STORE_LATENT(*store_call("cpu", HALF))
     if gpu.is_hopper:
         variant = Variant(HALF, latent.QK_DIM, latent.V_DIM, causal=True, ragged=True, page_size=16)
