@@ -111,7 +111,8 @@ struct Attention {
 #pragma unroll
     for (int i = 0; i < 4 * SLICES; ++i) {
       const int row = Scores::row(lane, i % 2), column = Scores::column(lane, i / 2 * 2);
-      q[i / 4].pairs[i % 4] = i % 2 < ROWS && row < GROUP ? *reinterpret_cast<const u32*>(heads + row * DIM + column) : 0;
+      q[i / 4].pairs[i % 4] =
+          i % 2 < ROWS && row < GROUP ? *reinterpret_cast<const u32*>(heads + row * DIM + column) : 0;
     }
   }
 

@@ -2,8 +2,8 @@
 //
 // All the sequences' pages, one after another, are cut into equal shares, however the lengths differ. A block takes one
 // share of one KV head, beside the blocks of the other heads, which read the same pages at about the same time. Its
-// warps take the pages in turn, each through a ring of its own, and meet at the end of each sequence. Of the blocks that
-// share a sequence, the last to finish merges their parts, in a fixed order.
+// warps take the pages in turn, each through a ring of its own, and meet at the end of each sequence. Of the blocks
+// that share a sequence, the last to finish merges their parts, in a fixed order.
 #pragma once
 #include <tilewright/detail/mma.cuh>
 #include <tilewright/tile.cuh>
