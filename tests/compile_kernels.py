@@ -31,6 +31,8 @@ HOPPER_ONLY = {
     "hopper_attention",
     "hopper_attention_backward",
     "hopper_gemm",
+    "hopper_grouped_gemm",
+    "hopper_mxfp4_gemv",
     "wide_gemm",
     "decode_attention",
     "latent_attention",

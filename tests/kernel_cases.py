@@ -34,7 +34,9 @@ from tilewright.ops.deformable.reference import DeformableCall
 from tilewright.ops.delta.mixer import mix
 from tilewright.ops.linear import fp8_kernel
 from tilewright.ops.linear.hopper import gemm
+from tilewright.ops.linear.weight import Weight
 from tilewright.ops.linear.wide import gemm as wide
+from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
 from tilewright.ops.sort import launcher as sort
 
@@ -68,17 +70,24 @@ def each_kernel(gpu, record):
     fp8_kernel.rounded_tokens(torch.zeros(8, 256, dtype=HALF), None, groups=1)
     _cuda_attention(gpu, record, 64, HALF)
     _resident()
+    shortlist.kernel(torch.zeros(1), seeds=None, offsets=None, top_ks=None).launch(1, shortlist.THREADS)
     STORE_LATENT(*store_call("cpu", HALF))
     if gpu.is_hopper:
         variant = Variant(HALF, latent.QK_DIM, latent.V_DIM, causal=True, ragged=True, page_size=16)
         record(latent.build(variant, heads=128), latent.THREADS, latent.SHARED_BYTES)
         call = gemm.GemmCall(torch.zeros(8, 64, dtype=HALF), torch.zeros(8, 64, dtype=HALF))
-        config = gemm.default_config(call)
-        record(gemm.build(call, config), gemm.threads(config), gemm.shared_bytes(call, config))
+        listed = {"block_total": 8, "block_pairs": torch.zeros(1)}
+        packed = gemm.GemmCall.of(call.x, Weight(tw.quantize(call.data, "mxfp4")))
+        for each in (call, call._replace(block_size=288, **listed), packed._replace(block_size=1, **listed)):
+            config = gemm.default_config(each)
+            record(gemm.build(each, config), gemm.threads(config), gemm.shared_bytes(each, config))
         call = wide.WideCall(torch.zeros(4096, 64, dtype=HALF), torch.zeros(4096, 64, dtype=HALF))
         record(wide.build(call, wide.WideGemm(256, sharers=2, splits=1)), wide.THREADS, wide.SHARED_BYTES)
-        call = AttentionCall(*(torch.zeros(1, 1, n, 128, dtype=HALF) for n in (16, 1, 1)))
-        record(decode.build(call), 32 * decode.WARPS, decode.defines(call)["CONFIG_SHARED_BYTES"])
+        call, config = (
+            AttentionCall(*(torch.zeros(1, 1, n, 128, dtype=HALF) for n in (16, 1, 1))),
+            decode.DecodeConfig(1, 1),
+        )
+        record(decode.build(call, config), 32 * decode.WARPS, decode.defines(call, config)["CONFIG_SHARED_BYTES"])
     if gpu.capability >= (9, 0):
         _tma(HALF, 2)
         _staged(HALF, COMMON_SHAPES[:1])

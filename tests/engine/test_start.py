@@ -7,13 +7,14 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import command_line
 import tilewright as tw
 import tiny_models
 from family_models import HYBRID
 from tilewright.bench import decode, start
-from tilewright.models import defaults
+from tilewright.models import defaults, upload
 from tilewright.models.checkpoint import MULTIMODAL, Checkpoint
 from tilewright.models.families import FAMILIES, read_architecture
 
@@ -92,6 +93,16 @@ def test_the_remembered_config_follows_edits_and_survives_damage(tmp_path, monke
     assert read_architecture(checkpoint).eps == 0.5
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "config.json"))  # where nothing can be written
     assert read_architecture(checkpoint).eps == 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32])
+def test_weights_reach_the_gpu_whole_however_they_lie(dtype):
+    whole = torch.randint(99, (3001, 1500)).to(dtype)
+    for source in (whole, whole[5:, 7:900], whole.T, whole[1::2], whole.flatten(), whole.view(1, -1), whole[0, 0]):
+        assert torch.equal(upload.moved(source, torch.device("cuda", 0)).cpu(), source)
+        target = torch.full(source.shape, torch.nan, dtype=torch.float16, device="cuda")
+        assert torch.equal(upload.copy_into(target, source).cpu(), source.half())
 
 
 def test_the_benchmark_times_two_starts_and_a_load(monkeypatch):

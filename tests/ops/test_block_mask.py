@@ -98,9 +98,11 @@ def test_the_lists_follow_what_the_function_captures(device):
 
 
 def test_a_mask_is_not_listed_again_while_nothing_changes(kernel_device):
-    mask = tw.block_mask(lambda b, h, i, j: i // 50 == j // 50, None, None, 20, 140, kernel_device)
+    documents = torch.arange(140, device=kernel_device) // 50
+    mask = tw.block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, 20, 140)
     mask.key_blocks.zero_()  # so they hide everything, unless they are made again
     q, k, v = tensors(kernel_device, HALF, 1, 20, 140, heads=1, kv_heads=1)
+    documents = documents.clone()
     assert not tw.attention(q, k, v, mask=mask).any()
 
 

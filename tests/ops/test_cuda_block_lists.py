@@ -66,6 +66,7 @@ def test_hidden_blocks_are_never_read():
 
 @pytest.mark.hopper
 def test_packed_documents_with_a_learned_bias():
+    """Unlike most random functions, these are short enough to be written out for every score."""
     q, k, v = tensors("cuda", torch.bfloat16, 2, 1050, 1180, 4, 2, 128)
     documents, table = torch.arange(1180, device="cuda") // 400, torch.randn(4, 2300, device="cuda")
     functions = {

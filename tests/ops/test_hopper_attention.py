@@ -77,6 +77,13 @@ def test_so_do_they_with_options(dim, block_m, options):
     assert_compiles_cleanly(Layout(hopper.config_for(variant, block_m), variant))
 
 
+@pytest.mark.targets
+def test_a_long_function_is_not_written_out_for_every_score():
+    code = code_of(score_mod=lambda s, b, h, i, j: s.sin() ** (i % (j + 1)))
+    binary = hopper.build(Layout(tw.HopperAttentionConfig(), Variant(torch.float16, 64, 64, code=code)))
+    assert len(binary.cubin) < 300_000
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

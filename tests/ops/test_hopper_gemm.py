@@ -45,7 +45,8 @@ def test_every_config_on_ragged_tiles_in_several_rounds(format, tokens):
 def test_each_format_with_a_residual(dtype, format):
     x, data, residual = floats((24, 2048), (520, 2048), (24, 520), dtype=dtype)
     weight = stored(data, format)
-    result = default_for(x, weight).launch(x, Weight(weight), then=Residual(residual))
+    (chained := Weight(weight)).precede(Weight(data[1:]))  # whose bytes end in the middle of a prefetch
+    result = default_for(x, weight).launch(x, chained, then=Residual(residual))
     check(result, lambda x, data, residual: residual + oracle.linear(x, data), x, weight, residual)
 
 

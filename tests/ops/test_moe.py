@@ -69,7 +69,7 @@ def test_each_format_with_biases(device, format, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "tokens"),
-    [(None, 1), (None, 48), (None, 1500), ("mxfp4", 1), ("int4", 100)],
+    [(None, 1), (None, 48), (None, 1500), ("mxfp4", 1), ("int4", 100), ("int4", 900), ("fp8", 900)],
 )
 def test_many_tiles_to_a_block(format, tokens):
     x, *stacks, experts, weights = arguments("cuda", tokens, 1440, 736, 40, 4, torch.bfloat16)

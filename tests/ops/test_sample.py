@@ -9,7 +9,9 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 import tilewright as tw
 from adjust_calls import adjust_call
 from op_calls import raises_by_the_next_call
+from tilewright.ops.sample import shortlist
 from tilewright.ops.sample.adjust import ADJUST
+from tilewright.ops.sample.reference import SampleCall
 
 PROBABILITIES = torch.tensor([0.15, 0.5, 0.05, 0.3])
 
@@ -105,6 +107,33 @@ def test_the_kernel_draws_what_the_reference_does(kernel_device, length, tempera
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TRITON_INTERPRET", raising=False)
         assert torch.equal(found.cpu(), tw.sample(logits, seeds=seeds, offsets=3, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "dtype"), [(300_001, torch.float32), (50_257, torch.float16)], ids=str)
+def test_top_k_wherever_the_likeliest_lie(length, dtype):
+    """Apart, in one lane, with one thread, at either end, tied, and fewer than k; in rows of every alignment."""
+    logits = torch.randn(7, length)
+    logits[1, 5::8192] += 4
+    logits[2, 255::4096] += 4
+    logits[3, -300:] += 4
+    logits[4, :3] += 6
+    logits[5] = logits[5].round().clamp(max=2)
+    logits[6, 9:] = -inf
+    logits, rows = logits.repeat(12, 1).to(dtype), torch.arange(84)
+    options = {"top_k": torch.tensor([2, 50, 240, 241])[rows % 4], "top_p": torch.tensor([0.3, 0.9, 1])[rows % 3]}
+    options |= {"min_p": (rows % 5 == 0) * 0.3, "offsets": rows}
+    found = tw.sample(logits.cuda(), temperature=2, seeds=1, **{name: each.cuda() for name, each in options.items()})
+    assert torch.equal(found.cpu(), tw.sample(logits, temperature=2, seeds=1, **options))
+
+
+@pytest.mark.gpu
+def test_the_shortlist_takes_a_small_top_k_and_leaves_the_rest():
+    logits, out = torch.randn(4, 128256, device="cuda"), torch.empty(4, dtype=torch.int64, device="cuda")
+    logits[3] = 0
+    top_ks = torch.tensor([50, 200, 0, 50], device="cuda")
+    shortlist.draw(SampleCall(logits, top_ks, None, None, top_ks, None, None), out)
+    assert (out >= 0).tolist() == [True, True, False, False]
 
 
 def test_a_row_depends_on_nothing_but_its_own(device):

@@ -48,6 +48,19 @@ def test_ragged_tiles_with_a_bias_and_a_residual(config, tokens, features):
     assert all(torch.equal(result, gemm.run(call, config)) for _ in range(50))  # a race would be rare
 
 
+def test_outliers_that_cancel_across_blocks_lose_nothing():
+    x, data, bias, residual = floats((127, 1320), (136, 1320), (136,), (127, 136))
+    x[:, 0], x[:, -1], data[:, -1] = 1000, -1000, data[:, 0]
+    truth = residual + oracle.linear(x.double(), data.double(), bias.double())
+    result = run(WideGemm(128, 1, 2), x, data, bias, Residual(residual))
+    oracle.assert_within_twice(result, truth, truth.to(x.dtype))
+
+
+def test_a_strided_residual_is_refused():
+    x, data, wide = floats((100, 64), (128, 64), (100, 256))
+    assert "strides" in gemm.refusal(WideCall.of(x, data, None, Residual(wide[:, :128])))
+
+
 @pytest.mark.parametrize(
     ("config", "gate", "dtype"),
     [

@@ -46,6 +46,7 @@ class Attention(Layer):
         self._cos, self._sin = rank.tables(self.rotary)
         self._growth = None if self.query_growth is None else rank.tables(self.query_growth)[0]
         self._allocate_result()
+        self.projections = self._qkv, self._out
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         k, v = cache

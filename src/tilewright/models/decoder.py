@@ -1,5 +1,6 @@
 """The transformer itself. The same code prefills and decodes, on a GPU or the CPU, whole or split over ranks."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -93,11 +94,13 @@ class Decoder:
         self.weights.load(checkpoint, check)
         if self.architecture.tied and (untied := self.weights.parts.get(f"{HEAD}.weight")):
             self.head = Weight(untied.tensor)
+        self._chain_projections()
 
     def randomize(self) -> None:
         """Random attention averages, which would soon make a sequence's tokens alike, and give all the same experts."""
         mixing = 0.05 if any(isinstance(layer, Experts) for layer in self.layers) else 1.0
         self.weights.randomize(lambda name: mixing if name.endswith(("o_proj.weight", "out_proj.weight")) else 1.0)
+        self._chain_projections()
 
     def __call__(self, step: Step, cache: KVCache) -> torch.Tensor:
         """The logits, (wanted, vocabulary), of the tokens that come next."""
@@ -126,3 +129,8 @@ class Decoder:
             logits.div_(cap).tanh_().mul_(cap)
         logits = self._rank.gather(logits, self._vocabulary, self.architecture.vocab_size)
         return logits.index_fill_(1, self._suppressed, NEVER) if self.architecture.suppressed else logits
+
+    def _chain_projections(self) -> None:
+        for layer, following in itertools.pairwise(self.layers):
+            for weight, next_weight in itertools.pairwise(layer.projections + following.projections):
+                weight.precede(next_weight)

@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -92,6 +92,8 @@ class Layer(ABC):
     saved_stacked: bool = False  # a checkpoint holds the projections of its input as one
     window: int | None = None  # how many tokens one sees, itself included; None is all
     cache_of: str | None = None  # the name of an earlier layer, whose pages it reads for want of its own
+    # Once it is allocated: the weights that it reads, in order, if they are plain projections.
+    projections: tuple[Weight, ...] = field(default=(), init=False, repr=False, compare=False)
 
     def allocate(self, rank: Rank) -> None:
         self.rank = rank
@@ -143,6 +145,7 @@ class Mlp(Layer):
             projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
             self._gate_up = weights.by_rows(projections, width=hidden, bias=self.bias)
         self._down = weights.by_columns(f"{name}.down_proj", features=hidden, width=inner, bias=self.bias)
+        self.projections = self._gate_up, self._down
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
         return self.result(residual, added_to=residual)

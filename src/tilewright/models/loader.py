@@ -13,6 +13,7 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.formats import FLOATS, UNUSED, Expected, Scheme
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.models.tensors import Naming, Region, SavedTensors
+from tilewright.models.upload import copy_into, moved
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.weight import Cut, Matrix, Weight, cut_out, stack
 
@@ -56,7 +57,7 @@ class Part(NamedTuple):
 
     def fill(self, values: torch.Tensor) -> None:
         is_changed = self.offset or self.factor != 1
-        self.tensor.copy_((values.float() + self.offset) * self.factor if is_changed else values)
+        copy_into(self.tensor, (values.float() + self.offset) * self.factor if is_changed else values)
 
 
 class Projection(NamedTuple):
@@ -371,7 +372,7 @@ class Weights:
 
     def _convert(self, whole: torch.Tensor, projection: Projection) -> Sequence[Matrix]:
         """All of it is rounded, so that the model is the same however it is split."""
-        whole = whole.to(self.device, self.dtype)
+        whole = moved(whole, self.device).to(self.dtype)
         if projection.scheme is None:
             return [whole[projection.region]]
         rounded = projection.scheme.round(whole)

@@ -82,7 +82,11 @@ def _prepare(in_order: bool, *arguments: Any) -> Launcher:
     contends = backward.learned and not Program.of(call, backward.learned).learns_by_pair
     prepare = general.prepare_backward if contends or hopper.refusal(call) else hopper.Backward
     kernels: Backend = prepare(backward.normalized(call), call, gradients)
-    backend = kernels if with_lists is None else lambda own, call, found: kernels(own, with_lists(call), found)
+    backend = (
+        kernels
+        if with_lists is None
+        else lambda own, call, found: kernels(own, with_lists(call, is_backward=True), found)
+    )
     return lambda _, *arguments: _run(backend, arguments, [dq(), dk(), dv()])
 
 

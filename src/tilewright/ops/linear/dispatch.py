@@ -225,8 +225,14 @@ def fused_linear(
 
 
 def _many_tokens(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, then: Epilogue | None) -> torch.Tensor:
-    if isinstance(matrix, torch.Tensor) and (config := wide.chosen(*(call := wide.WideCall.of(x, matrix, bias, then)))):
-        return wide.run(call, config)
+    """The wide GEMM takes a quantized weight unpacked whole, but spares the memory of the unfinished products."""
+    call = wide.WideCall.of(x, matrix if isinstance(matrix, torch.Tensor) else matrix.data, bias, then)
+    if config := wide.chosen(*call):
+        if isinstance(matrix, torch.Tensor):
+            return wide.run(call, config)
+        if matrix.shape.numel() * x.itemsize <= 2 * SLAB_BYTES:
+            values = dequantize_kernel.launch(matrix.data, *matrix.layout, x.dtype)
+            return wide.run(call._replace(data=values, settled=False), config)
     if isinstance(then, Residual) and bias is None:
         return _product(x, matrix, None, added_to=then.residual)
     return _epilogue(_product(x, matrix, bias), then)

@@ -11,6 +11,7 @@ import torch
 from tilewright.ops.linear.quantized import BLOCK_ROWS, RUN, QuantizedWeight, pack, unpack
 
 Matrix = torch.Tensor | QuantizedWeight  # (features, width)
+AHEAD_BYTES = 2**23  # about what the memory could deliver between two kernels
 
 
 @dataclass
@@ -19,10 +20,17 @@ class Weight:
     bias: torch.Tensor | None = None
     below: tuple[Matrix, ...] = ()  # further features, where a checkpoint stores q, k and v in different ways
     fp8_activations: bool = False  # whether x may be rounded to FP8 too
+    ahead: torch.Tensor | None = None  # bytes that will be read next, for a kernel to bring to L2 as it ends
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return self.data, *self.below
+
+    def precede(self, following: "Weight") -> None:
+        """Both are loaded."""
+        data = following.data if isinstance(following.data, torch.Tensor) else following.data.data
+        if data.is_contiguous():
+            self.ahead = data.view(torch.uint8).view(-1)[:AHEAD_BYTES]
 
     @property
     def is_one_matrix(self) -> bool:

@@ -14,20 +14,24 @@ from tilewright.ops.moe.api import describe
 from tilewright.ops.moe.gemm_kernel import ExpertGemm, combine
 from tilewright.ops.moe.gemv_kernel import ExpertGemv
 from tilewright.ops.moe.mixture import Addends, MixCall, Mixture, Stack
-from tilewright.ops.moe.routing_kernel import Blocks, group, route
+from tilewright.ops.moe.routing_kernel import Blocks, group, route, unfilled_choices
 from tilewright.ops.norm.api import RMS_NORM
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.tuning.tunable import Bucket, Tunable, rounded
 
-HOPPER_BLOCKS = (8, 16, 32)
 MOST_GEMV_CHOICES = 16
 
 
 @dataclass(frozen=True)
 class HopperExperts:
-    """The Hopper GEMM for small batches, whose batch is a block."""
+    """The Hopper kernels, whose batch is a block. Its size settles which of the three runs."""
 
     block: int
+
+    @property
+    def unit(self) -> int:
+        """It multiplies a block's pairs in multiples of this."""
+        return min(self.block, hopper.LARGEST_SMALL_BLOCK)
 
     def project(
         self, x: torch.Tensor, stack: Stack, blocks: Blocks, then: SwiGlu | None = None, norm: Norm | None = None
@@ -52,7 +56,7 @@ class Moe(Tunable):
             "inner": inner,
         }
         formats = {name: _format(getattr(call, name)) for name in ("gate_up", "down")}
-        able = {"dtype": str(call.x.dtype), "hopper": _suits_hopper(call)}
+        able = {"dtype": str(call.x.dtype), "hopper": _suits_hopper(call), "gemv": _suits_hopper_gemv(call)}
         return able | formats | {name: rounded(size) for name, size in sizes.items()}
 
     def default(self, call: MixCall) -> Config:
@@ -61,8 +65,8 @@ class Moe(Tunable):
             return gemv
         # Twice an expert's mean share, so that few need a second block, and with it a second read.
         block = rounded(min(len(x), max(2 * call.experts.numel() // count, 16), 128))
-        if block <= HOPPER_BLOCKS[-1] and _suits_hopper(call):
-            return HopperExperts(max(block, HOPPER_BLOCKS[0]))
+        if _suits_hopper(call):
+            return HopperExperts(next(size for size in _hopper_blocks(call) if size >= block))
         if block <= 32 or x.itemsize == 4:
             return ExpertGemm(min(max(block, 16), 32), 64, 256 // x.itemsize, 4, 3)
         if _is_plain(call) and gpu_of(x.device).sm.shared_bytes_per_block > 200 * KB:
@@ -77,7 +81,7 @@ class Moe(Tunable):
             for block, features, step, warps, stages in shapes
             if block <= most and (warps == 8) == (block * features >= 128 * 128)
         ]
-        return configs + [HopperExperts(block) for block in HOPPER_BLOCKS if block <= most and _suits_hopper(call)]
+        return configs + [HopperExperts(block) for block in _hopper_blocks(call) if _suits_hopper(call)]
 
     def pruned(self, call: MixCall, config: Config) -> str | None:
         if isinstance(config, ExpertGemm):
@@ -103,10 +107,21 @@ def _is_plain(call: MixCall) -> bool:
     return _format(call.gate_up) == _format(call.down) == "plain"
 
 
+def _hopper_blocks(call: MixCall) -> tuple[int, ...]:
+    """The last is as large as shared memory allows."""
+    blocks = 8, 16, hopper.LARGEST_SMALL_BLOCK, 288 if _is_plain(call) else 256
+    return (1, *blocks) if _suits_hopper_gemv(call) else blocks
+
+
 def _suits_hopper(call: MixCall) -> bool:
     """Its rows are copied in runs of 8 columns. x stands in for the rows that `down` takes."""
     calls = (hopper.GemmCall.of(call.x[:2], Weight(*stack)) for stack in (call.gate_up, call.down))
     return all(width % 8 == 0 for width in call.down.matrices.shape[1:]) and not any(map(hopper.refusal, calls))
+
+
+def _suits_hopper_gemv(call: MixCall) -> bool:
+    calls = (hopper.GemmCall.of(call.x, Weight(*stack)) for stack in (call.gate_up, call.down))
+    return len(call.x) == 1 and all(each.suits_gemv for each in calls)
 
 
 def _default_gemv(call: MixCall) -> ExpertGemv | None:
@@ -129,9 +144,14 @@ def route_and_mix(
     addends: Addends,
     slots: torch.Tensor | None,
 ) -> torch.Tensor:
-    experts, weights = route(logits, mixture.routing, mixture.selection_bias, mixture.expert_scales)
+    routing = mixture.routing
+    experts, weights = unfilled_choices(logits, routing.top_k)
     call = MixCall(x, *mixture.stacks, mixture.activation, experts, weights, slots)
-    return _mix(call, launch.choose(call), norm, addends, trusted=True)
+    config = launch.choose(call)
+    if isinstance(config, ExpertGemv) and mixture.is_top_of_softmax:
+        return config.mix(call, norm, addends, logits, routing)
+    experts, weights = route(logits, routing, mixture.selection_bias, mixture.expert_scales)
+    return _mix(call._replace(experts=experts, weights=weights), config, norm, addends, trusted=True)
 
 
 def _mix(call: MixCall, config: Config, norm: Norm | None, addends: Addends, *, trusted: bool) -> torch.Tensor:
@@ -144,6 +164,6 @@ def _mix(call: MixCall, config: Config, norm: Norm | None, addends: Addends, *, 
         fused["norm"] = norm
     elif norm is not None:
         x = RMS_NORM.implementation(x)(x, norm.weight, norm.eps, None)[0]
-    blocks = Blocks(experts.numel(), experts[0]) if alone else group(call, size=config.block)
+    blocks = Blocks(experts.numel(), experts[0]) if alone else group(call, size=config.block, unit=config.unit)
     inner = config.project(x, call.gate_up, blocks, call.activation, **fused)
     return combine(config.project(inner, call.down, blocks), call, addends)

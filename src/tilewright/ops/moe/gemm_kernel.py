@@ -24,6 +24,11 @@ class ExpertGemm:
     warps: int
     stages: int
 
+    @property
+    def unit(self) -> int:
+        """It multiplies a whole block, however few pairs that has."""
+        return self.block
+
     def project(self, x: torch.Tensor, stack: Stack, blocks: Blocks, then: SwiGlu | None = None) -> torch.Tensor:
         """A row for each pair. x has a row for each pair, or for each token."""
         _, features, width = stack.matrices.shape

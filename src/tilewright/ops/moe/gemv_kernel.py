@@ -1,4 +1,7 @@
-"""One token through plain experts, in two kernels, which need no grouping before them and no sum after."""
+"""One token through plain experts, in two kernels, which need no grouping before them and no sum after.
+
+Given a router's logits, each program of the first chooses its expert, which takes less time than another kernel.
+"""
 
 from dataclasses import dataclass
 from typing import cast
@@ -6,18 +9,19 @@ from typing import cast
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewright.ops.linear.epilogue import Norm
 from tilewright.ops.linear.gemv_kernel import sum_in_lane
-from tilewright.ops.moe.gemm_kernel import own_rows, sum_of, viewed, wait_then_let_next_start
-from tilewright.ops.moe.mixture import Addends, MixCall
-from tilewright.ops.moe.routing_kernel import BAD_EXPERT, checked_expert
+from tilewright.ops.moe.gemm_kernel import own_rows, sum_of, viewed
+from tilewright.ops.moe.mixture import Addends, MixCall, Routing
+from tilewright.ops.moe.routing_kernel import BAD_EXPERT, checked_expert, ranks_of
 from tilewright.ops.swiglu.kernel import gated
 from tilewright.runtime.triton_kernel import follow_previous_kernel, triton_kernel
 from tilewright.runtime.triton_view import View, at, view
 from tilewright.runtime.tuning.tunable import rounded
 
-FEATURES = DOWN_FEATURES = 4  # rows of a weight to a program
+FEATURES, DOWN_FEATURES = 8, 4  # rows of a weight to a program
 STEPS_AHEAD = 3  # of `down`, that are loaded into registers while `gate_up` ends
 WARPS = 4, 8
 
@@ -27,23 +31,36 @@ class ExpertGemv:
     step: int  # columns of `gate_up` at a time
     down_step: int  # and of each expert's `down`
 
-    def mix(self, call: MixCall, norm: Norm | None, addends: Addends) -> torch.Tensor:
+    def mix(
+        self,
+        call: MixCall,
+        norm: Norm | None,
+        addends: Addends,
+        logits: torch.Tensor | None = None,
+        routing: Routing | None = None,
+    ) -> torch.Tensor:
+        """With `logits`, whose `routing` must take the top of a softmax, it fills in the call's experts and weights."""
         x, top_k, (count, hidden, width) = call.x, call.experts.shape[1], call.down.matrices.shape
         gate_up, down = (
             {"weight": view(cast(torch.Tensor, matrices)), "bias": None if biases is None else view(biases)}
             for matrices, biases in (call.gate_up, call.down)
         )
         inner, out = x.new_empty((top_k, width)), x.new_empty((1, hidden))
-        both = {"experts": view(call.experts), "inner": inner, "COUNT": count, "HIDDEN": hidden, "INNER": width}
+        both = {"experts": view(call.experts), "weights": view(call.weights), "inner": inner}
+        sizes = {"COUNT": count, "HIDDEN": hidden, "INNER": width, "TOP_K": top_k}
         gate_up_gemv.launch(
             x.device,
             (triton.cdiv(2 * width, FEATURES), top_k),
-            **gate_up | both,
+            **gate_up | both | sizes,
             x=view(x),
+            logits=None if logits is None else view(logits),
+            scale=routing and float(routing.scale),
             norm=norm and norm.weight,
             eps=norm and norm.eps,
             terms=call.activation.terms,
             fault=BAD_EXPERT.flag(x.device),
+            RENORMALIZE=routing and routing.renormalize,
+            ROOM=rounded(count),
             FEATURES=FEATURES,
             STEP=self.step,
             num_warps=min(self.step // 256, WARPS[0]),
@@ -51,11 +68,9 @@ class ExpertGemv:
         down_gemv.launch(
             x.device,
             (triton.cdiv(hidden, DOWN_FEATURES),),
-            **down | both,
-            weights=view(call.weights),
+            **down | both | sizes,
             addends=viewed(addends),
             out=out,
-            TOP_K=top_k,
             CHOICES=rounded(top_k),
             FEATURES=DOWN_FEATURES,
             STEP=self.down_step,
@@ -70,7 +85,10 @@ def gate_up_gemv(
     x: View,
     weight: View,
     bias: View | None,
+    logits: View | None,
+    scale: float | None,
     experts: View,
+    weights: View,
     inner: tl.tensor,
     norm: tl.tensor | None,
     eps: float | None,
@@ -79,25 +97,36 @@ def gate_up_gemv(
     COUNT: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROOM: tl.constexpr,  # for the logits
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program has some features of one expert."""
-    wait_then_let_next_start(OVERLAP)
-    VECTOR: tl.constexpr = 128 // inner.dtype.element_ty.primitive_bitwidth
+    if OVERLAP:
+        gdc_wait()
     choice, feature = tl.program_id(1), own_rows(tl.program_id(0), FEATURES, 2 * INNER, terms)
-    expert = checked_expert(tl.load(at(experts, (0, choice))), COUNT, fault)
+    if logits is None:
+        expert = checked_expert(tl.load(at(experts, (0, choice))), COUNT, fault)
+    else:
+        expert = _choose(logits, scale, experts, weights, choice, COUNT, TOP_K, RENORMALIZE, ROOM, OVERLAP)
+    if OVERLAP:
+        gdc_launch_dependents()  # only now, so that `down_gemv` may read the experts ahead of its wait
+
+    VECTOR: tl.constexpr = 128 // inner.dtype.element_ty.primitive_bitwidth
     products = tl.zeros([1, FEATURES, STEP // VECTOR], tl.float32)
     squares = tl.zeros([1, 1, STEP // VECTOR], tl.float32)
     for start in tl.static_range(0, HIDDEN, STEP):
         column = start + tl.arange(0, STEP)[None, None, :]
-        weights = _load_weights(weight, (expert, feature[None, :, None], column), column < HIDDEN)
+        values = _load_weights(weight, (expert, feature[None, :, None], column), column < HIDDEN)
+        tl.debug_barrier()  # or the assembler puts each of those loads off until just before its use
         inputs = tl.load(at(x, (0, column)), column < HIDDEN, other=0.0).to(tl.float32)
         if norm is not None:
             squares += sum_in_lane(inputs * inputs, VECTOR)
             inputs *= tl.load(norm + column, column < HIDDEN, other=0.0).to(tl.float32)
-        products += sum_in_lane(weights.to(tl.float32) * inputs, VECTOR)
+        products += sum_in_lane(values.to(tl.float32) * inputs, VECTOR)
     sums = tl.sum(products, 2)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares, 2) / HIDDEN + eps)
@@ -106,6 +135,33 @@ def gate_up_gemv(
     gate, up = sums.reshape(FEATURES // 2, 2).split()
     place = tl.program_id(0) * (FEATURES // 2) + tl.arange(0, FEATURES // 2)
     tl.store(inner + choice * INNER + place, gated(gate, up, terms), place < INNER)
+
+
+@triton.jit
+def _choose(
+    logits: View,
+    scale: float,
+    experts: View,
+    weights: View,
+    choice: tl.tensor,
+    COUNT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROOM: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tensor:
+    """The expert of this choice. The first program also stores all the experts and their weights."""
+    expert, is_first = tl.arange(0, ROOM), tl.program_id(0) + choice == 0
+    keys = tl.load(at(logits, (0, expert)), expert < COUNT, other=-float("inf")).to(tl.float32)
+    rank = ranks_of(keys, expert < COUNT, tl.where(is_first, TOP_K, choice + 1))
+    if is_first:
+        scores = tl.exp(keys - tl.max(keys))
+        scores /= tl.sum(tl.where(rank < TOP_K, scores, 0.0) if RENORMALIZE else scores)
+        tl.store(at(experts, (0, rank)), expert, rank < TOP_K)
+        tl.store(at(weights, (0, rank)), scores * scale, rank < TOP_K)
+        if OVERLAP:  # they must have reached L2 when the next kernel starts
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r,r", [rank], tl.int32, is_pure=False, pack=1)
+    return tl.sum(tl.where(rank == choice, expert, 0))
 
 
 @triton_kernel()

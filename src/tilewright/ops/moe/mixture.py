@@ -61,6 +61,12 @@ class Mixture:
     shared: tuple[Weight, Weight] | None = None  # gate_up and down of an expert that every token takes
 
     @property
+    def is_top_of_softmax(self) -> bool:
+        """Whether the largest logits choose, and their softmax weighs."""
+        routing, extras = self.routing, (self.selection_bias, self.expert_scales)
+        return not routing.sigmoid and routing.groups == 1 and all(extra is None for extra in extras)
+
+    @property
     def stacks(self) -> tuple[Stack, Stack]:
         return self._stack(self.gate_up), self._stack(self.down)
 

@@ -123,7 +123,8 @@ class Blocks(NamedTuple):
     used: torch.Tensor | None = None  # (1,): the blocks in use, which come first
 
 
-def group(call: MixCall, *, size: int) -> Blocks:
+def group(call: MixCall, *, size: int, unit: int) -> Blocks:
+    """An expert's pairs are shared out among as few blocks as hold them, as evenly as whole units allow."""
     experts, expert_count, total = call.experts, call.down.matrices.shape[0], call.experts.numel()
     most = min(total, total // size + expert_count)
     owners, pairs, used = (experts.new_empty(shape, dtype=torch.int32) for shape in [(most,), (most, size), (1,)])
@@ -140,6 +141,8 @@ def group(call: MixCall, *, size: int) -> Blocks:
         total=total,
         TOP_K=experts.shape[1],
         SIZE=size,
+        UNIT=unit,
+        PLACES=rounded(size),
         BINS=max(rounded(expert_count), 32),
         STEP=step,
         num_warps=4 if step == 512 else 16,
@@ -158,6 +161,8 @@ def group_by_expert(
     total: tl.tensor,
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    PLACES: tl.constexpr,
     BINS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -175,8 +180,9 @@ def group_by_expert(
     tl.store(used, tl.sum(needed), own == 0)
     size = tl.sum(tl.where(bins == own, sizes, 0))
     blocks = (size + SIZE - 1) // SIZE
+    share = SIZE if UNIT == SIZE else tl.maximum(tl.cdiv(size, tl.maximum(blocks, 1) * UNIT), 1) * UNIT
     for block in steps(0, blocks, 1):
-        spare = tl.minimum(size - block * SIZE, SIZE) + tl.arange(0, SIZE)
+        spare = tl.minimum(size - block * share, share) + tl.arange(0, PLACES)
         tl.store(pairs + (first + block) * SIZE + spare, -1, spare < SIZE)
         tl.store(owners + first + block, own)
 
@@ -186,7 +192,7 @@ def group_by_expert(
         expert = tl.minimum(tl.maximum(tl.load(experts + pair, pair < total, other=0), 0), count - 1)
         is_own = _is_wanted(pair, total, slots, TOP_K) & (expert == own)
         place = listed + tl.cumsum(is_own.to(tl.int32)) - 1
-        tl.store(pairs + (first + place // SIZE) * SIZE + place % SIZE, pair, is_own)
+        tl.store(pairs + (first + place // share) * SIZE + place % share, pair, is_own)
         listed += tl.sum(is_own.to(tl.int32))
 
 

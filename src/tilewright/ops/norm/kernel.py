@@ -75,22 +75,39 @@ def rms_norm(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program reads its row twice, the second time from cache, so no row is too wide."""
+    """A program keeps its row's first block, and reads the others twice, so no row is too wide."""
     follow_previous_kernel(OVERLAP)
     row = tl.program_id(0)
-    squares = tl.zeros([BLOCK], tl.float32)
-    for start in steps(0, width, BLOCK):
-        values = _load_sum(x, residual, row, start + tl.arange(0, BLOCK), width)
-        squares += values * values
+    columns = tl.arange(0, BLOCK)
+    weights = tl.load(at(weight, (columns,)), mask=columns < width)
+    values = _load_sum(x, residual, row, columns, width)
+    squares = values * values
+    for start in steps(BLOCK, width, BLOCK):
+        more = _load_sum(x, residual, row, start + columns, width)
+        squares += more * more
     rms = tl.sqrt_rn(tl.div_rn(tl.sum(squares), tl.cast(width, tl.float32)) + eps)
 
-    for start in steps(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        values = _load_sum(x, residual, row, columns, width)
-        weights = tl.load(at(weight, (columns,)), mask=columns < width).to(tl.float32)
-        tl.store(row_of(out, row, (columns,)), tl.div_rn(values, rms) * weights, mask=columns < width)
-        if total is not None:
-            tl.store(row_of(total, row, (columns,)), values, mask=columns < width)
+    _store(out, total, row, columns, width, values, rms, weights)
+    for start in steps(BLOCK, width, BLOCK):
+        more = _load_sum(x, residual, row, start + columns, width)
+        its_weights = tl.load(at(weight, (start + columns,)), mask=start + columns < width)
+        _store(out, total, row, start + columns, width, more, rms, its_weights)
+
+
+@triton.jit
+def _store(
+    out: Rows,
+    total: Rows | None,
+    row: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    values: tl.tensor,
+    rms: tl.tensor,
+    weights: tl.tensor,
+) -> None:
+    tl.store(row_of(out, row, (columns,)), tl.div_rn(values, rms) * weights.to(tl.float32), mask=columns < width)
+    if total is not None:
+        tl.store(row_of(total, row, (columns,)), values, mask=columns < width)
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""One program to a row, which it reads a few times from L2. reference.py has the method."""
+"""One program to a row, which it reads a few times from L2. reference.py has the method.
+
+On a GPU, shortlist.cu goes first and takes the rows with a small top-k.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.sample import reference
+from tilewright.ops.sample import reference, shortlist
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.triton_kernel import follow_previous_kernel, steps, triton_kernel
 from tilewright.runtime.triton_view import Rows, row_of, rows
 
 BAD_SETTING = Fault("sample: a tensor held a NaN or negative setting, or a top_p or min_p above 1")
+FOR_EACH_ROW = ("seeds", "offsets", "temperatures", "top_ks", "top_ps", "min_ps")
 INFINITY = tl.constexpr(float("inf"))
 SINGLE_STEPS = tl.constexpr(3)  # from one value to the next, before the search starts halving
 FEW_LANES = 256  # for rows no longer than that, on which they give the same draws
@@ -25,9 +29,10 @@ def launch(*arguments: Any) -> torch.Tensor:
     logits, length = call.logits, call.logits.shape[-1]
     out = logits.new_empty(logits.shape[:-1], dtype=torch.int64)
     lanes = FEW_LANES if length <= FEW_LANES else reference.LANES
-    for_each = {
-        name: getattr(call, name) for name in ("seeds", "offsets", "temperatures", "top_ks", "top_ps", "min_ps")
-    }
+    for_each = {name: getattr(call, name) for name in FOR_EACH_ROW}
+    for_each = {name: None if values is None else values.contiguous() for name, values in for_each.items()}
+    if shortlisted := shortlist.may_serve(call):
+        shortlist.draw(call._replace(**for_each), out)
     sample.launch(
         logits.device,
         (out.numel(),),
@@ -35,7 +40,8 @@ def launch(*arguments: Any) -> torch.Tensor:
         out=out,
         fault=BAD_SETTING.flag(logits.device),
         length=length,
-        **{name: None if values is None else values.contiguous() for name, values in for_each.items()},
+        **for_each,
+        shortlisted=int(shortlisted),
         temperature=min(call.temperature, reference.HOTTEST),
         top_k=int(min(call.top_k, length)),
         top_p=call.top_p,
@@ -55,7 +61,7 @@ class Weighing(NamedTuple):
     token: Any
 
 
-@triton_kernel(lengths=["seeds", "offsets", "temperatures", "top_ks", "top_ps", "min_ps", "top_k"])
+@triton_kernel(lengths=[*FOR_EACH_ROW, "shortlisted", "top_k"])
 def sample(
     logits: Rows,
     out: tl.tensor,
@@ -67,6 +73,7 @@ def sample(
     top_ks: tl.tensor | None,
     top_ps: tl.tensor | None,
     min_ps: tl.tensor | None,
+    shortlisted: tl.tensor,  # whether `out` holds draws already, and -1 for the rows without one
     temperature: float,
     top_k: tl.tensor,
     top_p: float,
@@ -76,6 +83,8 @@ def sample(
 ) -> None:
     follow_previous_kernel(OVERLAP)
     row = tl.program_id(0)
+    if tl.load(out + row, shortlisted != 0, other=-1) >= 0:
+        return
     row_temperature = _setting(temperatures, temperature, row, tl.float32)
     row_top_k = _setting(top_ks, top_k, row, tl.int64)
     row_top_p = _setting(top_ps, top_p, row, tl.float32)

@@ -30,7 +30,7 @@ TW_DEVICE void find_starts(const Problem& problem, SharedMemory& shared) {
 struct Share {
   const Problem& problem;
   const int* const starts;
-  const int head = blockIdx.x, number = blockIdx.y;
+  const int number = blockIdx.y;
   const int total = starts[problem.sequences], size = ceil_div(total, gridDim.y);
   const int begin = number * size, end = min(begin + size, total);
 
@@ -46,25 +46,26 @@ struct Share {
     }
     return low;
   }
-  TW_DEVICE int block(int share) const { return share * problem.kv_heads + head; }
 };
 
 // Keeps a warp's ring full. Its lanes look up 32 pages at a time.
 struct Loader {
+  static constexpr int PREFETCHED = 2 * STAGES;
+
   const TensorMap &k, &v;
   const Share& share;
   Ring& ring;
   Barrier* const full;
-  const int first, lane;  // the warp's n-th page is at `first + n * WARPS`
+  const int head, first, lane;  // the warp's n-th page is at `first + n * TEAM`
   int page;
 
-  TW_DEVICE bool has(int n) const { return first + n * WARPS < share.end; }
+  TW_DEVICE bool has(int n) const { return first + n * TEAM < share.end; }
 
   TW_DEVICE void look_up(int n) {
-    const int place = min(first + (n + lane) * WARPS, share.end - 1), sequence = share.sequence_at(place);
+    const int place = min(first + (n + lane) * TEAM, share.end - 1), sequence = share.sequence_at(place);
     page = share.problem.block_table[i64(sequence) * share.problem.table_width + place - share.starts[sequence]];
   }
-  TW_DEVICE Coord<3> origin() const { return {share.head * Page::PANELS, page * PAGE_SIZE, 0}; }
+  TW_DEVICE Coord<3> origin() const { return {head * Page::PANELS, page * PAGE_SIZE, 0}; }
 
   // These two are for the lane that has looked the page up.
   TW_DEVICE void prefetch() const {
@@ -78,12 +79,12 @@ struct Loader {
     tma_load(&ring.v[stage], v, origin(), full[stage], CacheHint::EVICT_FIRST);
   }
 
+  // The previous kernel may still write any page, so the first ones come only as far as L2 until it ends.
   TW_DEVICE void start() {
     look_up(0);
-    const bool is_first = lane < STAGES && has(lane);
-    if (is_first) prefetch();  // only as far as L2, since the previous kernel may still write any page
+    if (lane < PREFETCHED && has(lane)) prefetch();
     wait_for_previous_kernel();
-    if (is_first) load(lane);
+    if (lane < STAGES && has(lane)) load(lane);
     __syncwarp();
   }
 
@@ -140,7 +141,7 @@ struct Attention {
     }
   }
 
-  TW_DEVICE void store(float4 (&quartets)[QUARTETS], float2 (&statistics)[GROUP]) {
+  TW_DEVICE void store(float4 (&quartets)[HEAD_QUARTETS], float2 (&statistics)[GROUP]) {
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       const int row = Scores::row(lane, r);
@@ -213,8 +214,9 @@ struct Merge {
   }
 
  private:
+  static TW_DEVICE int block(int number) { return number * gridDim.x + blockIdx.x; }
   TW_DEVICE Part* place_of(int number, int quartet) const {
-    return problem.parts + (2 * share.block(number) + (number == first)) * QUARTETS + quartet;
+    return problem.parts + (2 * block(number) + (number == first)) * QUARTETS + quartet;
   }
 
   // The barriers on both sides extend its ordering to the block's other threads.
@@ -222,16 +224,17 @@ struct Merge {
     u32 before;
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                  : "=r"(before)
-                 : "l"(problem.arrivals + share.block(first)), "r"(last - first)
+                 : "l"(problem.arrivals + block(first)), "r"(last - first)
                  : "memory");
     return before == last - first;
   }
 
   TW_DEVICE Part of_warps(int quartet) const {
-    const int row = quartet / ROW_QUARTETS;
+    const int head = quartet / HEAD_QUARTETS, row = quartet / ROW_QUARTETS % GROUP;
     Part whole = Part::of_nothing();
 #pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) {
+    for (int member = 0; member < TEAM; ++member) {
+      const int warp = member * HEADS + head;
       const float2 statistics = shared.statistics[warp][row];
       whole.add({shared.weighted[warp][Attention::swizzled(row, quartet % ROW_QUARTETS)], statistics.x, statistics.y});
     }
@@ -258,7 +261,7 @@ struct Merge {
   TW_DEVICE void write(const Part& whole, int quartet) const {
     const float inverse = whole.sum == 0.f ? 0.f : fast_reciprocal(whole.sum);
     const float4 four = whole.weighted;
-    reinterpret_cast<uint2*>(problem.out)[(sequence * problem.kv_heads + share.head) * QUARTETS + quartet] = {
+    reinterpret_cast<uint2*>(problem.out)[(sequence * gridDim.x + blockIdx.x) * QUARTETS + quartet] = {
         Element::pack(four.x * inverse, four.y * inverse), Element::pack(four.z * inverse, four.w * inverse)};
   }
 };
@@ -278,17 +281,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Share share{problem, shared.starts};
   if (share.begin >= share.end) return;
 
-  Loader loader{k, v, share, shared.rings[warp], shared.full[warp], share.begin + warp, lane};
+  const int head = blockIdx.x * HEADS + warp % HEADS;
+  Loader loader{k, v, share, shared.rings[warp], shared.full[warp], head, share.begin + warp / HEADS, lane};
   int sequence = share.sequence_at(share.begin);
   loader.start();
 #pragma unroll 1
   for (u32 n = 0; shared.starts[sequence] < share.end; ++sequence) {
     Attention attention{lane, problem.scale};
-    attention.load_queries(problem.q + (sequence * problem.kv_heads + share.head) * GROUP * DIM);
+    attention.load_queries(problem.q + (sequence * gridDim.x * HEADS + head) * GROUP * DIM);
     const int length = problem.lengths[sequence], start = shared.starts[sequence];
     const int end = min(shared.starts[sequence + 1], share.end);
 #pragma unroll 1
-    for (int place; (place = loader.first + n * WARPS) < end; ++n) {
+    for (int place; (place = loader.first + n * TEAM) < end; ++n) {
       const u32 stage = n % STAGES;
       loader.full[stage].wait(n / STAGES % 2);
       attention.add(loader.ring.k[stage], loader.ring.v[stage], length - (place - start) * PAGE_SIZE);

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +23,16 @@ from tilewright.runtime.tensor_map import TensorMap
 
 SOURCE = Source.from_file("decode_attention", Path(__file__).with_name("forward.cu"))
 PAGE_SIZE, PANEL, MOST_GROUP, MOST_SEQUENCES = 16, 64, 16, 512
-WARPS = 8
+WARPS, MOST_HEADS = 8, 4
 RING_BYTES = 16 * KB  # of each warp; more is no faster, and keeps the next kernel's blocks off the SM
 UNSHARED_PAGES, SHARE_PAGES = 32, 16  # of a sequence's table; a merge would take longer than sharing fewer saves
 PART_BYTES = 32
 _ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
+
+
+class DecodeConfig(NamedTuple):
+    heads: int  # of k and v, to a block
+    shares: int
 
 
 def for_decoder() -> Callable[..., list[Tensor]]:
@@ -40,11 +45,12 @@ def for_decoder() -> Callable[..., list[Tensor]]:
     def prepare(*fields: Any) -> Callable[..., list[Tensor]]:
         if not suits(call := AttentionCall(*fields)):
             return attention
-        if (part_bytes := call.group * call.dim // 4 * PART_BYTES) not in workspaces:
+        config = default_config(call)
+        if (part_bytes := config.heads * call.group * call.dim // 4 * PART_BYTES) not in workspaces:
             blocks, empty = gpu_of(call.q.device).sm_count, call.q.new_empty
             parts, arrivals = empty(2 * blocks * part_bytes, dtype=torch.uint8), empty(blocks, dtype=torch.int32)
             workspaces.setdefault(part_bytes, (parts, arrivals.zero_()))
-        return Launcher(call, *workspaces[part_bytes])
+        return Launcher(call, config, *workspaces[part_bytes])
 
     return Prepared(prepare)
 
@@ -60,13 +66,25 @@ def suits(call: AttentionCall) -> bool:
     return is_plain and fits and in_tiles and k.shape[1] == PAGE_SIZE and is_contiguous
 
 
-def defines(call: AttentionCall) -> dict[str, object]:
+def default_config(call: AttentionCall) -> DecodeConfig:
+    """Memory is read faster in longer runs, which more heads to a block give. But more blocks then share a sequence."""
+    assert call.block_table is not None
+    width, sms = call.block_table.shape[1], gpu_of(call.q.device).sm_count - reserved_sms()
+    heads = math.gcd(call.kv_heads, MOST_HEADS) if call.sequences >= 64 else 1
+    by_length = call.sequences * (1 if width <= UNSHARED_PAGES else width // SHARE_PAGES)
+    filling = max(sms * heads // call.kv_heads, 1)
+    filling -= filling % 8 * (filling >= 32)  # a round number less often cuts sequences of one length
+    return DecodeConfig(heads, min(filling, by_length))
+
+
+def defines(call: AttentionCall, config: DecodeConfig) -> dict[str, object]:
     parts_and_barriers = call.group * (4 * call.dim + 8) + 64
     constants = {
         "element": _ELEMENTS[call.q.dtype],
         "dim": call.dim,
         "group": call.group,
         "warps": WARPS,
+        "heads": config.heads,
         "stages": RING_BYTES // (2 * PAGE_SIZE * call.dim * call.q.itemsize),
         "most_sequences": MOST_SEQUENCES,
         "shared_bytes": -(-(WARPS * (RING_BYTES + parts_and_barriers) + 4 * (MOST_SEQUENCES + 1)) // KB) * KB,
@@ -74,8 +92,8 @@ def defines(call: AttentionCall) -> dict[str, object]:
     return {f"CONFIG_{name.upper()}": value for name, value in constants.items()}
 
 
-def build(call: AttentionCall) -> Binary:
-    return compile_kernel(SOURCE, "sm_90a", defines(call))
+def build(call: AttentionCall, config: DecodeConfig) -> Binary:
+    return compile_kernel(SOURCE, "sm_90a", defines(call, config))
 
 
 @functools.cache
@@ -89,7 +107,7 @@ class Problem(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("out", "q", "lengths", "block_table", "parts", "arrivals")),
-        *((name, ctypes.c_int) for name in ("sequences", "kv_heads", "table_width")),
+        *((name, ctypes.c_int) for name in ("sequences", "table_width")),
         ("scale", ctypes.c_float),
     )
 
@@ -97,22 +115,19 @@ class Problem(ctypes.Structure):
 class Launcher:
     """All of a launch that depends only on shapes and strides. It takes an `AttentionCall`'s fields."""
 
-    def __init__(self, call: AttentionCall, parts: Tensor, arrivals: Tensor) -> None:
+    def __init__(self, call: AttentionCall, config: DecodeConfig, parts: Tensor, arrivals: Tensor) -> None:
         assert call.block_table is not None
         self._problem = Problem(
             parts=parts.data_ptr(),
             arrivals=arrivals.data_ptr(),
             sequences=call.sequences,
-            kv_heads=call.kv_heads,
             table_width=call.block_table.shape[1],
             scale=call.softmax_scale / math.log(2),
         )
         self._k, self._v = _pages_map(call.k), _pages_map(call.v)
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
-        width, sms = call.block_table.shape[1], gpu_of(call.q.device).sm_count - reserved_sms()
-        by_length = call.sequences * (1 if width <= UNSHARED_PAGES else width // SHARE_PAGES)
-        grid = call.kv_heads, min(max(sms // call.kv_heads, 1), by_length), 1
-        kernel = _load(tuple(defines(call).items()), call.q.get_device())
+        grid = call.kv_heads // config.heads, config.shares, 1
+        kernel = _load(tuple(defines(call, config).items()), call.q.get_device())
         arguments = [self._k.argument, self._v.argument, self._problem]
         self._launch = Launch(kernel, grid, WARPS * WARP_SIZE, arguments, overlap=True)
 

@@ -1,9 +1,9 @@
 // The decode kernel's compile-time shape, its argument and its shared memory. The CONFIG_ macros come from forward.py.
 //
 // All the sequences' pages, one after another, are cut into equal shares, however the lengths differ. A block takes one
-// share of one KV head, beside the blocks of the other heads, which read the same pages at about the same time. Its
-// warps take the pages in turn, each through a ring of its own, and meet at the end of each sequence. Of the blocks
-// that share a sequence, the last to finish merges their parts, in a fixed order.
+// share of some neighbouring KV heads. A head's team of warps take the pages in turn, each through a ring of its own,
+// and meet at the end of each sequence. Of the blocks that share a sequence, the last to finish merges their parts, in
+// a fixed order.
 #pragma once
 #include <tilewright/detail/mma.cuh>
 #include <tilewright/tile.cuh>
@@ -14,11 +14,13 @@ using Element = CONFIG_ELEMENT;
 constexpr int DIM = CONFIG_DIM;
 constexpr int GROUP = CONFIG_GROUP;  // heads of q to one of k and v; they are the rows of the products
 constexpr int WARPS = CONFIG_WARPS;
+constexpr int HEADS = CONFIG_HEADS;  // of k and v, to a block
+constexpr int TEAM = WARPS / HEADS;
 constexpr int STAGES = CONFIG_STAGES;
 constexpr int MOST_SEQUENCES = CONFIG_MOST_SEQUENCES;
 constexpr int PAGE_SIZE = FRAGMENT_ROWS;
 constexpr int THREADS = WARPS * WARP_SIZE;
-constexpr int ROW_QUARTETS = DIM / 4, QUARTETS = GROUP * ROW_QUARTETS;
+constexpr int ROW_QUARTETS = DIM / 4, HEAD_QUARTETS = GROUP * ROW_QUARTETS, QUARTETS = HEADS * HEAD_QUARTETS;
 
 // Four channels of one head's result, over some of the keys.
 struct alignas(16) Part {
@@ -44,7 +46,7 @@ struct Problem {
   const int *lengths, *block_table;
   Part* parts;    // for each block: of the sequence that it takes over, and of the one that it hands on
   u32* arrivals;  // at the sequence that each block hands on; the last leaves 0
-  int sequences, kv_heads, table_width;
+  int sequences, table_width;
   float scale;  // to powers of 2
 };
 
@@ -56,7 +58,7 @@ struct Ring {
 
 struct SharedMemory {
   Ring rings[WARPS];
-  float4 weighted[WARPS][QUARTETS];  // the warps' parts, between the block's two barriers at a sequence's end
+  float4 weighted[WARPS][HEAD_QUARTETS];  // the warps' parts, between the block's two barriers at a sequence's end
   float2 statistics[WARPS][GROUP];
   Barrier full[WARPS][STAGES];
   int starts[MOST_SEQUENCES + 1];  // of the sequences among all the pages. An empty one counts as a page

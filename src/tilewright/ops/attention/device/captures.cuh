@@ -7,7 +7,8 @@ namespace tw::attention {
 // The score that a function is asked about. Both numbers count from 0 in their sequence, and may lie past its end.
 struct Where {
   int batch, head, query, key;
-  int shift;  // the sequence's keys less its queries
+  int shift;    // the sequence's keys less its queries
+  bool is_odd;  // the key; a constant where a lane has neighbouring keys, which the compiler cannot always see
 };
 
 // The addresses, sizes and numbers that the functions have captured. Index it only with constants.
@@ -43,14 +44,14 @@ TW_DEVICE T load(const T* from) {
   return value;
 }
 
-// `row[key]`, such that a lane's neighbouring keys share a load. The row is aligned to pairs, and `size` is even.
+// `row[at.key]`, such that a lane's neighbouring keys share a load. The row is aligned to pairs, and `size` is even.
 template <class T>
-TW_DEVICE T load_paired(const T* row, int key, int size) {
+TW_DEVICE T load_paired(const T* row, Where at, int size) {
   struct alignas(2 * sizeof(T)) Pair {
     T first, second;
   };
-  const Pair pair = load(reinterpret_cast<const Pair*>(row) + min(u32(key) / 2, u32(size) / 2 - 1));
-  return key & 1 ? pair.second : pair.first;
+  const Pair pair = load(reinterpret_cast<const Pair*>(row) + min(u32(at.key - at.is_odd) / 2, u32(size) / 2 - 1));
+  return at.is_odd ? pair.second : pair.first;
 }
 
 // A score without weight adds nothing, whatever its derivative.

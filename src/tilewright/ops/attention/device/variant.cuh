@@ -26,6 +26,8 @@ constexpr bool CHANGES_SCORES = false;  // `changed_score` does anything
 constexpr bool CHANGES_SLOPE = false;   // its derivative is not always 1
 constexpr bool HIDES_SCORES = false;    // `is_visible` is not always true
 constexpr bool LEARNS = false;          // `score_gradient` also adds to the gradients of captured tensors
+constexpr bool LONG_CHANGE = false;     // `changed_score` is many instructions
+constexpr bool LONG_MASK = false;       // and so is `is_visible`
 using Captures = Words<0>;
 
 TW_DEVICE float changed_score(float score, Where, const Captures&) { return score; }

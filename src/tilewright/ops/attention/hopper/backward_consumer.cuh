@@ -165,17 +165,10 @@ struct Consumer {
       } else {
         d_weights.at(r, i) = weight * (d_weights.at(r, i) - term(terms.delta, i));
       }
-      if constexpr (HAS_DK)
-        d_weights.at(r, i) = through_function(functions, products.at(r, i), d_weights.at(r, i), r, i);
     });
     if constexpr (HAS_DV && !TIGHT) round(scores, weights);
+    if constexpr (HAS_DK) functions.differentiate(products, d_weights);
     if constexpr (HAS_DK) round(d_weights, d_scores);
-  }
-
-  // Dropout's gain is left to the end, except for the gradients of captured tensors.
-  TW_DEVICE float through_function(const ScoreFunctions<true>& functions, float product, float d, int r, int i) const {
-    if constexpr (!(LEARNS && DROPOUT)) return functions.gradient(product, d, r, i);
-    return functions.gradient(product, d * problem.dropout_gain, r, i) * fast_reciprocal(problem.dropout_gain);
   }
 
   // Of the query of this lane's i-th column. Neighbours share a load.

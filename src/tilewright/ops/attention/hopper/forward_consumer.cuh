@@ -5,7 +5,7 @@
 // tensor cores busy only if its softmax is no longer than they are: hence `try_absorb`.
 //
 // Nothing drains between tiles. The first product of a tile goes out with the last one of the tile before, whose output
-// is stored under the second.
+// is stored under the second, or just before it if the call has functions.
 //
 // On an H100 none of these is faster: Q in registers, 176 keys to a block, prefetching the next tile's keys to L2, and
 // skipping the hidden half of the diagonal block.
@@ -51,7 +51,10 @@ struct Consumer {
       finished = softmax;
       if (!take_tile()) break;
       step<Step::FIRST_OF_TILE>();
-      if (place >= first_place) {
+      if constexpr (HAS_FUNCTIONS) {  // users wait for these to compile, and one more kind of step adds a third
+        store_finished();
+        output = {};
+      } else if (place >= first_place) {
         step<Step::SECOND_OF_TILE>();
       } else {
         store_finished();

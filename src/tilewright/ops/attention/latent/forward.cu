@@ -14,7 +14,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     latent_attention(const __grid_constant__ StridedView q, const __grid_constant__ TiledView<BOX_KEYS> cache,
                      const __grid_constant__ Problem problem) {
   SharedMemory& shared = shared_memory[0];
-  let_next_kernel_start();
   bool has_tile = false;
   if (threadIdx.x == 0) {
     prefetch_descriptor(cache.map);

@@ -21,8 +21,6 @@ constexpr int TAIL = QK_DIM - V_DIM;
 constexpr int BLOCK_N = TAIL;                        // keys in a block
 constexpr int BOX_KEYS = BLOCK_N / WARPGROUP_WARPS;  // that one warp loads, which lie on one page
 constexpr int STAGES = 3;
-// What only one tile reads need not crowd the rest out of L2.
-constexpr CacheHint LATENT_HINT = HEADS <= wgmma::ROWS ? CacheHint::EVICT_FIRST : CacheHint::NORMAL;
 constexpr bool BY_LENGTH = CONFIG_BY_LENGTH;  // `problem.splits` is then the most that a sequence may have
 
 constexpr int SUMMERS = 2;  // warpgroups

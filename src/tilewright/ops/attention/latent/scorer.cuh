@@ -29,6 +29,7 @@ struct Scorer {
       weigh(shared.latents.stage(n));
     }
     hand_over(blocks - 1);
+    let_next_kernel_start();
     finish(blocks);
   }
 

@@ -56,6 +56,7 @@ struct Summer {
   }
 
   // Rows past the last key come as zeros: what lies there may be NaN, which a weight of 0 would not cancel.
+  // Tiles that share a block read it at about the same time, so it need not crowd the rest out of L2.
   TW_DEVICE void load(int n, int page) {
     if (elect_one()) {
       const u32 slot = shared.tile.key_start + key(n);
@@ -66,7 +67,7 @@ struct Summer {
 #pragma unroll
       for (int panel = 0; panel < buffer.PANELS; ++panel) {
         char* const box = buffer.panels[panel] + warp * BOX_KEYS * PANEL_ROW_BYTES;
-        tma_load(box, cache.map, cache.origin(at, present, panel), shared.latents.full(n), LATENT_HINT);
+        tma_load(box, cache.map, cache.origin(at, present, panel), shared.latents.full(n), CacheHint::EVICT_FIRST);
       }
       if constexpr (PAGE_SIZE) report_if(u32(page) >= problem.pages, problem);
     }

@@ -25,12 +25,18 @@ _ELEMENTS = {
     **{torch.int64: "i64", torch.int32: "int", torch.int16: "short", torch.int8: "signed char"},
     **{torch.uint8: "unsigned char", torch.bool: "unsigned char"},
 }
+# Roughly, for the operations that take more than one.
+_INSTRUCTIONS = {"trunc_divide": 30, "pow": 60, "sin": 60, "cos": 60, "erf": 25, "log": 20, "log2": 20, "div": 12}
+_INSTRUCTIONS |= {"log1p": 25, "expm1": 20, "sqrt": 10, "exp": 6, "sigmoid": 4, "load": 3, "quotient": 3, "within": 2}
+_MOST_UNROLLED = 32  # instructions for each score
 _SOURCE = """#include "score/functions.cuh"
 namespace tw::attention {{
 constexpr bool CHANGES_SCORES = {};
 constexpr bool CHANGES_SLOPE = {};
 constexpr bool HIDES_SCORES = {};
 constexpr bool LEARNS = {};
+constexpr bool LONG_CHANGE = {};
+constexpr bool LONG_MASK = {};
 using Captures = Words<{words}>;
 TW_DEVICE float changed_score(float score, Where at, const Captures& c) {{
 {changed}
@@ -59,14 +65,27 @@ def source(code: Code) -> str:
     ]
     learned = [number for found in code.gradients for number in (found.slope, *found.offsets)]
     facts = code.changed is not None, code.slope is not None, code.visible is not None, bool(code.gradients)
+    lengths = _is_long(code, code.changed), _is_long(code, code.visible)
     slope = "return d;" if code.slope is None else f"return d * v{code.slope};"
     return _SOURCE.format(
-        *(str(fact).lower() for fact in facts),
+        *(str(fact).lower() for fact in (*facts, *lengths)),
         words=word_count(code),
         changed=_body(code, [code.changed], "return score;" if code.changed is None else f"return v{code.changed};"),
         visible=_body(code, [code.visible], "return true;" if code.visible is None else f"return v{code.visible};"),
         gradient=_body(code, [code.slope, *learned], *additions, slope),
     )
+
+
+def _is_long(code: Code, result: int | None) -> bool:
+    """What depends on one side alone is shared by two rows or more, so it counts half."""
+    sides: dict[int, set[str]] = {}
+    instructions = 0.0
+    for number in code.needed(result):
+        name, kind, operands, _ = code.nodes[number]
+        own = {"query", "key"} if name == "score" else {name} & {"query", "key"}
+        sides[number] = own.union(*(sides[operand] for operand in operands))
+        instructions += len(sides[number]) / 2 * _INSTRUCTIONS.get(name, 1) * (2 if kind == "long" else 1)
+    return instructions > _MOST_UNROLLED
 
 
 def _body(code: Code, results: list[int | None], *last: str) -> str:
@@ -86,10 +105,8 @@ def _expression(code: Code, number: int) -> str:
         dtype, word = code.dtypes[slot], _numbers(code) + slot
         element = f"const {_ELEMENTS[dtype]}"
         if number == code.paired:
-            key, size = next(
-                code.nodes[n] for n in code.needed(operands[-1]) if code.nodes[n].name == "within"
-            ).operands
-            load = f"load_paired({_address(code, element, word, operands[:-1])}, v{key}, v{size})"
+            size = next(code.nodes[n] for n in code.needed(operands[-1]) if code.nodes[n].name == "within").operands[1]
+            load = f"load_paired({_address(code, element, word, operands[:-1])}, at, v{size})"
         else:
             load = f"load({_address(code, element, word, operands)})"
         return f"{load}.widened()" if dtype in (torch.float16, torch.bfloat16) else load

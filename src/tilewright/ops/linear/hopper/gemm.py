@@ -1,4 +1,4 @@
-"""Shapes, compiles and launches the Hopper GEMM for small batches. layout.cuh describes the kernel."""
+"""Shapes, compiles and launches the Hopper GEMM for small batches, and its two kin for experts. See problem.cuh."""
 
 import ctypes
 import functools
@@ -25,8 +25,13 @@ from tilewright.runtime.prepared import Prepared
 from tilewright.runtime.tensor_map import TensorMap, can_describe
 from tilewright.runtime.tuning.tunable import report_spills, rounded
 
-SOURCE = Source.from_file("hopper_gemm", Path(__file__).with_name("gemm.cu"))
+SOURCES = {
+    name: Source.from_file(f"hopper_{name}", Path(__file__).with_name(f"{name}.cu"))
+    for name in ("gemm", "grouped_gemm", "mxfp4_gemv")
+}
 MOST_TOKENS = 128
+LARGEST_SMALL_BLOCK = 32  # of pairs; larger ones take the grouped GEMM, and are multiples of this
+GEMV_WARP_COLUMNS, MOST_GEMV_COLUMNS = 768, 8192
 WARP_ROWS, STEP_BYTES = 16, 128
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
 MOST_NORMED = 16  # tokens; every block reads all of x for its mean squares
@@ -45,6 +50,10 @@ class HopperGemm:
     rows: int  # of a tile
     cluster: int  # blocks that share a tile
     teams: int  # of warpgroups, that share a block's part of it
+
+    @property
+    def kernel(self) -> str:
+        return "gemm" if self.cluster > 1 else "mxfp4_gemv" if self.rows == WARP_ROWS else "grouped_gemm"
 
     @staticmethod
     def fuses_norm(x: Tensor, norm: Norm) -> bool:
@@ -79,6 +88,7 @@ class GemmCall(NamedTuple):
     group_size: int = 0  # 0 if a whole row shares a scale
     block_rows: int = 1
     settled: bool = False
+    ahead: Tensor | None = None
     norm: Tensor | None = None
     eps: float = 0.0
     then: str = "NOTHING"
@@ -104,7 +114,7 @@ class GemmCall(NamedTuple):
     def of(
         cls, x: Tensor, weight: Weight, *, norm: Norm | None = None, then: Epilogue | None = None, settled: bool = False
     ) -> "GemmCall":
-        fields: dict[str, Any] = {"data": weight.data, "bias": weight.bias, "settled": settled}
+        fields: dict[str, Any] = {"data": weight.data, "bias": weight.bias, "settled": settled, "ahead": weight.ahead}
         if isinstance(packed := weight.data, QuantizedWeight):
             fields |= {name: getattr(packed, name) for name in ("data", "scales", "zeros", "block_rows")}
             fields["format"] = packed.format.removesuffix("-block").upper()
@@ -127,6 +137,11 @@ class GemmCall(NamedTuple):
     @property
     def features(self) -> int:
         return self.data.shape[-2]
+
+    @property
+    def suits_gemv(self) -> bool:
+        fits = self.data.is_contiguous() and 2 * self.data.shape[-1] <= MOST_GEMV_COLUMNS
+        return self.format == "MXFP4" and self.x.dtype == torch.bfloat16 and fits
 
     def tiles(self, config: HopperGemm) -> int:
         """At most, since only the kernel learns how many blocks of pairs there are."""
@@ -155,6 +170,10 @@ def candidates(call: GemmCall) -> list[HopperGemm]:
 
 def default_config(call: GemmCall) -> HopperGemm:
     """Tall tiles read x less often, and quantized weights need many warps to keep up with the memory."""
+    if call.block_size > LARGEST_SMALL_BLOCK:
+        return HopperGemm(rows=128, cluster=1, teams=1)
+    if call.block_size == 1:
+        return HopperGemm(rows=WARP_ROWS, cluster=1, teams=-(-call.x.shape[-1] // GEMV_WARP_COLUMNS))
     rows = 64 if 2 * call.padded_tokens * call.step <= 64 * STEP_BYTES and call.block_pairs is None else 128
     most_teams = 2 if call.format == "PLAIN" else 4
     suited = [config for config in candidates(call) if config.rows == rows and config.teams <= most_teams]
@@ -188,6 +207,8 @@ def stages(call: GemmCall, config: HopperGemm) -> int:
 
 
 def shared_bytes(call: GemmCall, config: HopperGemm) -> int:
+    if config.kernel != "gemm":
+        return _SM.shared_bytes_per_block if config.kernel == "grouped_gemm" else 0
     return -(-(stages(call, config) * _stage_bytes(call, config) + _other_bytes(call, config)) // KB) * KB
 
 
@@ -221,21 +242,24 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
 
 
 def threads(config: HopperGemm) -> int:
-    return 2 * config.teams * config.rows + 192
+    """Those that multiply, and those that only load or finish."""
+    return 2 * config.teams * config.rows + {"gemm": 192, "grouped_gemm": 128, "mxfp4_gemv": 0}[config.kernel]
 
 
 def build(call: GemmCall, config: HopperGemm) -> Binary:
-    return compile_kernel(SOURCE, "sm_90a", defines(call, config))
+    return compile_kernel(SOURCES[config.kernel], "sm_90a", defines(call, config))
 
 
 @functools.cache
-def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
+def _load(config: HopperGemm, constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
     named = dict(constants)
-    return LoadedKernel(compile_kernel(SOURCE, "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
+    return LoadedKernel(compile_kernel(SOURCES[config.kernel], "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
 
 
 _POINTED_AT = (
     "x",
+    "data",
+    "norm",
     "scales",
     "zeros",
     "bias",
@@ -249,8 +273,19 @@ _POINTED_AT = (
     "block_experts",
     "block_pairs",
     "block_used",
+    "ahead",
 )
-_COUNTS = ("tokens", "pairs", "x_stride", "features", "out_width", "kv_width", "table_length", "capacity")
+_COUNTS = (
+    "tokens",
+    "pairs",
+    "x_stride",
+    "features",
+    "out_width",
+    "kv_width",
+    "table_length",
+    "capacity",
+    "ahead_bytes",
+)
 
 
 class Problem(ctypes.Structure):
@@ -272,6 +307,7 @@ class Problem(ctypes.Structure):
             x_stride=call.x.view(call.tokens, -1).stride(0),
             features=features,
             out_width=call.span if call.then == "SWIGLU" else features,
+            ahead_bytes=0 if call.ahead is None else len(call.ahead),
             eps=call.eps,
             k_scale=call.k_scale,
             v_scale=call.v_scale,
@@ -288,21 +324,22 @@ class Launcher:
     """All of a launch that depends only on shapes and strides. It takes a `GemmCall`'s fields."""
 
     def __init__(self, call: GemmCall, config: HopperGemm) -> None:
-        kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
+        kernel = _load(config, tuple(defines(call, config).items()), call.x.get_device())
         report_spills(kernel.resources.spill_bytes)
         self._problem = problem = Problem.of(call)
         self._out_shape = (*((call.block_total,) if call.block_size else call.x.shape[:-1]), problem.out_width)
-        blocks = min(_most_clusters(call, config), call.tiles(config)) * config.cluster
-
-        x = TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
-        maps = {"data": _weights_map(call, config), "x": x}
-        if call.norm is not None:
-            maps["norm"] = TensorMap(call.norm, (call.step,))
-        self._maps = [(EncodedMap.of(described), call._fields.index(name)) for name, described in maps.items()]
+        blocks, maps = call.tiles(config), []
+        if config.kernel != "mxfp4_gemv":
+            blocks = min(_most_clusters(call, config), blocks) * config.cluster
+            maps = [("data", _weights_map(call, config))]
+        if config.kernel == "gemm":
+            x = "x", TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
+            maps += [x, x if call.norm is None else ("norm", TensorMap(call.norm, (call.step,)))]
+        self._maps = [(EncodedMap.of(described), call._fields.index(name)) for name, described in maps]
         self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
-        weights, x_map, norm = (self._maps[place][0].argument for place in (0, 1, -1))
-        arguments, cluster = [weights, x_map, norm, problem], (config.cluster, 1, 1)
+        arguments = [*(encoded.argument for encoded, _ in self._maps), problem]
+        cluster = (config.cluster, 1, 1) if config.cluster > 1 else None
         self._launch = Launch(kernel, blocks, threads(config), arguments, cluster=cluster, overlap=True)
 
     def __call__(self, *fields: Any) -> Tensor:

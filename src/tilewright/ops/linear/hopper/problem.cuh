@@ -1,6 +1,6 @@
-// What the GEMM is asked for, and how its blocks share it out. The CONFIG_ macros come from gemm.py.
+// What the three kernels are asked for, and how their blocks share it out. The CONFIG_ macros come from gemm.py.
 //
-// It computes the result transposed: the weight's rows are the left side of a product, and the tokens its right side.
+// They compute the result transposed: the weight's rows are the left side of a product, and the tokens its right side.
 // A tile is some rows of the weight, and a step 128 bytes of each. Clusters take the tiles in turn.
 //
 // The weight may be a stack of experts. Then each block of pairs (see ops/moe) has the tiles of its expert's matrix,
@@ -51,6 +51,8 @@ constexpr int STEPS = (WIDTH - 1) / (STEP * CLUSTER) + 1;  // of a tile, for eac
 struct Problem {
   Element* out;
   const Element* x;
+  const Chunk* weights;  // these two are for the GEMV; the GEMMs have tensor maps
+  const Element* norm;
   const void* scales;
   const unsigned char* zeros;
   const Element *bias, *residual;
@@ -58,10 +60,11 @@ struct Problem {
   const int *positions, *slots;
   void *k_cache, *v_cache;
   const int *block_experts, *block_pairs, *block_used;
+  const char* ahead;
   int* fault;
 
   int tokens, pairs, x_stride, features, out_width;
-  int kv_width, table_length, capacity;
+  int kv_width, table_length, capacity, ahead_bytes;
   float eps, k_scale, v_scale;
   float slope, cubic, limit, shift;  // of the gate
 

@@ -7,13 +7,13 @@ namespace tw::wide {
 constexpr int LANE_PAIRS = sizeof(Chunk) / HALF_BYTES;
 constexpr int ROW_LANES = PAIRS / LANE_PAIRS;
 
-TW_DEVICE Chunk chunk_in(u32 rank, const void* own) {
-  Chunk chunk;
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
-               : "r"(address_in(rank, own))
+TW_DEVICE float4 quartet_in(u32 rank, const float4& own) {
+  float4 four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(address_in(rank, &own))
                : "memory");
-  return chunk;
+  return four;
 }
 
 // A lane's features of one side.
@@ -27,15 +27,6 @@ struct Values {
       values.of[i] = widened<Element>(chunk.words[i / 2], i % 2);
     }
     return values;
-  }
-  template <int PARTS>
-  static TW_DEVICE Values sum_of(const Chunk (&parts)[PARTS]) {
-    Values sums = from(parts[0]);
-#pragma unroll
-    for (int i = LANE_PAIRS; i < PARTS * LANE_PAIRS; ++i) {
-      sums.of[i % LANE_PAIRS] += from(parts[i / LANE_PAIRS]).of[i % LANE_PAIRS];
-    }
-    return sums;
   }
   static TW_DEVICE Values at(const Element* place) { return from(*reinterpret_cast<const Chunk*>(place)); }
 
@@ -54,8 +45,7 @@ struct Values {
 };
 
 // WARPS warps take PASSES passes over `count` rows, of which the first is `place.token`'s. All the loads come first.
-// A row is the sum of its PARTS, one in each block of the cluster.
-template <int WARPS, int PASSES, int PARTS = 1>
+template <int WARPS, int PASSES>
 struct Epilogue {
   static constexpr int PASS_ROWS = WARPS * WARP_SIZE / ROW_LANES, ROWS = PASSES * PASS_ROWS;
   struct alignas(16) Angles {
@@ -93,34 +83,46 @@ struct Epilogue {
   }
 
   TW_DEVICE void finish(const Row* rows) const {
-    Chunk parts[PASSES][SIDES][PARTS];
 #pragma unroll
-    for (int i = 0; PARTS > 1 && i < PASSES * SIDES * PARTS; ++i) {
-      const int pass = i / (SIDES * PARTS), side = i / PARTS % SIDES, part = i % PARTS;
-      parts[pass][side][part] = chunk_in(part, own(rows, pass, side));
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const Row& own = rows[min(row(pass), count - 1)];
+      Values sides[SIDES] = {Values::at(own.sides[0] + own_pair), Values::at(own.sides[1] + own_pair)};
+      finish_row(sides, pass);
+    }
+  }
+
+  // Each block of the cluster has a share of each row. They are added in a fixed order.
+  TW_DEVICE void finish(const PartialRow* rows) const {
+    Values sums[PASSES][SIDES] = {};
+#pragma unroll
+    for (int i = 0; i < PASSES * SIDES * 2 * SPLITS; ++i) {
+      const int split = i % SPLITS, half = i / SPLITS % 2, side = i / (2 * SPLITS) % SIDES;
+      const int pass = i / (2 * SPLITS * SIDES);
+      const float4 four = quartet_in(split, rows[min(row(pass), count - 1)].quartets[side][half][thread % ROW_LANES]);
+      float* const sum = sums[pass][side].of + 4 * half;
+      sum[0] += four.x;
+      sum[1] += four.y;
+      sum[2] += four.z;
+      sum[3] += four.w;
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      Values sides[SIDES];
-#pragma unroll
-      for (int side = 0; side < SIDES; ++side) {
-        sides[side] = PARTS > 1 ? Values::sum_of(parts[pass][side]) : Values::at(own(rows, pass, side));
-      }
-      if constexpr (HEAD_NORMS) norm_head(sides);
-      const int token = place.token + row(pass);
-      if (row(pass) < count && token < problem.tokens && feature < problem.features) {
-        store(sides, problem.out + i64(token) * problem.out_width + feature, pass);
-      }
+      finish_row(sums[pass], pass);
     }
   }
 
  private:
   TW_DEVICE int row(int pass) const { return pass * PASS_ROWS + thread / ROW_LANES; }
-  TW_DEVICE const Element* own(const Row* rows, int pass, int side) const {
-    return rows[min(row(pass), count - 1)].sides[side] + own_pair;
-  }
   TW_DEVICE bool is_q() const { return feature < problem.out_width; }
   TW_DEVICE bool is_v() const { return feature >= problem.out_width + problem.kv_width; }
+
+  TW_DEVICE void finish_row(Values (&sides)[SIDES], int pass) const {
+    if constexpr (HEAD_NORMS) norm_head(sides);
+    const int token = place.token + row(pass);
+    if (row(pass) < count && token < problem.tokens && feature < problem.features) {
+      store(sides, problem.out + i64(token) * problem.out_width + feature, pass);
+    }
+  }
 
   TW_DEVICE float gated(float gate, float up) const {
     if constexpr (CONFIG_CLAMPS) {

@@ -4,7 +4,7 @@
 using namespace tw;
 using namespace tw::wide;
 
-// One thread. No running kernel writes the weight, so its first steps are loaded while the previous kernel ends.
+// One thread. The weight's first steps are loaded while the previous kernel ends, if the launch lets the two overlap.
 struct Loader {
   static constexpr int EARLY = STEPS < STAGES ? STEPS : STAGES;
   static constexpr int X_ROWS = TOKENS / SHARERS;
@@ -145,19 +145,27 @@ struct Multiplier {
     constexpr int PASSES = ceil_div(OWN_TOKENS, Epilogue<MULTIPLIER_WARPS, 1>::ROWS);
     const int first = schedule.split * OWN_TOKENS, count = min(TOKENS - first, OWN_TOKENS);
     const Place place = schedule.place(schedule.rounds - 1);
-    Epilogue<MULTIPLIER_WARPS, PASSES, SPLITS> epilogue{
-        problem, {place.pair, place.token + first}, count, int(threadIdx.x)};
+    Epilogue<MULTIPLIER_WARPS, PASSES> epilogue{problem, {place.pair, place.token + first}, count, int(threadIdx.x)};
 
     wait_for_previous_kernel();
     sync_named(1, MULTIPLIERS);  // both warpgroups are done with the stages
+    if constexpr (SPLITS > 1) {
+      products.map([&](float value, int pair, int token) {
+        return shared.partial[token].at(warp / WARPGROUP_WARPS, pair) = value;
+      });
+      epilogue.fetch();
+      cluster_sync();
+      epilogue.finish(shared.partial + first);
+      publish_barriers();  // no block leaves while another reads its rows
+    } else {
 #pragma unroll
-    for (int slice = 0; slice < Products::SLICES; ++slice) {
-      store_transposed(products.rounded<Element>(slice), shared.last + slice * SLICE_COLUMNS);
+      for (int slice = 0; slice < Products::SLICES; ++slice) {
+        store_transposed(products.rounded<Element>(slice), shared.last + slice * SLICE_COLUMNS);
+      }
+      epilogue.fetch();
+      sync_named(1, MULTIPLIERS);
+      epilogue.finish(shared.last);
     }
-    epilogue.fetch();
-    SPLITS > 1 ? cluster_sync() : sync_named(1, MULTIPLIERS);
-    epilogue.finish(shared.last + first);
-    if constexpr (SPLITS > 1) publish_barriers();  // no block leaves while another reads its rows
   }
 };
 

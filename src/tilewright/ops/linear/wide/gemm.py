@@ -68,6 +68,7 @@ class WideCall(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
+    settled: bool = True  # no running kernel writes the weight
 
     @classmethod
     def of(cls, x: Tensor, data: Tensor, bias: Tensor | None, then: Epilogue | None) -> Self:
@@ -213,7 +214,7 @@ class Launcher:
             _clusters(call, config) * config.cluster,
             [self._weights.argument, self._x.argument, problem],
         )
-        self._launch = Launch(kernel, blocks, THREADS, arguments, cluster=(config.cluster, 1, 1), overlap=True)
+        self._launch = Launch(kernel, blocks, THREADS, arguments, cluster=(config.cluster, 1, 1), overlap=call.settled)
 
     def __call__(self, *fields: Any) -> Tensor:
         (x, data, *_), problem = fields, self._problem

@@ -91,6 +91,15 @@ struct alignas(16) Row {
   Chunk padding;
 };
 
+// One token's share of a split sum, not rounded, since shares may cancel. Each eight features are two quartets, which
+// lie apart, so that neighbouring lanes read neighbouring ones. The padding spreads the stores over the banks.
+struct PartialRow {
+  float4 quartets[SIDES][2][PAIRS / 8 + 1];
+  float4 padding;
+
+  TW_DEVICE float& at(int side, int pair) { return (&quartets[side][pair / 4 % 2][pair / 8].x)[pair % 4]; }
+};
+
 struct Stage {
   Tile<Element, SIDES * PAIRS, PANEL_COLUMNS> weights;
   Tile<Element, TOKENS, PANEL_COLUMNS> x;
@@ -100,6 +109,7 @@ struct SharedMemory {
   union {
     Stage stages[STAGES];
     Row last[TOKENS];
+    PartialRow partial[TOKENS];
   };
   Row rows[ONE_TILE ? 1 : TOKENS / 2];  // for the spare warps
   Pipeline<STAGES> pipeline;
