@@ -26,7 +26,7 @@ _INTO_STD = "namespace cuda::std {}\nnamespace std { using namespace ::cuda::std
 class Libraries:
     folders: tuple[Path, ...] = ()
     releases: tuple[str, ...] = ()  # which stand for the folders' thousands of files in the cache's key
-    standard_headers: dict[str, str] = field(default_factory=dict)  # their text, by name
+    standard_headers: dict[str, str] = field(default_factory=dict, hash=False)  # their text, by name
 
 
 def installed(cuda: int) -> Libraries:

@@ -1,11 +1,10 @@
 """Shapes, compiles and launches the Hopper GEMM for small batches, and its two kin for experts. See problem.cuh."""
 
 import ctypes
-import functools
 import itertools
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +12,14 @@ import torch
 from torch import Tensor
 
 from tilewright.hardware.gpus import GPUS, KB
-from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation, SwiGlu
+from tilewright.ops.linear import cuda
+from tilewright.ops.linear.cuda import STEP_BYTES
+from tilewright.ops.linear.epilogue import Epilogue, Norm, Residual, Rotation
 from tilewright.ops.linear.quantized import QuantizedWeight
-from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
 from tilewright.ops.linear.weight import Weight
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
-from tilewright.runtime.device import gpu_of, reserved_sms
-from tilewright.runtime.encoded_map import EncodedMap
-from tilewright.runtime.launch import Launch, LoadedKernel, resident_clusters
+from tilewright.runtime.device import gpu_of
+from tilewright.runtime.launch import Launch
 from tilewright.runtime.prepared import Prepared
 from tilewright.runtime.tensor_map import TensorMap, can_describe
 from tilewright.runtime.tuning.tunable import report_spills, rounded
@@ -32,17 +31,10 @@ SOURCES = {
 MOST_TOKENS = 128
 LARGEST_SMALL_BLOCK = 32  # of pairs; larger ones take the grouped GEMM, and are multiples of this
 GEMV_WARP_COLUMNS, MOST_GEMV_COLUMNS = 768, 8192
-WARP_ROWS, STEP_BYTES = 16, 128
+WARP_ROWS = 16
 BITS = {"PLAIN": 16, "FP8": 8, "INT8": 8, "INT4": 4, "MXFP4": 4}
 MOST_NORMED = 16  # tokens; every block reads all of x for its mean squares
 _SM = GPUS["h100"].sm
-_ELEMENTS = {
-    torch.float16: "Float16",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "Float32",
-    torch.float8_e4m3fn: "Float8",
-    torch.uint8: "Exponent",
-}
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,7 @@ class HopperGemm:
 
     def prepare(self, x: Tensor, weight: Weight) -> Callable[..., Tensor]:
         """For `linear` itself, whose arguments are the first of a `GemmCall`."""
-        return Launcher(GemmCall.of(x, weight), self)
+        return launcher(GemmCall.of(x, weight), self)
 
 
 class GemmCall(NamedTuple):
@@ -183,14 +175,7 @@ def default_config(call: GemmCall) -> HopperGemm:
 def _cost(call: GemmCall, config: HopperGemm) -> float:
     """The steps of the busiest block, and more for a large cluster, which is slower to start and to sum."""
     tiles, steps = call.tiles(config), -(-call.x.shape[-1] // call.step)
-    return -(-tiles // _most_clusters(call, config)) * (-(-steps // config.cluster) + config.cluster / 2)
-
-
-def _most_clusters(call: GemmCall, config: HopperGemm) -> int:
-    unreserved = (gpu_of(call.x.device).sm_count - reserved_sms()) // config.cluster
-    if config.cluster > 2 and call.x.is_cuda:  # SMs come in pairs
-        unreserved = min(unreserved, resident_clusters(call.x.get_device(), config.cluster))
-    return max(unreserved, 1)
+    return -(-tiles // cuda.most_clusters(call.x, config.cluster)) * (-(-steps // config.cluster) + config.cluster / 2)
 
 
 def _stage_bytes(call: GemmCall, config: HopperGemm) -> int:
@@ -216,9 +201,8 @@ def defines(call: GemmCall, config: HopperGemm) -> dict[str, object]:
     scale_dtype = call.x.dtype if call.scales is None else call.scales.dtype
     constants = {
         **vars(config),
-        "element": _ELEMENTS[call.x.dtype],
-        "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
-        "scale": _ELEMENTS[scale_dtype],
+        **cuda.elements(call),
+        "scale": cuda.ELEMENTS[scale_dtype],
         "scale_bits": {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}[scale_dtype.itemsize],
         "scale_is_element": scale_dtype == call.x.dtype,
         "format": call.format,
@@ -248,12 +232,6 @@ def threads(config: HopperGemm) -> int:
 
 def build(call: GemmCall, config: HopperGemm) -> Binary:
     return compile_kernel(SOURCES[config.kernel], "sm_90a", defines(call, config))
-
-
-@functools.cache
-def _load(config: HopperGemm, constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
-    named = dict(constants)
-    return LoadedKernel(compile_kernel(SOURCES[config.kernel], "sm_90a", named), device, named["CONFIG_SHARED_BYTES"])
 
 
 _POINTED_AT = (
@@ -298,61 +276,24 @@ class Problem(ctypes.Structure):
         ("terms", ctypes.c_float * 4),
     )
 
-    @classmethod
-    def of(cls, call: GemmCall) -> "Problem":
-        features = call.features
-        problem = cls(
-            tokens=call.tokens,
-            pairs=call.block_total,
-            x_stride=call.x.view(call.tokens, -1).stride(0),
-            features=features,
-            out_width=call.span if call.then == "SWIGLU" else features,
-            ahead_bytes=0 if call.ahead is None else len(call.ahead),
-            eps=call.eps,
-            k_scale=call.k_scale,
-            v_scale=call.v_scale,
-            terms=SwiGlu(call.gelu, call.limit).terms,
-        )
-        if call.k_cache is not None and call.cos is not None:
-            problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()
-            problem.out_width, problem.table_length = features - 2 * problem.kv_width, call.cos.shape[0]
-            problem.fault = OUT_OF_RANGE.flag(call.x.device).data_ptr()
-        return problem
 
-
-class Launcher:
-    """All of a launch that depends only on shapes and strides. It takes a `GemmCall`'s fields."""
-
-    def __init__(self, call: GemmCall, config: HopperGemm) -> None:
-        kernel = _load(config, tuple(defines(call, config).items()), call.x.get_device())
-        report_spills(kernel.resources.spill_bytes)
-        self._problem = problem = Problem.of(call)
-        self._out_shape = (*((call.block_total,) if call.block_size else call.x.shape[:-1]), problem.out_width)
-        blocks, maps = call.tiles(config), []
-        if config.kernel != "mxfp4_gemv":
-            blocks = min(_most_clusters(call, config), blocks) * config.cluster
-            maps = [("data", _weights_map(call, config))]
-        if config.kernel == "gemm":
-            x = "x", TensorMap(call.x.view(call.tokens, -1), (call.padded_tokens, 64), swizzle=STEP_BYTES)
-            maps += [x, x if call.norm is None else ("norm", TensorMap(call.norm, (call.step,)))]
-        self._maps = [(EncodedMap.of(described), call._fields.index(name)) for name, described in maps]
-        self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
-        self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
-        arguments = [*(encoded.argument for encoded, _ in self._maps), problem]
-        cluster = (config.cluster, 1, 1) if config.cluster > 1 else None
-        self._launch = Launch(kernel, blocks, threads(config), arguments, cluster=cluster, overlap=True)
-
-    def __call__(self, *fields: Any) -> Tensor:
-        x, problem = fields[0], self._problem
-        out = x.new_empty(size=self._out_shape)
-        with self._lock:
-            for encoded, place in self._maps:
-                encoded.point_at(fields[place].data_ptr())
-            for name, place in self._pointers:
-                setattr(problem, name, fields[place].data_ptr())
-            problem.out = out.data_ptr()
-            self._launch()
-        return out
+def launcher(call: GemmCall, config: HopperGemm) -> cuda.Launcher:
+    kernel = cuda.load(SOURCES[config.kernel], defines(call, config), call.x.get_device())
+    report_spills(kernel.resources.spill_bytes)
+    x = call.x.view(call.tokens, -1)
+    problem = Problem(tokens=call.tokens, pairs=call.block_total, x_stride=x.stride(0), features=call.features)
+    problem.ahead_bytes = 0 if call.ahead is None else len(call.ahead)
+    cuda.describe_epilogue(problem, call)
+    blocks, maps = call.tiles(config), []
+    if config.kernel != "mxfp4_gemv":
+        blocks = min(cuda.most_clusters(x, config.cluster), blocks) * config.cluster
+        maps = [("data", _weights_map(call, config))]
+    if config.kernel == "gemm":
+        tokens = "x", TensorMap(x, (call.padded_tokens, 64), swizzle=STEP_BYTES)
+        maps += [tokens, tokens if call.norm is None else ("norm", TensorMap(call.norm, (call.step,)))]
+    cluster = (config.cluster, 1, 1) if config.cluster > 1 else None
+    launch = partial(Launch, kernel, blocks, threads(config), cluster=cluster, overlap=True)
+    return cuda.Launcher(call, maps, problem, (call.block_total,) if call.block_size else call.x.shape[:-1], launch)
 
 
 def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
@@ -369,9 +310,9 @@ def _weights_map(call: GemmCall, config: HopperGemm) -> TensorMap:
     return TensorMap(view, (*box, STEP_BYTES), swizzle=STEP_BYTES)
 
 
-def _prepare(*fields: Any) -> Launcher:
+def _prepare(*fields: Any) -> cuda.Launcher:
     call = GemmCall(*fields[:-1])
-    return Launcher(call, fields[-1] or default_config(call))
+    return launcher(call, fields[-1] or default_config(call))
 
 
 _prepared = Prepared(_prepare)

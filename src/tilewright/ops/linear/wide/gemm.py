@@ -1,11 +1,10 @@
 """Shapes, compiles and launches the Hopper GEMM for many tokens. layout.cuh describes the kernel."""
 
 import ctypes
-import functools
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,24 +12,23 @@ import torch
 from torch import Tensor
 
 from tilewright.hardware.gpus import GPUS, KB
-from tilewright.ops.linear.epilogue import Epilogue, Rotation, SwiGlu
-from tilewright.ops.linear.rotation_kernel import OUT_OF_RANGE
+from tilewright.ops.linear import cuda
+from tilewright.ops.linear.cuda import STEP_BYTES
+from tilewright.ops.linear.epilogue import Epilogue, Rotation
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
-from tilewright.runtime.device import gpu_of, reserved_sms
-from tilewright.runtime.encoded_map import EncodedMap
-from tilewright.runtime.launch import Launch, LoadedKernel, resident_clusters
+from tilewright.runtime.device import gpu_of
+from tilewright.runtime.launch import Launch
 from tilewright.runtime.prepared import Prepared
 from tilewright.runtime.tensor_map import TensorMap, can_describe
 
 SOURCE = Source.from_file("wide_gemm", Path(__file__).with_name("gemm.cu"))
-THREADS, PAIRS, STEP, STEP_BYTES = 384, 64, 64, 128
+THREADS, PAIRS, STEP = 384, 64, 64
 TILE_TOKENS = 96, 128, 192, 256
 BUSY = 0.85  # the least share of the SMs' time that many tokens must fill
 FEWEST_TOKENS = 65
 FEWEST_STEPS = 24  # for the spare warps to keep up
 ROW_BYTES = 4 * PAIRS + 16
 SHARED_BYTES = GPUS["h100"].sm.shared_bytes_per_block
-_ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float8_e4m3fn: "Float8"}
 
 
 @dataclass(frozen=True)
@@ -123,26 +121,19 @@ def default_config(call: WideCall) -> WideGemm | None:
     whole = WideGemm(next(tile for tile in TILE_TOKENS if tile >= tokens), sharers=1, splits=1)
     tile = whole.tokens // 2 if whole.tokens > 128 else whole.tokens  # which halves the partial sums
     shared = (WideGemm(tile, sharers=1, splits=splits) for splits in (4, 3, 2, 1) if steps >= 4 * splits)
-    return next((config for config in shared if call.work(config) <= _most_clusters(call, config)), whole)
+    return next((config for config in shared if call.work(config) <= cuda.most_clusters(call.x, config.cluster)), whole)
 
 
 def _fills_the_card(call: WideCall, config: WideGemm) -> bool:
-    clusters = _most_clusters(call, config)
+    clusters = cuda.most_clusters(call.x, config.cluster)
     room = -(-call.work(config) // clusters) * clusters * config.sharers * 2 * PAIRS * config.tokens
     return len(call.x) * len(call.data) >= BUSY * room
-
-
-def _most_clusters(call: WideCall, config: WideGemm) -> int:
-    unreserved = (gpu_of(call.x.device).sm_count - reserved_sms()) // config.cluster
-    if config.cluster > 2 and call.x.is_cuda:  # SMs come in pairs
-        unreserved = min(unreserved, resident_clusters(call.x.get_device(), config.cluster))
-    return max(unreserved, 1)
 
 
 def _clusters(call: WideCall, config: WideGemm) -> int:
     """No more than it takes to end as early."""
     work = call.work(config)
-    return work if config.splits > 1 else -(-work // -(-work // _most_clusters(call, config)))
+    return work if config.splits > 1 else -(-work // -(-work // cuda.most_clusters(call.x, config.cluster)))
 
 
 def defines(call: WideCall, config: WideGemm) -> dict[str, object]:
@@ -150,8 +141,7 @@ def defines(call: WideCall, config: WideGemm) -> dict[str, object]:
     room = SHARED_BYTES - KB - (0 if one_tile else config.tokens // 2 * ROW_BYTES)
     constants = {
         **vars(config),
-        "element": _ELEMENTS[call.x.dtype],
-        "cache_element": _ELEMENTS[call.x.dtype if call.k_cache is None else call.k_cache.dtype],
+        **cuda.elements(call),
         "width": call.x.shape[1],
         "then": call.then,
         "span": call.span,
@@ -170,11 +160,6 @@ def build(call: WideCall, config: WideGemm) -> Binary:
     return compile_kernel(SOURCE, "sm_90a", defines(call, config))
 
 
-@functools.cache
-def _load(constants: tuple[tuple[str, Any], ...], device: int) -> LoadedKernel:
-    return LoadedKernel(compile_kernel(SOURCE, "sm_90a", dict(constants)), device, SHARED_BYTES)
-
-
 _POINTED_AT = ("bias", "residual", "q_norm", "k_norm", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
 
 
@@ -188,57 +173,30 @@ class Problem(ctypes.Structure):
         ("terms", ctypes.c_float * 4),
     )
 
-    @classmethod
-    def of(cls, call: WideCall) -> Self:
-        features, terms = len(call.data), SwiGlu(call.gelu, call.limit).terms
-        problem = cls(tokens=len(call.x), features=features, out_width=call.span if call.then == "SWIGLU" else features)
-        problem.eps, problem.k_scale, problem.v_scale, problem.terms = call.eps, call.k_scale, call.v_scale, terms
-        if call.k_cache is not None and call.cos is not None:
-            problem.capacity, problem.kv_width = call.k_cache.shape[:2].numel(), call.k_cache.shape[2:].numel()
-            problem.out_width, problem.table_length = features - 2 * problem.kv_width, len(call.cos)
-            problem.fault = OUT_OF_RANGE.flag(call.x.device).data_ptr()
-        return problem
 
-
-class Launcher:
-    """All of a launch that depends only on shapes and strides. It takes a `WideCall`'s fields."""
-
-    def __init__(self, call: WideCall, config: WideGemm) -> None:
-        kernel = _load(tuple(defines(call, config).items()), call.x.get_device())
-        self._problem = problem = Problem.of(call)
-        self._weights = EncodedMap.of(TensorMap(call.data, (call.box_rows, STEP), swizzle=STEP_BYTES))
-        self._x = EncodedMap.of(TensorMap(call.x, (config.tokens // config.sharers, STEP), swizzle=STEP_BYTES))
-        self._pointers = [(name, call._fields.index(name)) for name in _POINTED_AT if getattr(call, name) is not None]
-        self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
-        blocks, arguments = (
-            _clusters(call, config) * config.cluster,
-            [self._weights.argument, self._x.argument, problem],
-        )
-        self._launch = Launch(kernel, blocks, THREADS, arguments, cluster=(config.cluster, 1, 1), overlap=call.settled)
-
-    def __call__(self, *fields: Any) -> Tensor:
-        (x, data, *_), problem = fields, self._problem
-        out = x.new_empty(size=(problem.tokens, problem.out_width))
-        with self._lock:
-            self._x.point_at(x.data_ptr())
-            self._weights.point_at(data.data_ptr())
-            for name, place in self._pointers:
-                setattr(problem, name, fields[place].data_ptr())
-            problem.out = out.data_ptr()
-            self._launch()
-        return out
+def launcher(call: WideCall, config: WideGemm) -> cuda.Launcher:
+    kernel = cuda.load(SOURCE, defines(call, config), call.x.get_device())
+    problem = Problem(tokens=len(call.x), features=len(call.data))
+    cuda.describe_epilogue(problem, call)
+    maps = [
+        ("data", TensorMap(call.data, (call.box_rows, STEP), swizzle=STEP_BYTES)),
+        ("x", TensorMap(call.x, (config.tokens // config.sharers, STEP), swizzle=STEP_BYTES)),
+    ]
+    blocks = _clusters(call, config) * config.cluster
+    launch = partial(Launch, kernel, blocks, THREADS, cluster=(config.cluster, 1, 1), overlap=call.settled)
+    return cuda.Launcher(call, maps, problem, call.x.shape[:1], launch)
 
 
 def _choose(*fields: Any) -> Callable[..., WideGemm | None]:
     config = None if refusal(call := WideCall(*fields)) else default_config(call)
     if config == PREFILL and not _fills_the_card(call, config):
-        _load(tuple(defines(call, config).items()), call.x.get_device())  # so that any warm-up serves every size
+        cuda.load(SOURCE, defines(call, config), call.x.get_device())  # so that any warm-up serves every size
         config = None
     return lambda *_: config
 
 
 chosen = Prepared(_choose)  # of a call's fields: its config, or None to leave it to cuBLAS
-_prepared = Prepared(lambda *fields: Launcher(WideCall(*fields[:-1]), fields[-1]))
+_prepared = Prepared(lambda *fields: launcher(WideCall(*fields[:-1]), fields[-1]))
 
 
 def run(call: WideCall, config: WideGemm) -> Tensor:
