@@ -82,7 +82,7 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for():
 @pytest.mark.parametrize("command", [["serve"], ["bench", "serve"]])
 def test_without_the_extra(monkeypatch, command):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert run(*command) == (1, "", "error: this needs uvicorn; in tilewright's folder, run: pip install '.[serve]'\n")
+    assert run(*command) == (1, "", "error: this needs tilewright[serve]; run: pip install uvicorn\n")
 
 
 @pytest.mark.parametrize(

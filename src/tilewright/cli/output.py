@@ -25,8 +25,7 @@ def note(text: str) -> None:
 
 def require_extra(*extras: str) -> None:
     if missing := [module for extra in extras for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
-        install = f"pip install '.[{','.join(extras)}]'"
-        raise ValueError(f"this needs {', '.join(missing)}; in tilewright's folder, run: {install}")
+        raise ValueError(f"this needs tilewright[{','.join(extras)}]; run: pip install {' '.join(missing)}")
 
 
 def print_json(content: object) -> None:
