@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.functional import jacobian
 from torch.func import grad, vmap
 from torch.utils import flop_counter
 
@@ -23,6 +24,7 @@ TRANSFORMS = {
     "vmap over three axes": lambda f, q, k, v, mask: vmap(f, in_dims=1)(q, k, k),
     "vmap of grad": lambda f, q, k, v, mask: per_sample_gradients(f)(q, k, v, mask),
     "grad of vmap": lambda f, q, k, v, mask: grad(lambda q: vmap(f)(q, k, k, mask).sin().sum())(q),
+    "vectorized jacobian": lambda f, q, k, v, mask: jacobian(lambda k: f(q[0], k, v, mask[0]), k[0], vectorize=True),
 }
 
 

@@ -173,6 +173,24 @@ def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
         torch.testing.assert_close(found, through_the_operators(*tensors, d_out, **options))
 
 
+def test_attention_in_training_takes_batched_gradients(eager_device):
+    *tensors, d_out = attention_inputs(eager_device)
+    leaves, d_outs = [x.requires_grad_() for x in tensors], torch.stack([d_out, d_out.flip(1)])
+    out = tw.attention(*leaves)
+    each = [torch.autograd.grad(out, leaves, d_out, retain_graph=True) for d_out in d_outs]
+    found = torch.autograd.grad(out, leaves, d_outs, is_grads_batched=True)
+    torch.testing.assert_close(found, tuple(map(torch.stack, zip(*each, strict=True))))
+
+
+@each_op
+def test_batched_gradients_are_those_taken_one_by_one(fast_device, name):
+    function, (first, *others) = calls(fast_device)[name]
+    out = function(first.requires_grad_(), *others)
+    d_outs = torch.stack([out.detach(), torch.ones_like(out)])
+    each = [torch.autograd.grad(out, first, d_out, retain_graph=True)[0] for d_out in d_outs]
+    torch.testing.assert_close(torch.autograd.grad(out, first, d_outs, is_grads_batched=True)[0], torch.stack(each))
+
+
 def test_attention_in_training_keeps_no_tensor_alive(eager_device):
     *tensors, d_out = attention_inputs(eager_device)
     tw.attention(*(x.requires_grad_() for x in tensors), scale=0.37).backward(d_out)

@@ -4,11 +4,13 @@ import functools
 import pkgutil
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -69,6 +71,7 @@ class Operator:
         torch.library.register_fake(self.registered, outputs, lib=_library)
         if not self._written_places:
             torch.library.register_vmap(self.registered, self._run_under_vmap, lib=_library)
+            _library.impl(full_name, self._run_on_batched_gradients, "Batched")
         _operators[self.registered] = self
 
     def __call__(self, *arguments: Any) -> Any:
@@ -146,6 +149,18 @@ class Operator:
             return tree_map_only(Tensor, lambda x: x.unflatten(0, (info.batch_size, -1)), results), 0
         each = [self.registered(*tree_map_only(Tensor, itemgetter(i), stacks)) for i in range(info.batch_size)]
         return tree_map(lambda *parts: torch.stack(parts), *each), 0
+
+    def _run_on_batched_gradients(self, *arguments: Any) -> Any:
+        """`is_grads_batched` has an older vmap of its own, whose fallback refuses lists of tensors."""
+        torch._C._vmapmode_increment_nesting()
+        level = torch._C._vmapmode_decrement_nesting()  # nothing else tells it
+        axes = [0 if isinstance(x, Tensor) and is_legacy_batchedtensor(x) else None for x in arguments]
+        stacks = [
+            x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
+            for x, axis in zip(arguments, axes, strict=True)
+        ]
+        results, _ = self._run_under_vmap(SimpleNamespace(batch_size=len(stacks[axes.index(0)])), axes, *stacks)
+        return tree_map_only(Tensor, lambda x: torch._add_batch_dim(x, 0, level), results)
 
     def _tell_flop_counters(self, flops: Function) -> None:
         """A counter copies torch's table when it is made, which may be before this op was imported."""

@@ -1,3 +1,4 @@
+import math
 from typing import Any, Protocol, cast
 
 import torch
@@ -86,7 +87,7 @@ class _QuantizedWithGradients(torch.autograd.Function):
 
 def _token_columns(tensor: torch.Tensor) -> torch.Tensor:
     """(..., width) as (width, tokens)."""
-    return tensor.unsqueeze(0).flatten(0, -2).T
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1]).T
 
 
 LINEAR = Operator(
