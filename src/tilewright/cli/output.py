@@ -15,7 +15,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tabl
 PIPE_WIDTH = 180
 EXTRAS = {
     "plots": ["matplotlib"],
-    "serve": ["starlette", "pydantic", "uvicorn", "prometheus_client"],
+    "serve": ["starlette", "pydantic", "uvicorn", "httptools", "prometheus_client"],
 }  # and their modules
 
 
