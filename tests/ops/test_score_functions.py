@@ -70,7 +70,17 @@ def _of_floats(x, y):
     return [
         *(x.exp(), torch.exp2(x), x.expm1(), y.log(), y.log2(), y.log10(), y.log1p(), y.sqrt(), y.rsqrt(), x.cos()),
         *(x.erf(), x / y, 1 - x, x**2, x**3, y**x, 2**x, y.reciprocal(), x.abs(), x.sign(), x % y, torch.fmod(x, y)),
-        *(x.floor(), x.ceil(), x.trunc(), x.round(), x.long() * x, x.clamp(-0.5, 0.5), torch.max(x, y), F.relu(x)),
+        *(
+            x.floor(),
+            x.ceil(),
+            x.trunc(),
+            x.round(),
+            torch.round(x, decimals=1),
+            x.long() * x,
+            x.clamp(-0.5, 0.5),
+            torch.max(x, y),
+            F.relu(x),
+        ),
         *(F.silu(x), F.logsigmoid(x), F.leaky_relu(x, 0.3), x.masked_fill(x < 0, 2), x.where(x > 0, y), x.detach() * x),
         *(F.elu(x, 0.5), F.gelu(x), F.gelu(x, approximate="tanh"), torch.hypot(x, y), torch.lerp(x, y, 0.3)),
         *((y * 1e-8).log1p() * 1e8, (x * 1e-8).expm1() * 1e8, (x / 8).expm1(), torch.maximum(x, x.detach())),

@@ -274,13 +274,15 @@ def _extreme(name: str, of_bools: str) -> Callable[..., Any]:
     return apply
 
 
-def _round(x: Any) -> Any:
+def _round(x: Any, decimals: int = 0) -> Any:
+    if decimals:
+        return _round(x * 10.0**decimals) / 10.0**decimals
     nearest = (x + 0.5).floor()
     return nearest - ((nearest - x >= 0.5) & (nearest % 2 != 0))
 
 
-def _rounding(function: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda x: function(x) if x.kind == "float" else x
+def _rounding(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, **options: function(x, **options) if x.kind == "float" else x
 
 
 def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
