@@ -182,6 +182,15 @@ def test_attention_in_training_takes_batched_gradients(eager_device):
     torch.testing.assert_close(found, tuple(map(torch.stack, zip(*each, strict=True))))
 
 
+def test_batched_gradients_from_another_thread():
+    """As on a GPU, where autograd has threads of its own, which know nothing of the caller's vmap."""
+    x = torch.randn(1, 4, 2, 16, requires_grad=True)
+    out, d_outs = tw.attention(x, x, x), torch.randn(3, *x.shape)
+    expected = torch.autograd.grad(out, x, d_outs, is_grads_batched=True, retain_graph=True)[0]
+    found = torch.autograd.grad(out, x, torch._add_batch_dim(d_outs, 0, 1))[0]
+    torch.testing.assert_close(torch._remove_batch_dim(found, 1, 3, 0), expected)
+
+
 @each_op
 def test_batched_gradients_are_those_taken_one_by_one(fast_device, name):
     function, (first, *others) = calls(fast_device)[name]

@@ -27,6 +27,7 @@ _operators: dict[Any, "Operator"] = {}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # make_fx, export, jit.trace, vmap and dispatch modes each switch on a dispatch key beyond these two for their thread.
 _TRACING_KEYS = ~torch._C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+_LEGACY_LEVELS = 64  # of the older vmap
 _active_keys = torch._C._dispatch_tls_local_include_set
 _under_torch_func = torch._C._are_functorch_transforms_active
 
@@ -152,12 +153,17 @@ class Operator:
 
     def _run_on_batched_gradients(self, *arguments: Any) -> Any:
         """`is_grads_batched` has an older vmap of its own, whose fallback refuses lists of tensors."""
-        torch._C._vmapmode_increment_nesting()
-        level = torch._C._vmapmode_decrement_nesting()  # nothing else tells it
-        axes = [0 if isinstance(x, Tensor) and is_legacy_batchedtensor(x) else None for x in arguments]
+        sizes = {  # by place and level; the thread's own level is not passed on to autograd's threads
+            (place, level): size
+            for place, x in enumerate(arguments)
+            if isinstance(x, Tensor) and is_legacy_batchedtensor(x)
+            for level in range(_LEGACY_LEVELS)
+            if (size := len(torch._remove_batch_dim(x, level, 0, 0)))
+        }
+        level = max(level for _, level in sizes)
+        axes = [0 if (place, level) in sizes else None for place in range(len(arguments))]
         stacks = [
-            x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
-            for x, axis in zip(arguments, axes, strict=True)
+            torch._remove_batch_dim(x, level, 0, 0) if (i, level) in sizes else x for i, x in enumerate(arguments)
         ]
         results, _ = self._run_under_vmap(SimpleNamespace(batch_size=len(stacks[axes.index(0)])), axes, *stacks)
         return tree_map_only(Tensor, lambda x: torch._add_batch_dim(x, 0, level), results)
