@@ -67,10 +67,6 @@ class Variant:
         return self.code is not None and self.code.slope is not None
 
     @property
-    def hides_scores(self) -> bool:
-        return self.code is not None and self.code.visible is not None
-
-    @property
     def learns(self) -> bool:
         return self.code is not None and bool(self.code.gradients)
 
