@@ -105,10 +105,13 @@ struct Epilogue {
       sum[2] += four.z;
       sum[3] += four.w;
     }
+    // No block may leave while another reads its rows, and only a release waits for the loads that no store uses.
+    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       finish_row(sums[pass], pass);
     }
+    asm volatile("barrier.cluster.wait;" ::: "memory");
   }
 
  private:

@@ -156,7 +156,6 @@ struct Multiplier {
       epilogue.fetch();
       cluster_sync();
       epilogue.finish(shared.partial + first);
-      publish_barriers();  // no block leaves while another reads its rows
     } else {
 #pragma unroll
       for (int slice = 0; slice < Products::SLICES; ++slice) {
