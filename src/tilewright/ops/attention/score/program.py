@@ -167,8 +167,10 @@ def _replay(graph: "_Builder", text: str, values: list[Any], numbers: dict[str, 
 
 
 def _comes_in_pairs(mask: _Layout) -> bool:
+    """One row for all queries costs too few loads to be worth a second kernel."""
     steps = [stride for size, stride in zip(mask.shape[:3], mask.strides, strict=False) if size > 1]
-    return mask.starts_a_pair and mask.strides[3] == 1 and all(step % 2 == 0 for step in (mask.shape[3], *steps))
+    is_plain = mask.starts_a_pair and mask.strides[3] == 1 and mask.shape[2] > 1
+    return is_plain and all(step % 2 == 0 for step in (mask.shape[3], *steps))
 
 
 def _needed(nodes: Sequence[Node], results: Iterable[int | None]) -> list[int]:
