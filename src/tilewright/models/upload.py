@@ -8,6 +8,7 @@ import torch
 
 READERS = 8
 AHEAD = 2 * READERS  # chunks; torch keeps for good whatever pinned memory they have taken at once
+SHARES = 4 * READERS  # of a tensor; the GPU holds one beside it, before its dtype is converted
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**19, 2**23  # bytes
 _readers = ThreadPoolExecutor(READERS)  # whose threads start on first use
 
@@ -15,7 +16,7 @@ _readers = ThreadPoolExecutor(READERS)  # whose threads start on first use
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if not (target.is_cuda and source.is_cpu and source.nbytes > SMALLEST_CHUNK and source.dim()):
         return target.copy_(source)
-    chunk_bytes = min(max(source.nbytes // READERS, SMALLEST_CHUNK), LARGEST_CHUNK)
+    chunk_bytes = min(max(source.nbytes // SHARES, SMALLEST_CHUNK), LARGEST_CHUNK)
     rows = max(chunk_bytes // source[0].nbytes, 1)
     chunks = source.detach().split(rows)
     reading = deque(_readers.submit(_pinned, chunk) for chunk in chunks[:AHEAD])
