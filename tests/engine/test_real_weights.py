@@ -40,7 +40,7 @@ def test_the_prompt_and_the_new_tokens_take_our_kernels():
     llm = tw.LLM(DEFAULT_MODEL)
     llm.generate([[5] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True))  # captures the graph
     names = kernels_launched(lambda: llm.generate([[6] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True)))
-    assert (names.count("hopper_attention"), names.count("general_attention")) == (30, 2 * 30)
+    assert (names.count("hopper_attention"), names.count("decode_attention")) == (30, 2 * 30)
     assert (names.count("gemv"), names.count("sample")) == (1 + 2 * (4 * 30 + 1), 3)
     assert (names.count("rms_norm"), names.count("rotate_and_cache"), names.count("swiglu")) == (60, 30, 30)
 

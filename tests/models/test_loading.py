@@ -185,7 +185,7 @@ def test_weights_that_give_nan_are_no_success(tmp_path):
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, fast_device):
-    huge = {"model_type": "llama", "hidden_size": 32768, "num_attention_heads": 256, "num_hidden_layers": 200}
+    huge = {"model_type": "llama", "hidden_size": 262144, "num_attention_heads": 2048, "num_hidden_layers": 200}
     (tmp_path / "config.json").write_text(json.dumps(huge))
     with pytest.raises(MemoryError, match=r"weights take [\d,.]+ GB in float32, but .* GB free; use a smaller model"):
         tw.LLM(tmp_path, device=fast_device)

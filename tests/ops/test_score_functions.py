@@ -129,19 +129,19 @@ def test_every_operation_and_its_derivative(attention_device, kind):
         integers([3, -4, 9, -1], attention_device),
     )
 
-    def each(x, row):
+    def each(x, row, y):
         return _of_floats(x, x * x + 0.5) if kind == "floats" else _of_integers(row * 27 - 40, y[row].long())
 
-    def function(score, b, h, i, j):
-        for number, value in enumerate(each(score, i % 4)):
+    def function(score, b, h, i, j, y=y):
+        for number, value in enumerate(each(score, i % 4, y)):
             score = torch.where(i // 4 == number, value, score)
         return score
 
-    given = x.repeat(len(each(x, torch.arange(4, device=x.device)))).to(dtype).requires_grad_()
-    wide = given.detach().double().requires_grad_()
-    ours, truth = _changed(function, given), function(wide, 0, 0, torch.arange(len(wide), device=x.device), 0)
+    given = x.repeat(len(each(x, torch.arange(4, device=x.device), y))).to(dtype).requires_grad_()
+    wide = given.detach().double().cpu().requires_grad_()  # on a GPU, PyTorch takes 41 / 41 for a little under 1
+    ours, truth = _changed(function, given).cpu(), function(wide, 0, 0, torch.arange(len(wide)), 0, y.cpu())
     torch.testing.assert_close(ours, truth.float(), rtol=1e-5, atol=1e-5)
-    slopes = [torch.autograd.grad(out.sum(), leaf)[0].to(dtype) for out, leaf in ((ours, given), (truth, wide))]
+    slopes = [torch.autograd.grad(out.sum(), leaf)[0].to("cpu", dtype) for out, leaf in ((ours, given), (truth, wide))]
     torch.testing.assert_close(*slopes, rtol=max(4 * torch.finfo(dtype).eps, 1e-5), atol=1e-4)
 
 
