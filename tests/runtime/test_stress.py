@@ -170,10 +170,7 @@ def test_four_threads_on_four_streams(monkeypatch):
             return tw.attention(q, k, v, causal=True)  # its blocks draw tiles from a counter
 
     def new_work():
-        work = calls("cuda")
-        step, inputs = work["gated_delta_step"]  # which moves its states on
-        work["gated_delta_step"] = lambda *tensors: step(*(x.clone() for x in tensors)), inputs
-        return [*work.values(), (persistent, calls("cuda", length=1000)["attention"][1])]
+        return [*calls("cuda").values(), (persistent, calls("cuda", length=1000)["attention"][1])]
 
     works, start = [new_work() for _ in range(4)], threading.Barrier(4, timeout=60)
     expected = [[function(*tensors) for function, tensors in work] for work in works]
@@ -234,8 +231,7 @@ def test_memory_is_flat_over_100_000_calls_of_changing_shapes(monkeypatch):
         gc.collect()
         return psutil.Process().memory_info().rss, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
-    # By then all is compiled, the caches of plans have been full, and autograd's thread has let go of its last pass.
-    before = memory_after(25_040)
+    before = memory_after(25_000)  # by then all is compiled, and the caches of plans have been full
     host, allocated, reserved = (b - a for a, b in zip(before, memory_after(75_000), strict=True))
     assert host < 8 * 2**20
     assert allocated == 0

@@ -1,14 +1,14 @@
 """The gated delta rule on tensor cores, 64 tokens at a time.
 
 Take a chunk that starts from the state S, and let d be the decay from its start to each token. What S gets wrong about
-the chunk's values is V - d K S, and R is that times each token's rate. The rest is linear in R:
+the chunk's values is R = V - d K S. The rest is linear in R:
 
     out = d Q S + reads R        next S = d[-1] S + writes R
 
 `reads` and `writes` depend on neither S nor V, so one kernel solves for those of all the chunks at once. The other goes
 through a sequence's chunks in order, with S in registers. Applying the solution to Q and K, and not to R, keeps the
-large terms that cancel when keys repeat from ever being rounded to bfloat16. `writes` is kept in float16, since
-its roundings go to parts of S that no key may come to correct.
+large terms that cancel when keys repeat from ever being rounded to bfloat16. In that dtype `writes` is kept as a sum of
+two PARTS, since its roundings go where no key may come to correct them, and would pile up in S.
 """
 
 import triton
@@ -21,7 +21,7 @@ from tilewright.runtime.triton_view import View, at
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
-FACTORS = tl.constexpr(3 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
+FACTORS = tl.constexpr(2 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_G = tl.constexpr(-30.0)  # it forgets everything, and one still lower would take the digits of those after it
@@ -42,6 +42,7 @@ def delta_solve(
     group: tl.tensor,
     scale: tl.tensor,
     NORMALIZE: tl.constexpr,
+    PARTS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -53,8 +54,8 @@ def delta_solve(
     place, channel = tl.arange(0, CHUNK), tl.arange(0, BLOCK_DIM)[None, :]
     i, j, token = place[:, None], place[None, :], first + place
     index, inside = (row, token[:, None], head // group, channel), (token[:, None] < stop) & (channel < DIM)
-    to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM)
-    for_queries, for_keys, for_values, for_state = _factors(factors, tl.program_id(0))
+    to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM, PARTS)
+    for_queries, for_keys, for_state = _factors(factors, tl.program_id(0))
     keys = tl.load(at(k, index), inside, other=0.0)
     gates = tl.load(at(g, (row, token, head)), token < stop, other=0.0).to(tl.float32)
     rates = tl.load(at(beta, (row, token, head)), token < stop, other=0.0).to(tl.float32)
@@ -64,34 +65,43 @@ def delta_solve(
 
     keys, lengths = _unit(keys, for_keys, -tl.exp2(log_decay), NORMALIZE)
     rates *= lengths
-    tl.store(for_values, rates)
     decay = tl.exp2(tl.where(i >= j, log_decay[:, None] - log_decay[None, :], -float("inf")))
     overlaps = tl.where(i > j, _dot(keys, keys.T) * decay * (rates * lengths)[:, None], 0.0)
     inverse = _inverse_of_identity_plus(overlaps, i, j)
     queries = tl.load(at(q, index), inside, other=0.0)
     remaining = (inverse * tl.exp2(total - log_decay)[:, None]).to(tl.float16)
     inverse = inverse.to(tl.float16)
-    tl.store(to_writes, _dot(remaining.T, keys))
+    writes = _dot(remaining.T, keys) * rates[:, None]
+    for part in tl.static_range(PARTS):
+        leading = writes.to(solutions.dtype.element_ty)
+        tl.store(to_writes + part * CHUNK * BLOCK_DIM, leading)
+        writes -= leading.to(tl.float32)
 
     queries, lengths = _unit(queries, for_queries, scale * tl.exp2(log_decay), NORMALIZE)
     scores = (_dot(queries, keys.T) * decay).to(tl.float16)
-    tl.store(to_reads, _dot(scores, inverse) * (scale * lengths)[:, None])
+    tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
 
 
 @triton.jit
 def _solution(
-    solutions: tl.tensor, number: tl.tensor, i: tl.tensor, j: tl.tensor, channel: tl.tensor, BLOCK_DIM: tl.constexpr
+    solutions: tl.tensor,
+    number: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    channel: tl.tensor,
+    BLOCK_DIM: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tl.tuple:
     """Pointers to one head's `writes` transposed and its `reads`, for one chunk."""
-    own = solutions + number.to(tl.int64) * CHUNK * (BLOCK_DIM + CHUNK)
-    return own.to(tl.pointer_type(tl.float16)) + i * BLOCK_DIM + channel, own + CHUNK * BLOCK_DIM + i * CHUNK + j
+    own = solutions + number.to(tl.int64) * CHUNK * (PARTS * BLOCK_DIM + CHUNK)
+    return own + i * BLOCK_DIM + channel, own + PARTS * CHUNK * BLOCK_DIM + i * CHUNK + j
 
 
 @triton.jit
 def _factors(factors: tl.tensor, number: tl.tensor) -> tl.tuple:
-    """Pointers to what turns the rows of q into d Q and those of k into -d K, to the rates, and to d[-1]."""
+    """Pointers to what turns the rows of q into d Q and those of k into -d K, and to d[-1]."""
     own, place = factors + number.to(tl.int64) * FACTORS, tl.arange(0, CHUNK)
-    return own + place, own + CHUNK + place, own + 2 * CHUNK + place, own + 3 * CHUNK
+    return own + place, own + CHUNK + place, own + 2 * CHUNK
 
 
 @triton.jit
@@ -134,6 +144,7 @@ def delta_chunks(
     tokens: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    PARTS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -153,21 +164,18 @@ def delta_chunks(
 
     for chunk in steps(0, tl.cdiv(stop - start, CHUNK), 1, num_stages=STAGES):
         number, token = (first_chunk + chunk) * heads + head, i + start + chunk * CHUNK
-        to_writes, to_reads = _solution(solutions, number, i, j, channel[None, :], BLOCK_DIM)
-        for_queries, for_keys, for_values, for_state = _factors(factors, number)
+        to_writes, to_reads = _solution(solutions, number, i, j, channel[None, :], BLOCK_DIM, PARTS)
+        for_queries, for_keys, for_state = _factors(factors, number)
         index, inside = (row, token, head // group, channel[None, :]), (token < stop) & (channel[None, :] < DIM)
         keys, queries = tl.load(at(k, index), inside, other=0.0), tl.load(at(q, index), inside, other=0.0)
         inside = (token < stop) & (feature < V_DIM)
         values = tl.load(at(v, (row, token, head, feature)), inside, other=0.0)
         rounded = state.to(values.dtype)
-        errors = values + tl.load(for_keys)[:, None] * _dot(keys, rounded)
-        errors = (errors * tl.load(for_values)[:, None]).to(values.dtype)
+        errors = (values + tl.load(for_keys)[:, None] * _dot(keys, rounded)).to(values.dtype)
         results = tl.load(for_queries)[:, None] * _dot(queries, rounded) + _dot(tl.load(to_reads), errors)
-        writes = tl.load(to_writes).T
-        leading = writes.to(errors.dtype)
-        state = state * tl.load(for_state) + _dot(leading, errors)
-        if errors.dtype != writes.dtype:  # the digits that bfloat16 has no room for
-            state += _dot((writes.to(tl.float32) - leading.to(tl.float32)).to(errors.dtype), errors)
+        state *= tl.load(for_state)
+        for part in tl.static_range(PARTS):
+            state += _dot(tl.load(to_writes + part * CHUNK * BLOCK_DIM).T, errors)
         tl.store(at(out, (row, token, head, feature)), results, inside)
     tl.store(at(final, (slot_of(sequence, targets), head, channel[:, None], feature)), state, in_state)
 

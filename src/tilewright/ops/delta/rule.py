@@ -19,7 +19,7 @@ from tilewright.runtime.triton_view import View, at, view
 
 CHUNK = chunked.CHUNK.value
 LARGEST_CHUNKED_DIM = 128
-STAGE_BYTES = 70 << 10  # of shared memory, at most, for each chunk that `delta_chunks` has on its way
+STAGE_BYTES = 86 << 10  # of shared memory, at most, for each chunk that `delta_chunks` has on its way
 BAD_BOUNDS = Fault("gated_delta_rule: cu_seqlens did not rise from 0 to the number of tokens")
 
 
@@ -48,10 +48,11 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
         return lambda *arguments: recur(*arguments[:-2], fault)
 
     count = most_chunks(bounds, call.sequences, tokens, CHUNK) * heads
+    both["PARTS"] = parts = 2 if q.dtype == torch.bfloat16 else 1
 
     def workspace(like: Tensor) -> tuple[Tensor, Tensor]:
         factors = like.new_empty((count, chunked.FACTORS.value), dtype=torch.float32)
-        return like.new_empty((count, CHUNK, block_dim + CHUNK)), factors
+        return like.new_empty((count, CHUNK, parts * block_dim + CHUNK)), factors
 
     both["solutions"], both["factors"] = workspace(q)
     solve = chunked.delta_solve.prepare(device, (count,), **keys, **both)
