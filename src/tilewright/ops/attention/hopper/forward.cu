@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (auto& pipeline : shared.q_pipeline) {
       pipeline.init(WARPGROUP_SIZE);
     }
-    shared.k_pipeline.init(CONSUMER_WARPS);
+    shared.k_pipeline.init(CONSUMER_WARPS * (SPARSE ? WARP_SIZE : 1));
     shared.v_pipeline.init(CONSUMER_WARPS);
     fence_barrier_init();
   }

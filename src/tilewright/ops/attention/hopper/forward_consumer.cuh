@@ -117,8 +117,7 @@ struct Consumer {
     }
 
     wgmma::wait<HAS_WEIGHTS ? 1 : 0>(scores);
-    if constexpr (SPARSE) __syncwarp();  // every lane has read `block`
-    shared.k_pipeline.release(blocks_taken, lane == 0);
+    shared.k_pipeline.release(blocks_taken, SPARSE || lane == 0);  // each lane has read `block` for itself
     shared.q_pipeline[index].release(0, place == first_place);
     const int first_key = block.number * BLOCK_N;
     const auto functions = ScoreFunctions<>::of(problem, tile(), tile().head, first_row(tile()), first_key, lane);
