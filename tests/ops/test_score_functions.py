@@ -145,6 +145,17 @@ def test_every_operation_and_its_derivative(attention_device, kind):
     torch.testing.assert_close(*slopes, rtol=max(4 * torch.finfo(dtype).eps, 1e-5), atol=1e-4)
 
 
+def test_an_integer_past_31_bits_hides_the_same_keys_in_both_passes(attention_device):
+    def hashed(b, h, i, j):
+        return (i - j - b) * 2654435761 % 22 < 3
+
+    q = torch.zeros(2, 1, 2, 129, device=attention_device, dtype=HALF)[..., 1:].requires_grad_()  # not for Hopper's
+    k = torch.eye(128, device=attention_device, dtype=HALF)[None, :113, None].repeat(2, 1, 1, 1)
+    _, lse = tw.attention(q, k, k, mask_mod=hashed, return_lse=True)
+    seen = torch.autograd.grad(lse.sum(), q)[0][:, 0, 0, :113] != 0
+    assert torch.equal(seen.cpu(), hashed(torch.arange(2)[:, None], 0, 0, torch.arange(113)))
+
+
 def test_an_index_stays_inside_its_tensor(attention_device):
     q, k, v = tensors(attention_device, HALF, 1, 70, 70)
     memory = torch.full((3, 200), torch.nan, device=attention_device)

@@ -26,11 +26,11 @@ def captured(program: Program, function_tensors: Sequence[Any], buffers: Sequenc
     """The numbers, the tensors, and the learned ones' gradients.
 
     Triton compiles for whether a tuple's integer is 1, divides by 16 or fits 32 bits. So an integer goes in halves,
-    each made odd and wide.
+    each made odd and wide. A half lies 8 bits up, since one bit up takes a shift by 31, which ptxas can get wrong.
     """
     kinds = {node.slot: node.kind for node in program.code.nodes if node.name == "number"}
     numbers = [
-        x if kinds[slot] == "float" else tuple(2**40 + (x >> bits) % 2**32 * 2 + 1 for bits in _halves(kinds[slot]))
+        x if kinds[slot] == "float" else tuple(2**48 + (x >> bits) % 2**32 * 256 + 1 for bits in _halves(kinds[slot]))
         for slot, x in enumerate(program.numbers)
     ]
     return (*numbers, *program.tensors(function_tensors), *buffers)
@@ -100,9 +100,9 @@ def _numbers(code: Code) -> int:
 
 @triton.jit
 def joined(halves: tl.tuple) -> tl.tensor:
-    number = (halves[0] >> 1).to(tl.int32)
+    number = (halves[0] >> 8).to(tl.int32)
     if len(halves) > 1:
-        number = halves[1] >> 1 << 32 | number.to(tl.uint32).to(tl.int64)
+        number = halves[1] >> 8 << 32 | number.to(tl.uint32).to(tl.int64)
     return number
 
 
