@@ -170,7 +170,10 @@ def test_four_threads_on_four_streams(monkeypatch):
             return tw.attention(q, k, v, causal=True)  # its blocks draw tiles from a counter
 
     def new_work():
-        return [*calls("cuda").values(), (persistent, calls("cuda", length=1000)["attention"][1])]
+        work = calls("cuda")
+        step, inputs = work["gated_delta_step"]  # which moves its states on
+        work["gated_delta_step"] = lambda *tensors: step(*(x.clone() for x in tensors)), inputs
+        return [*work.values(), (persistent, calls("cuda", length=1000)["attention"][1])]
 
     works, start = [new_work() for _ in range(4)], threading.Barrier(4, timeout=60)
     expected = [[function(*tensors) for function, tensors in work] for work in works]
