@@ -192,7 +192,8 @@ def _costs(trials: Trials, context: int, tokens: int, batch: int) -> dict[str, A
         cases["draft, always wrong"] = one, greedy, "draft"
         cases[f"draft, batch {batch}"] = many, cases[f"lookup, batch {batch}"][1], "draft"
     for calls, params, kind in cases.values():  # compiles, and puts the prompt in the prefix cache
-        trials.run(calls, replace(params, max_tokens=min(params.max_tokens, 12 if calls is many else 96)), kind)
+        most = 12 if calls is many else tokens if kind == "draft" else 96  # a draft catches up late, by other kernels
+        trials.run(calls, replace(params, max_tokens=min(params.max_tokens, most)), kind)
     if "draft" in trials.proposers:
         lengths = 7, 7, min(7 + TIMED_STEPS, tokens)  # the difference leaves out what a request costs once
         _, short, long = (trials.run(one, replace(greedy, max_tokens=n), "draft", steady=True) for n in lengths)
