@@ -19,7 +19,7 @@ from tilewright.runtime.triton_view import View, at, view
 
 CHUNK = chunked.CHUNK.value
 LARGEST_CHUNKED_DIM = 128
-STAGE_BYTES = 86 << 10  # of shared memory, at most, for each chunk that `delta_chunks` has on its way
+STAGE_BYTES = {1: 70 << 10, 2: 86 << 10}  # of shared memory for each chunk on its way, by the parts of its `writes`
 BAD_BOUNDS = Fault("gated_delta_rule: cu_seqlens did not rise from 0 to the number of tokens")
 
 
@@ -58,7 +58,7 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
     solve = chunked.delta_solve.prepare(device, (count,), **keys, **both)
     # A sequence's chunks go one after another, so with few sequences, narrower blocks put more of the card to work.
     block_v = 64 if call.sequences * heads * triton.cdiv(v_dim, 32) > gpu_of(device).sm_count else 32
-    stages = gpu_of(device).sm.shared_bytes_per_block // STAGE_BYTES
+    stages = gpu_of(device).sm.shared_bytes_per_block // STAGE_BYTES[parts]
     grid = (call.sequences * heads * triton.cdiv(v_dim, block_v),)
     walk = chunked.delta_chunks.prepare(
         device, grid, **values, **both, BLOCK_V=block_v, STAGES=stages, num_stages=stages
