@@ -125,6 +125,8 @@ def test_what_is_printed_is_valid_json_whatever_a_line_holds(folder):
         ("-", b"Hello\t20\nWhy not?\t5", "a CSV table with no header"),
         ("p.yml", b"- a\n- b", "YAML"),
         ("-", b"# Mine\nprompts:\n  - a", "YAML"),
+        ("-", b"prompt: Hello\nmax_tokens: 5", "YAML"),
+        ("p.txt", b"model: m\nprompt: |\n  Hello", "YAML"),
         ("-", b'<?xml version="1.0"?>\n<p>a</p>', "XML"),
         ("p.txt", b"{\\rtf1\\ansi\nHello\\\n}", "RTF"),
     ],

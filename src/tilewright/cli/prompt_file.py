@@ -85,7 +85,8 @@ def _document(lines: list[str], suffix: str) -> str | None:
     for kind, (suffixes, start) in _DOCUMENTS.items():
         if suffix in suffixes or re.match(start, lines[0], re.IGNORECASE):
             return f"it looks like {kind}"
-    return None
+    keys = [line.partition(":")[0] for line in lines if re.match(r"\w+:(\s|$)", line)]
+    return "it looks like YAML" if len(lines) > 1 and {"prompt", "messages"} & set(keys) else None
 
 
 def _table(lines: list[str], suffix: str) -> str | None:
