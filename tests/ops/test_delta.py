@@ -49,6 +49,17 @@ def test_the_rule_equals_the_recurrence_at_32k_tokens(dtype):
             assert row_errors(*runs).max() < 2 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("rate", [1, 2**-30])
+def test_bfloat16_keeps_its_whole_range_in_each_column(kernel_device, rate):
+    """The rule is linear in each column of v, and a power of two changes no rounding."""
+    q, k, v, g, beta = rule_inputs(kernel_device, torch.bfloat16, 150)
+    sizes = 2.0 ** torch.arange(-48, 48, 3, device=kernel_device)
+    plain, scaled = (rule(q, k, values, g, beta * rate) for values in (v, v * sizes.bfloat16()))
+    assert all(torch.equal(found, sizes * expected) for found, expected in zip(scaled, plain, strict=True))
+    truth = delta_cases.rule(*widened([q, k, v, g, beta * rate]))[1]
+    assert row_errors(plain[1].flatten(2) / rate, truth.flatten(2) / rate).max() < 2 * torch.finfo(v.dtype).eps
+
+
 def test_odd_sizes_and_strides_with_keys_of_any_length(device):
     q, k, v, g, beta = rule_inputs(device, torch.float16, 70, batch=2, key_heads=2, heads=6, dim=24, v_dim=72)
     inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q * 100, k, v, g, beta / 40)]

@@ -7,8 +7,9 @@ the chunk's values is R = V - d K S. The rest is linear in R:
 
 `reads` and `writes` depend on neither S nor V, so one kernel solves for those of all the chunks at once. The other goes
 through a sequence's chunks in order, with S in registers. Applying the solution to Q and K, and not to R, keeps the
-large terms that cancel when keys repeat from ever being rounded to bfloat16. In that dtype `writes` is kept as a sum of
-two PARTS, since its roundings go where no key may come to correct them, and would pile up in S.
+large terms that cancel when keys repeat from ever being rounded to bfloat16. Both are in float16 whatever the dtype:
+the roundings of `writes` go where no key may come to correct them, and those of bfloat16 would pile up in S. To fit
+float16, they leave the rates and lengths to `factors`, and R is scaled by powers of two.
 """
 
 import triton
@@ -21,7 +22,7 @@ from tilewright.runtime.triton_view import View, at
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
-FACTORS = tl.constexpr(2 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
+FACTORS = tl.constexpr(4 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_G = tl.constexpr(-30.0)  # it forgets everything, and one still lower would take the digits of those after it
@@ -42,7 +43,6 @@ def delta_solve(
     group: tl.tensor,
     scale: tl.tensor,
     NORMALIZE: tl.constexpr,
-    PARTS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -54,8 +54,8 @@ def delta_solve(
     place, channel = tl.arange(0, CHUNK), tl.arange(0, BLOCK_DIM)[None, :]
     i, j, token = place[:, None], place[None, :], first + place
     index, inside = (row, token[:, None], head // group, channel), (token[:, None] < stop) & (channel < DIM)
-    to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM, PARTS)
-    for_queries, for_keys, for_state = _factors(factors, tl.program_id(0))
+    to_writes, to_reads = _solution(solutions, tl.program_id(0), i, j, channel, BLOCK_DIM)
+    for_queries, for_keys, for_errors, for_reads, for_state = _factors(factors, tl.program_id(0))
     keys = tl.load(at(k, index), inside, other=0.0)
     gates = tl.load(at(g, (row, token, head)), token < stop, other=0.0).to(tl.float32)
     rates = tl.load(at(beta, (row, token, head)), token < stop, other=0.0).to(tl.float32)
@@ -65,43 +65,36 @@ def delta_solve(
 
     keys, lengths = _unit(keys, for_keys, -tl.exp2(log_decay), NORMALIZE)
     rates *= lengths
+    tl.store(for_errors, rates)
     decay = tl.exp2(tl.where(i >= j, log_decay[:, None] - log_decay[None, :], -float("inf")))
     overlaps = tl.where(i > j, _dot(keys, keys.T) * decay * (rates * lengths)[:, None], 0.0)
     inverse = _inverse_of_identity_plus(overlaps, i, j)
     queries = tl.load(at(q, index), inside, other=0.0)
     remaining = (inverse * tl.exp2(total - log_decay)[:, None]).to(tl.float16)
     inverse = inverse.to(tl.float16)
-    writes = _dot(remaining.T, keys) * rates[:, None]
-    for part in tl.static_range(PARTS):
-        leading = writes.to(solutions.dtype.element_ty)
-        tl.store(to_writes + part * CHUNK * BLOCK_DIM, leading)
-        writes -= leading.to(tl.float32)
+    tl.store(to_writes, _dot(remaining.T, keys))
 
     queries, lengths = _unit(queries, for_queries, scale * tl.exp2(log_decay), NORMALIZE)
     scores = (_dot(queries, keys.T) * decay).to(tl.float16)
-    tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
+    tl.store(to_reads, _dot(scores, inverse))
+    tl.store(for_reads, scale * lengths)
 
 
 @triton.jit
 def _solution(
-    solutions: tl.tensor,
-    number: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    channel: tl.tensor,
-    BLOCK_DIM: tl.constexpr,
-    PARTS: tl.constexpr,
+    solutions: tl.tensor, number: tl.tensor, i: tl.tensor, j: tl.tensor, channel: tl.tensor, BLOCK_DIM: tl.constexpr
 ) -> tl.tuple:
     """Pointers to one head's `writes` transposed and its `reads`, for one chunk."""
-    own = solutions + number.to(tl.int64) * CHUNK * (PARTS * BLOCK_DIM + CHUNK)
-    return own + i * BLOCK_DIM + channel, own + PARTS * CHUNK * BLOCK_DIM + i * CHUNK + j
+    own = solutions + number.to(tl.int64) * CHUNK * (BLOCK_DIM + CHUNK)
+    return own + i * BLOCK_DIM + channel, own + CHUNK * BLOCK_DIM + i * CHUNK + j
 
 
 @triton.jit
 def _factors(factors: tl.tensor, number: tl.tensor) -> tl.tuple:
-    """Pointers to what turns the rows of q into d Q and those of k into -d K, and to d[-1]."""
-    own, place = factors + number.to(tl.int64) * FACTORS, tl.arange(0, CHUNK)
-    return own + place, own + CHUNK + place, own + 2 * CHUNK
+    """Pointers to what turns q into d Q and k into -d K, to the factors for the rows of R and `reads`, and to d[-1]."""
+    own = factors + number.to(tl.int64) * FACTORS
+    rows = own + tl.arange(0, CHUNK)
+    return rows, rows + CHUNK, rows + 2 * CHUNK, rows + 3 * CHUNK, own + 4 * CHUNK
 
 
 @triton.jit
@@ -144,7 +137,6 @@ def delta_chunks(
     tokens: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    PARTS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -164,20 +156,29 @@ def delta_chunks(
 
     for chunk in steps(0, tl.cdiv(stop - start, CHUNK), 1, num_stages=STAGES):
         number, token = (first_chunk + chunk) * heads + head, i + start + chunk * CHUNK
-        to_writes, to_reads = _solution(solutions, number, i, j, channel[None, :], BLOCK_DIM, PARTS)
-        for_queries, for_keys, for_state = _factors(factors, number)
+        to_writes, to_reads = _solution(solutions, number, i, j, channel[None, :], BLOCK_DIM)
+        for_queries, for_keys, for_errors, for_reads, for_state = _factors(factors, number)
         index, inside = (row, token, head // group, channel[None, :]), (token < stop) & (channel[None, :] < DIM)
         keys, queries = tl.load(at(k, index), inside, other=0.0), tl.load(at(q, index), inside, other=0.0)
         inside = (token < stop) & (feature < V_DIM)
         values = tl.load(at(v, (row, token, head, feature)), inside, other=0.0)
         rounded = state.to(values.dtype)
-        errors = (values + tl.load(for_keys)[:, None] * _dot(keys, rounded)).to(values.dtype)
-        results = tl.load(for_queries)[:, None] * _dot(queries, rounded) + _dot(tl.load(to_reads), errors)
-        state *= tl.load(for_state)
-        for part in tl.static_range(PARTS):
-            state += _dot(tl.load(to_writes + part * CHUNK * BLOCK_DIM).T, errors)
+        errors = values + tl.load(for_keys)[:, None] * _dot(keys, rounded)
+        results = tl.load(for_queries)[:, None] * _dot(queries, rounded)
+        errors, sizes = _in_float16(tl.load(for_errors)[:, None] * errors)
+        results += tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), errors) * sizes
+        state = state * tl.load(for_state) + _dot(tl.load(to_writes).T, errors) * sizes
         tl.store(at(out, (row, token, head, feature)), results, inside)
     tl.store(at(final, (slot_of(sequence, targets), head, channel[:, None], feature)), state, in_state)
+
+
+@triton.jit
+def _in_float16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """With each column's largest brought to the top of the range; and the powers of two that undo that."""
+    exponents = tl.max(tl.abs(x), 0, keep_dims=True).to(tl.int32, bitcast=True) >> 23  # with their bias of 127
+    exponents = tl.maximum(exponents - 14, 1)
+    inverses = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    return (x * inverses).to(tl.float16), (exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

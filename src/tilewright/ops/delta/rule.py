@@ -19,7 +19,7 @@ from tilewright.runtime.triton_view import View, at, view
 
 CHUNK = chunked.CHUNK.value
 LARGEST_CHUNKED_DIM = 128
-STAGE_BYTES = {1: 70 << 10, 2: 86 << 10}  # of shared memory for each chunk on its way, by the parts of its `writes`
+STAGE_BYTES = 70 << 10  # of shared memory for each chunk on its way
 BAD_BOUNDS = Fault("gated_delta_rule: cu_seqlens did not rise from 0 to the number of tokens")
 
 
@@ -48,17 +48,16 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
         return lambda *arguments: recur(*arguments[:-2], fault)
 
     count = most_chunks(bounds, call.sequences, tokens, CHUNK) * heads
-    both["PARTS"] = parts = 2 if q.dtype == torch.bfloat16 else 1
 
     def workspace(like: Tensor) -> tuple[Tensor, Tensor]:
         factors = like.new_empty((count, chunked.FACTORS.value), dtype=torch.float32)
-        return like.new_empty((count, CHUNK, parts * block_dim + CHUNK)), factors
+        return like.new_empty((count, CHUNK, block_dim + CHUNK), dtype=torch.float16), factors
 
     both["solutions"], both["factors"] = workspace(q)
     solve = chunked.delta_solve.prepare(device, (count,), **keys, **both)
     # A sequence's chunks go one after another, so with few sequences, narrower blocks put more of the card to work.
     block_v = 64 if call.sequences * heads * triton.cdiv(v_dim, 32) > gpu_of(device).sm_count else 32
-    stages = gpu_of(device).sm.shared_bytes_per_block // STAGE_BYTES[parts]
+    stages = gpu_of(device).sm.shared_bytes_per_block // STAGE_BYTES
     grid = (call.sequences * heads * triton.cdiv(v_dim, block_v),)
     walk = chunked.delta_chunks.prepare(
         device, grid, **values, **both, BLOCK_V=block_v, STAGES=stages, num_stages=stages
