@@ -27,7 +27,7 @@ FINISH = cuda.source("hopper_backward_finish", "hopper/backward_finish.cu")
 THREADS = 384
 FEWEST_WAVES = 2  # of tiles; with fewer, the SMs would end far apart
 FEW_KEYS = 256  # up to here, adding in turn is the faster way, since it spares clearing the sums
-WAVES_IN_TURN = 4  # of tiles dealt together: enough to keep those of a head apart, where more would crowd L2
+WAVES_IN_TURN = 4  # of tiles dealt together, to keep those of a head apart; from dim 128 on, more than one crowds L2
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -152,7 +152,7 @@ class Backward:
         self._transposed = transposed = cuda.Problem.of(swapped)
         transposed.heads = call.kv_heads * parts
         blocks = transposed.deal(swapped.tiles(layout.keys) * transposed.heads, main, THREADS)
-        transposed.sorted_tiles = round(blocks * (WAVES_IN_TURN if layout.in_turn and not layout.staged else 1))
+        transposed.sorted_tiles = blocks * (WAVES_IN_TURN if layout.in_turn and layout.variant.qk_dim < 128 else 1)
 
         self._problem = problem = cuda.Problem.of(call)
         problem.out = StridedView.of(backward.out)
