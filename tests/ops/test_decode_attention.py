@@ -66,6 +66,15 @@ def test_short_sequences_in_a_wide_table_leave_blocks_idle():
     check(forward.for_decoder()(*call)[0], call, sequences)
 
 
+@pytest.mark.parametrize("lengths", [[0] * 5, [300] * 7 + [0] * 185, [0] * 100 + [17]], ids=len)
+def test_spare_rows_get_zeros(lengths):
+    call, sequences = paged_call(lengths, 32, 8, 128, torch.bfloat16, width=32)
+    attention = forward.for_decoder()
+    attention(*call)[0].fill_(torch.nan)
+    check(result := attention(*call)[0], call, sequences)
+    assert not result[call.lengths == 0].any()
+
+
 @pytest.mark.parametrize("option", [{"softcap": 2.0}, {"left": 9}, {"sinks": torch.zeros(8)}], ids=str)
 def test_it_leaves_an_option_that_it_lacks_to_another_kernel(option):
     assert not forward.suits(paged_call([40, 300], 8, 2, 64, torch.bfloat16, **option)[0])

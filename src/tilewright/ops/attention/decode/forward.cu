@@ -6,7 +6,7 @@ using namespace tw::decode;
 
 TW_DEVICE void find_starts(const Problem& problem, SharedMemory& shared) {
   for (int sequence = threadIdx.x; sequence < problem.sequences; sequence += THREADS) {
-    shared.starts[sequence + 1] = clamp(ceil_div(problem.lengths[sequence], PAGE_SIZE), 1, problem.table_width);
+    shared.starts[sequence + 1] = clamp(ceil_div(problem.lengths[sequence], PAGE_SIZE), 0, problem.table_width);
   }
   __syncthreads();
   if (threadIdx.x < WARP_SIZE) {
@@ -189,6 +189,10 @@ struct Attention {
   }
 };
 
+TW_DEVICE uint2& result(const Problem& problem, int sequence, int quartet) {
+  return reinterpret_cast<uint2*>(problem.out)[(sequence * gridDim.x + blockIdx.x) * QUARTETS + quartet];
+}
+
 // Of the whole block, once its warps have stored their parts of the sequence.
 struct Merge {
   const Problem& problem;
@@ -261,10 +265,21 @@ struct Merge {
   TW_DEVICE void write(const Part& whole, int quartet) const {
     const float inverse = whole.sum == 0.f ? 0.f : fast_reciprocal(whole.sum);
     const float4 four = whole.weighted;
-    reinterpret_cast<uint2*>(problem.out)[(sequence * gridDim.x + blockIdx.x) * QUARTETS + quartet] = {
-        Element::pack(four.x * inverse, four.y * inverse), Element::pack(four.z * inverse, four.w * inverse)};
+    result(problem, sequence, quartet) = {Element::pack(four.x * inverse, four.y * inverse),
+                                          Element::pack(four.z * inverse, four.w * inverse)};
   }
 };
+
+// A graph's spare rows have no pages, so they lie in no share. The blocks take them in turn.
+TW_DEVICE void clear_empty_sequences(const Problem& problem, const SharedMemory& shared) {
+  for (int sequence = blockIdx.y; sequence < problem.sequences; sequence += gridDim.y) {
+    if (shared.starts[sequence] < shared.starts[sequence + 1]) continue;
+    wait_for_previous_kernel();
+    for (int quartet = threadIdx.x; quartet < QUARTETS; quartet += THREADS) {
+      result(problem, sequence, quartet) = {};
+    }
+  }
+}
 
 extern __shared__ SharedMemory shared_memory[];
 
@@ -279,7 +294,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   fence_barrier_init();
   find_starts(problem, shared);
   const Share share{problem, shared.starts};
-  if (share.begin >= share.end) return;
+  if (share.begin >= share.end) return clear_empty_sequences(problem, shared);
 
   const int head = blockIdx.x * HEADS + warp % HEADS;
   Loader loader{k, v, share, shared.rings[warp], shared.full[warp], head, share.begin + warp / HEADS, lane};
@@ -287,6 +302,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   loader.start();
 #pragma unroll 1
   for (u32 n = 0; shared.starts[sequence] < share.end; ++sequence) {
+    if (shared.starts[sequence] == shared.starts[sequence + 1]) continue;
     Attention attention{lane, problem.scale};
     attention.load_queries(problem.q + (sequence * gridDim.x * HEADS + head) * GROUP * DIM);
     const int length = problem.lengths[sequence], start = shared.starts[sequence];
@@ -302,4 +318,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     Merge{problem, share, shared, sequence}.run();
   }
+  clear_empty_sequences(problem, shared);
 }

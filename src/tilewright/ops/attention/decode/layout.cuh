@@ -61,7 +61,7 @@ struct SharedMemory {
   float4 weighted[WARPS][HEAD_QUARTETS];  // the warps' parts, between the block's two barriers at a sequence's end
   float2 statistics[WARPS][GROUP];
   Barrier full[WARPS][STAGES];
-  int starts[MOST_SEQUENCES + 1];  // of the sequences among all the pages. An empty one counts as a page
+  int starts[MOST_SEQUENCES + 1];  // of the sequences among all the pages
 };
 static_assert(sizeof(SharedMemory) <= CONFIG_SHARED_BYTES, "forward.py and SharedMemory disagree");
 
