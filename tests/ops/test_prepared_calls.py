@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
@@ -171,6 +172,39 @@ def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
         assert out.grad_fn.name() == "_EagerBackward"
         found = torch.autograd.grad(out, leaves, d_out)
         torch.testing.assert_close(found, through_the_operators(*tensors, d_out, **options))
+
+
+def test_a_repeat_in_training_follows_its_tensors_and_options(kernel_device):
+    cases = [(torch.clone, options) for options in ({}, {"causal": True}, {"scale": 0.1}, {"softcap": 2.0})]
+    cases += [(relaid, {}) for relaid in (strided, misaligned, torch._neg_view, torch.Tensor.float)]
+    for relaid, options in [case for case in cases for _ in range(2)]:
+        *tensors, d_out = map(relaid, attention_inputs(kernel_device))
+        leaves = [x.requires_grad_() for x in tensors]
+        out = tw.attention(*leaves, **options)
+        torch.testing.assert_close(out, tw.attention(*leaves, return_lse=True, **options)[0])
+        found = torch.autograd.grad(out, leaves, d_out)
+        torch.testing.assert_close(found, through_the_operators(*tensors, d_out, **options))
+
+
+def test_a_repeat_in_training_draws_a_seed_of_its_own(kernel_device):
+    *tensors, d_out = attention_inputs(kernel_device)
+    torch.manual_seed(1)
+    found = [gradients(lambda *x: tw.attention(*x, dropout=0.5), tensors, [d_out]) for _ in range(3)]
+    torch.manual_seed(1)
+    torch.testing.assert_close(found, [through_the_operators(*tensors, d_out, dropout=0.5) for _ in range(3)])
+    assert not torch.equal(found[1][0], found[2][0])
+
+
+def test_a_repeat_in_training_is_still_checked_counted_and_traced(kernel_device):
+    q, k, v, _ = (x.requires_grad_() for x in attention_inputs(kernel_device))
+    expected = tw.attention(q, k, v)
+    with pytest.raises(ValueError, match="v has shape"):
+        tw.attention(q, k, v[:, 1:])
+    with FlopCounterMode(display=False) as counter:
+        tw.attention(q, k, v)
+    assert counter.get_total_flops() == 2 * (2 * 9 * 9) * 2 * 16
+    traced = make_fx(lambda *x: tw.attention(*x), tracing_mode="symbolic")(q, k, v)
+    torch.testing.assert_close(traced(q, k, v), expected)
 
 
 def test_attention_in_training_takes_batched_gradients(eager_device):

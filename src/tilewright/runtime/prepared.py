@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -43,6 +44,11 @@ def allocator(like: Tensor) -> Callable[[], Tensor]:
         return _empty_strided(shape, strides, dtype=dtype, device=device)
 
     return allocate
+
+
+def are_numbers(values: Iterable[Any]) -> bool:
+    """Or None."""
+    return _NUMBERS.issuperset(map(type, values))
 
 
 def _layout(values: Iterable[Any]) -> list[object]:
@@ -91,17 +97,22 @@ class Prepared:
 class Layouts:
     """Of some tensors. Dynamo's guards compare others with them several times as fast as `_layout` does.
 
-    They compare the types and dispatch keys too, so they also fail once a tracer is at work.
+    They compare the types and dispatch keys too, so they also fail once a tracer is at work. Nothing matches after
+    `forget`, nor does a misaligned tensor.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         sizes: Any = [list(x.shape) for x in tensors]
         strides: Any = [list(x.stride()) for x in tensors]
         self._check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        self._rest = reserved_sms(), [x.data_ptr() % ALIGNMENT for x in tensors]
+        self._rest = (Prepared._era, reserved_sms(), ALIGNMENT) if _alignment(tensors) == ALIGNMENT else None
 
     def match(self, tensors: Sequence[Tensor]) -> bool:
-        return self._check(*tensors) and self._rest == (reserved_sms(), [x.data_ptr() % ALIGNMENT for x in tensors])
+        return self._check(*tensors) and self._rest == (Prepared._era, reserved_sms(), _alignment(tensors))
+
+
+def _alignment(tensors: Sequence[Tensor]) -> int:
+    return math.gcd(ALIGNMENT, *map(Tensor.data_ptr, tensors))
 
 
 class PreparedTunable(Tunable, Prepared):

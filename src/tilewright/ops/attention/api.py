@@ -13,7 +13,14 @@ from tilewright.ops.attention.hopper.config import HopperAttentionConfig
 from tilewright.ops.attention.mma import config as mma_configs
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
 from tilewright.ops.attention.mma.rules import require_legal
-from tilewright.ops.attention.operators import ATTENTION, ATTENTION_CACHED, ATTENTION_VARLEN, DEFAULTS, PLACE
+from tilewright.ops.attention.operators import (
+    ATTENTION,
+    ATTENTION_CACHED,
+    ATTENTION_VARLEN,
+    DEFAULTS,
+    PLACE,
+    attend_in_training,
+)
 from tilewright.ops.cache import layout
 from tilewright.runtime.registration import Operator
 
@@ -50,12 +57,7 @@ def attention(
     - `dropout` is the chance that its weight is zeroed; the others grow to make up for it. `seed` fixes which.
     - `deterministic` makes the gradients the same to the bit on every run.
     """
-    scale, left, right = _scale_and_window(causal, scale, window)
-    if options or config is not None or not _are_tensors(q, k, v):
-        return _run(ATTENTION, AttentionCall(q, k, v, scale, left, right, bool(return_lse)), options, config)
-    # The tensors are checked behind the operator, where a repeated call skips it.
-    results = ATTENTION(q, k, v, scale, left, right, bool(return_lse))
-    return tuple(results) if return_lse else results[0]
+    return _dense(q, k, v, (*_scale_and_window(causal, scale, window), bool(return_lse)), options, config)
 
 
 def attention_heads_first(
@@ -70,22 +72,8 @@ def attention_heads_first(
     **options: Any,
 ) -> Any:
     """For the drop-ins: `attention` on (batch, heads, sequence, dim). The result is contiguous."""
-    scale, left, right = _scale_and_window(False, scale, window)
-    arguments: tuple[Any, ...] = (
-        q,
-        k,
-        v,
-        scale,
-        left,
-        right,
-        bool(return_lse),
-        *_BEFORE_HEADS_FIRST,
-        True,
-        heads_first_out,
-    )
-    if options or return_lse or not _are_tensors(q, k, v):
-        return _run(ATTENTION, AttentionCall(*arguments), options, config=None)
-    return ATTENTION(*arguments)[0]
+    numbers = *_scale_and_window(False, scale, window), bool(return_lse), *_BEFORE_HEADS_FIRST, True, heads_first_out
+    return _dense(q, k, v, numbers, options, config=None)
 
 
 def attention_varlen(
@@ -210,6 +198,22 @@ def attention_backward(
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}")
     return ATTENTION_BACKWARD(d_out, None, out, lse, False, 0, *call.with_options(options))
+
+
+def _dense(
+    q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any], config: Config | None
+) -> Any:
+    """`numbers` are the call's fields after v. The tensors are checked further on, where a repeated call skips it."""
+    return_lse = numbers[3]
+    if config is not None or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
+    is_recorded = q.requires_grad and not (torch.compiler.is_compiling() or return_lse) and torch.is_grad_enabled()
+    if is_recorded and (out := attend_in_training(q, k, v, numbers, options)) is not None:
+        return out
+    if options:
+        return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
+    results = ATTENTION(q, k, v, *numbers)
+    return tuple(results) if return_lse else results[0]
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:

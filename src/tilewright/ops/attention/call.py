@@ -183,8 +183,7 @@ class AttentionCall(NamedTuple):
         if not checked.get("dropout"):
             checked.pop("seed", None)
         elif "seed" not in checked:
-            # Drawn on q's device, so that checkpointing restores it and each replay of a CUDA graph draws anew.
-            checked["seed"] = torch.randint(2**62, (1,), device=self.q.device)
+            checked["seed"] = draw_seed(self.q.device)
         return self._replace(**checked)
 
     def checked(self) -> "AttentionCall":
@@ -430,6 +429,11 @@ def schema(*calls: Any) -> str:
 DROPOUT_MIXERS = (0x21F0AAAD, 0x735A2D97)
 DROPOUT_STEP = 0x2C9277B5
 DRAW_BITS = 24
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """On the device, so that checkpointing restores it and each replay of a CUDA graph draws anew."""
+    return torch.randint(2**62, (1,), device=device)
 
 
 def dropout_threshold(dropout: float) -> int:

@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 
 from tilewright.ops.attention import backward, reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
-from tilewright.ops.attention.call import AttentionCall, schema
+from tilewright.ops.attention.call import AttentionCall, draw_seed, schema
 from tilewright.runtime import faults
-from tilewright.runtime.prepared import Launcher, Layouts, Prepared
+from tilewright.runtime.device import uses_kernels
+from tilewright.runtime.prepared import MOST_LAUNCHERS, Launcher, Layouts, Prepared, are_numbers
 from tilewright.runtime.registration import Operator, are_plain, missing_gradient
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
@@ -33,6 +34,7 @@ class _Frame:
         is_packed, has_lengths = PLACE["query_bounds"] in self.places, PLACE["lengths"] in self.places
         self.operator = ATTENTION_VARLEN if is_packed else ATTENTION_CACHED if has_lengths else ATTENTION
         self.is_cached = self.operator is ATTENTION_CACHED or PLACE["block_table"] in self.places
+        self._single_places = [place for place in self.places if place != _CAPTURED]
         for place in self.places:
             numbers[place] = None
 
@@ -40,18 +42,17 @@ class _Frame:
         """The captured ones come last."""
         if len(self.places) == 3:  # the usual call, here and below, where microseconds count
             return [*fields[:3]]
-        tensors = [fields[place] for place in self.places if place != _CAPTURED]
+        tensors = [fields[place] for place in self._single_places]
         return tensors + fields[_CAPTURED] if _CAPTURED in self.places else tensors
 
     def around(self, tensors: Sequence[Any]) -> list[Any]:
         if len(self.places) == 3:
             return [*tensors, *self._numbers[3:]]
-        fields, remaining = self._numbers.copy(), iter(tensors)
-        for place in self.places:
-            if place != _CAPTURED:
-                fields[place] = next(remaining)
+        fields = self._numbers.copy()
         if _CAPTURED in self.places:
-            fields[_CAPTURED] = list(remaining)
+            fields[_CAPTURED] = list(tensors[len(self.places) - 1 :])
+        for place, tensor in zip(self._single_places, tensors, strict=False):
+            fields[place] = tensor
         return fields
 
 
@@ -171,11 +172,40 @@ def _prepare_eager(*fields: Any) -> Launcher:
     frame = _Frame(fields)
     if frame.wants_lse or frame.is_cached:
         return _record
-    frame, apply = _PreparedFrame(fields), super(torch.autograd.Function, _Eager).apply
-    return lambda *fields: (apply(frame, *frame.tensors_of(fields)),)
+    frame = _PreparedFrame(fields)
+    return lambda *fields: (_apply_eagerly(frame, *frame.tensors_of(fields)),)
 
 
+_apply_eagerly = super(torch.autograd.Function, _Eager).apply
 record_eagerly = Prepared(_prepare_eager)
+_repeats: dict[tuple[object, ...], tuple[Layouts, _PreparedFrame]] = {}
+
+
+def attend_in_training(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The result of a dense call that autograd records. None unless it is on plain GPU tensors and all else is numbers.
+
+    `numbers` are the fields after v. A repeat goes straight to autograd, past the checks and the operator. Those take
+    three times as long as usual here, where the host has just woken from its wait for autograd's thread.
+    """
+    if not uses_kernels(q) or forward_ad._current_level >= 0 or not are_numbers(options.values()):
+        return None
+    tensors, key = (q, k, v), (q.shape, k.shape, numbers, *options.items())
+    try:
+        repeat = _repeats.get(key)
+    except TypeError:  # a tracer's symbolic sizes
+        return None
+    if repeat is not None and repeat[0].match(tensors):
+        if options.get("dropout"):
+            return _apply_eagerly(repeat[1], q, k, v, draw_seed(q.device))
+        return _apply_eagerly(repeat[1], q, k, v)
+    if not are_plain(tensors):
+        return None
+    call = AttentionCall(*tensors, *numbers).checked().with_options(options)
+    frame = _PreparedFrame(call[: PLACE["exact_lse"]] if options else (*tensors, *numbers))
+    if len(_repeats) >= MOST_LAUNCHERS:
+        _repeats.clear()
+    _repeats[key] = Layouts(tensors), frame
+    return _apply_eagerly(frame, *frame.tensors_of(call))
 
 
 def _flops(*fields: Any) -> int:
