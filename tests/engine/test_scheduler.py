@@ -181,6 +181,12 @@ def test_a_long_prompt_does_not_stall_those_decoding():
     assert [[piece.size for piece in scheduler.schedule()] for _ in range(4)] == [[1, 30], [1, 30], [1, 10], [1, 1]]
 
 
+def test_a_full_step_is_whole_tiles_however_many_decode():
+    scheduler = Scheduler(Paging(400, prefill_chunk=1024, prefix_caching=False), max_batch=8)
+    scheduler.jobs += [Job([1] * length, tw.SamplingParams(**NEUTRAL), 0, 4000) for length in (5, 9, 1200, 2500)]
+    assert [sum(piece.size for piece in scheduler.schedule()) for _ in range(3)] == [1024] * 3
+
+
 class Echo:
     """A model that costs nothing."""
 

@@ -36,6 +36,12 @@ def check(result, naive, *inputs):
         (WideGemm(128, 1, 2), 127, 136),
         (WideGemm(256, 1, 3), 201, 4104),
         (WideGemm(192, 1, 4), 130, 72),
+        (WideGemm(160, 1, 1), 150, 50_008),
+        (WideGemm(224, 1, 1), 224, 50_008),
+        (WideGemm(80, 1, 1), 160, 4104),
+        (WideGemm(80, 1, 3), 153, 136),
+        (WideGemm(112, 1, 2), 223, 4104),
+        (WideGemm(112, 1, 4), 200, 72),
     ],
     ids=str,
 )
@@ -91,6 +97,8 @@ def rotation_of(tokens, dim, kv_heads, **more):
         (WideGemm(256, 2, 1), 2900, 96, False),
         (WideGemm(256, 1, 2), 250, 64, True),
         (WideGemm(96, 1, 3), 70, 256, False),
+        (WideGemm(80, 1, 1), 155, 128, True),
+        (WideGemm(112, 1, 2), 224, 128, False),
     ],
     ids=str,
 )
@@ -123,7 +131,7 @@ def test_an_fp8_cache_takes_the_rounded_keys_and_values_and_a_spare_row_writes_n
 
 
 @pytest.mark.parametrize("format", [None, "int4"])
-@pytest.mark.parametrize("tokens", [65, 129, 257, 4096])
+@pytest.mark.parametrize("tokens", [65, 129, 192, 210, 257, 4096])
 def test_a_decoder_s_projection_of_any_size(tokens, format):
     def naive(x, data, scale):
         return oracle.gated(oracle.linear(oracle.rms_norm(x, scale), data))

@@ -37,7 +37,8 @@ class Workload(NamedTuple):
             return self._replace(answers=[min(answer, REHEARSED_TOKENS) for answer in self.answers])
         places = range(1, len(self.prompts) + 1)
         prompts = [max(self.prompts) if place <= 8 else min(self.prompts) // 4 for place in places]
-        answers = [REHEARSED_TOKENS + (len(places) ** 4 // place**4).bit_length() for place in places]
+        count = len(places)  # a few more end in every step, among the last few as well as among the many
+        answers = [REHEARSED_TOKENS + (count**4 // place**4).bit_length() + (count - place) // 16 for place in places]
         return self._replace(prompts=prompts, answers=answers)
 
     def seconds(self, engine: Engine, vocabulary: int) -> float:

@@ -377,6 +377,7 @@ def _graph_depth(drafts: int) -> int:
 
 
 def _graph_rows(tokens: int) -> int:
-    """Up to 1, 2, 4, 8, 16, and from there by halves and thirds: 24, 32, 48, 64."""
+    """Powers of two up to 16, then 24, 32, 48, 64, 96, 128. From there each row costs time, so the steps are finer."""
     power = 1 << (tokens - 1).bit_length()
-    return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
+    step = power // (1 if tokens <= 16 else 4 if tokens <= 128 else 8)
+    return -(-tokens // step) * step

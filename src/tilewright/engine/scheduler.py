@@ -14,6 +14,7 @@ SHORT_PROMPT = 256
 # When nobody has been admitted for so many steps, callers take turns. The wait grows by a step for so many tokens of
 # the job that would give way, so that computing it again stays a small part of the work.
 PATIENCE, TOKENS_A_STEP = 32, 64
+GEMM_TILE = 256  # tokens; prompts leave room for those that decode, which would otherwise take a tile of their own
 _piece = functools.partial(tuple.__new__, Piece)  # quicker than `Piece(...)`
 
 
@@ -54,7 +55,7 @@ class Scheduler:
                 if length // PAGE_SIZE > job.published:
                     self.paging.publish(job)
 
-        budget = self._budget
+        budget = self._budget - (len(pieces) % GEMM_TILE if self._budget >= 4 * GEMM_TILE else 0)
         for _ in self._prefilling[:]:  # in turns from step to step
             if budget > 0:
                 budget -= self._prefill(self._prefilling.pop(0), budget, pieces)

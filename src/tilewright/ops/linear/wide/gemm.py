@@ -23,7 +23,7 @@ from tilewright.runtime.tensor_map import TensorMap, can_describe
 
 SOURCE = Source.from_file("wide_gemm", Path(__file__).with_name("gemm.cu"))
 THREADS, PAIRS, STEP = 384, 64, 64
-TILE_TOKENS = 96, 128, 192, 256
+TILE_TOKENS = 96, 128, 160, 192, 224, 256
 BUSY = 0.85  # the least share of the SMs' time that many tokens must fill
 FEWEST_TOKENS = 65
 FEWEST_STEPS = 24  # for the spare warps to keep up
