@@ -41,8 +41,9 @@ def test_the_prompt_and_the_new_tokens_take_our_kernels():
     llm.generate([[5] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True))  # captures the graph
     names = kernels_launched(lambda: llm.generate([[6] * 300], tw.SamplingParams(max_tokens=3, ignore_eos=True)))
     assert (names.count("hopper_attention"), names.count("decode_attention")) == (30, 2 * 30)
-    assert (names.count("gemv"), names.count("sample")) == (1 + 2 * (4 * 30 + 1), 3)
-    assert (names.count("rms_norm"), names.count("rotate_and_cache"), names.count("swiglu")) == (60, 30, 30)
+    # Of the prompt, only the last token goes through the last MLP and the head.
+    assert (names.count("gemv"), names.count("sample")) == (3 + 2 * (4 * 30 + 1), 3)
+    assert (names.count("rms_norm"), names.count("rotate_and_cache"), names.count("swiglu")) == (59, 30, 29)
 
 
 def test_every_sampled_answer_that_finishes_is_valid(fast_device):
