@@ -50,7 +50,7 @@ def test_the_rule_equals_the_recurrence_at_32k_tokens(dtype):
 
 
 @pytest.mark.parametrize("rate", [1, 2**-30])
-def test_bfloat16_keeps_its_whole_range_in_each_column(kernel_device, rate):
+def test_columns_of_v_may_be_of_any_size_in_bfloat16(kernel_device, rate):
     """The rule is linear in each column of v, and a power of two changes no rounding."""
     q, k, v, g, beta = rule_inputs(kernel_device, torch.bfloat16, 150)
     sizes = 2.0 ** torch.arange(-48, 48, 3, device=kernel_device)
@@ -58,6 +58,13 @@ def test_bfloat16_keeps_its_whole_range_in_each_column(kernel_device, rate):
     assert all(torch.equal(found, sizes * expected) for found, expected in zip(scaled, plain, strict=True))
     truth = delta_cases.rule(*widened([q, k, v, g, beta * rate]))[1]
     assert row_errors(plain[1].flatten(2) / rate, truth.flatten(2) / rate).max() < 2 * torch.finfo(v.dtype).eps
+
+
+def test_a_later_token_changes_no_earlier_output(kernel_device):
+    q, k, v, g, beta = rule_inputs(kernel_device, torch.bfloat16, 100)
+    before = rule(q, k, v, g, beta)[0]
+    v[:, 90] *= 1e15
+    assert torch.equal(rule(q, k, v, g, beta)[0][:, :90], before[:, :90])
 
 
 def test_odd_sizes_and_strides_with_keys_of_any_length(device):

@@ -49,11 +49,12 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
 
     count = most_chunks(bounds, call.sequences, tokens, CHUNK) * heads
 
-    def workspace(like: Tensor) -> tuple[Tensor, Tensor]:
+    def workspace(like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        writes = like.new_empty((count, CHUNK, block_dim), dtype=torch.float16)
         factors = like.new_empty((count, chunked.FACTORS.value), dtype=torch.float32)
-        return like.new_empty((count, CHUNK, block_dim + CHUNK), dtype=torch.float16), factors
+        return writes, like.new_empty((count, CHUNK, CHUNK)), factors
 
-    both["solutions"], both["factors"] = workspace(q)
+    both["writes"], both["reads"], both["factors"] = workspace(q)
     solve = chunked.delta_solve.prepare(device, (count,), **keys, **both)
     # A sequence's chunks go one after another, so with few sequences, narrower blocks put more of the card to work.
     block_v = 64 if call.sequences * heads * triton.cdiv(v_dim, 32) > gpu_of(device).sm_count else 32
@@ -65,9 +66,9 @@ def _prepare(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor
 
     def run(out: Tensor, final: Tensor, sources: Tensor | None, targets: Tensor | None, *fields: Any) -> None:
         q, k, v, g, beta, initial, bounds, _, _ = fields
-        solutions, factors = workspace(q)
-        solve(q, k, g, beta, bounds, solutions, factors)
-        walk(out, final, sources, targets, q, k, v, initial, bounds, fault, solutions, factors)
+        solutions = workspace(q)
+        solve(q, k, g, beta, bounds, *solutions)
+        walk(out, final, sources, targets, q, k, v, initial, bounds, fault, *solutions)
 
     return run
 
