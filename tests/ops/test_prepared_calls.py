@@ -14,6 +14,7 @@ import tilewright as tw
 from op_calls import calls
 from oracle_gradients import gradients
 from tilewright.ops.attention import operators
+from tilewright.ops.attention.call import AttentionCall
 from tilewright.ops.swiglu import kernel as swiglu
 from tilewright.runtime import prepared
 from tilewright.runtime.triton_kernel import TritonKernel
@@ -186,6 +187,15 @@ def test_a_repeat_in_training_follows_its_tensors_and_options(kernel_device):
         torch.testing.assert_close(found, through_the_operators(*tensors, d_out, **options))
 
 
+def test_layers_that_take_turns_in_training_are_each_checked_once(kernel_device, monkeypatch):
+    q, k, v, _ = (x.requires_grad_() for x in attention_inputs(kernel_device))
+    layers = [(q, k.detach(), v), (q, k, v), (strided(q), k, v)]
+    for tensors in layers:
+        tw.attention(*tensors, dropout=0.1)
+    monkeypatch.setattr(AttentionCall, "with_options", lambda *_: pytest.fail("a repeat took the long way"))
+    assert all(tw.attention(*tensors, dropout=0.1).requires_grad for tensors in layers)
+
+
 def test_a_repeat_in_training_draws_a_seed_of_its_own(kernel_device):
     *tensors, d_out = attention_inputs(kernel_device)
     torch.manual_seed(1)
@@ -205,6 +215,7 @@ def test_a_repeat_in_training_is_still_checked_counted_and_traced(kernel_device)
     assert counter.get_total_flops() == 2 * (2 * 9 * 9) * 2 * 16
     traced = make_fx(lambda *x: tw.attention(*x), tracing_mode="symbolic")(q, k, v)
     torch.testing.assert_close(traced(q, k, v), expected)
+    torch.testing.assert_close(torch.jit.trace(lambda *x: tw.attention(*x), (q, k, v))(q, k, v), expected)
 
 
 def test_attention_in_training_takes_batched_gradients(eager_device):

@@ -18,6 +18,7 @@ from tilewright.runtime.registration import Operator, are_plain, missing_gradien
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
+MOST_LAYOUTS = 4  # of calls in training that have the same shapes and options
 _LSE, _CAPTURED = PLACE["return_lse"], PLACE["captured"]
 
 
@@ -178,7 +179,7 @@ def _prepare_eager(*fields: Any) -> Launcher:
 
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply
 record_eagerly = Prepared(_prepare_eager)
-_repeats: dict[tuple[object, ...], tuple[Layouts, _PreparedFrame]] = {}
+_repeats: dict[tuple[object, ...], Sequence[tuple[Layouts, _PreparedFrame]]] = {}
 
 
 def attend_in_training(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -187,24 +188,26 @@ def attend_in_training(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...]
     `numbers` are the fields after v. A repeat goes straight to autograd, past the checks and the operator. Those take
     three times as long as usual here, where the host has just woken from its wait for autograd's thread.
     """
-    if not uses_kernels(q) or forward_ad._current_level >= 0 or not are_numbers(options.values()):
+    is_special = q.is_nested or torch._C._is_tracing() or forward_ad._current_level >= 0
+    if is_special or not (uses_kernels(q) and are_numbers(options.values())):
         return None
     tensors, key = (q, k, v), (q.shape, k.shape, numbers, *options.items())
     try:
-        repeat = _repeats.get(key)
+        repeats = _repeats.get(key, ())
     except TypeError:  # a tracer's symbolic sizes
         return None
-    if repeat is not None and repeat[0].match(tensors):
-        if options.get("dropout"):
-            return _apply_eagerly(repeat[1], q, k, v, draw_seed(q.device))
-        return _apply_eagerly(repeat[1], q, k, v)
-    if not are_plain(tensors):
+    for layouts, frame in repeats:
+        if layouts.match(tensors):
+            if options.get("dropout"):
+                return _apply_eagerly(frame, q, k, v, draw_seed(q.device))
+            return _apply_eagerly(frame, q, k, v)
+    if not are_plain(tensors := (unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v))):
         return None
     call = AttentionCall(*tensors, *numbers).checked().with_options(options)
     frame = _PreparedFrame(call[: PLACE["exact_lse"]] if options else (*tensors, *numbers))
     if len(_repeats) >= MOST_LAUNCHERS:
         _repeats.clear()
-    _repeats[key] = Layouts(tensors), frame
+    _repeats[key] = [(Layouts(tensors), frame), *repeats][:MOST_LAYOUTS]
     return _apply_eagerly(frame, *frame.tensors_of(call))
 
 
