@@ -1,6 +1,6 @@
 // The wide GEMM's compile-time shape, its order of work and its shared memory. The CONFIG_ macros come from gemm.py.
 //
-// It computes the result transposed, so that a tile can have any multiple of 32 tokens. A tile's features are 64 pairs,
+// It computes the result transposed, so that a tile can have any multiple of 16 tokens. A tile's features are 64 pairs,
 // SPAN apart, since SwiGLU and RoPE each combine two: one warpgroup multiplies for the first of each, and one for the
 // second. A step is 64 columns. A cluster is SHARERS blocks that take neighbouring features and each load a part of x
 // for all. Where SMs would be idle, it is SPLITS blocks that share a tile's steps, and each sum and finish some tokens.
@@ -40,6 +40,7 @@ constexpr int BAND = 8;  // tiles of tokens that go through the weight together,
 
 using Products = Accumulator<TOKENS>;
 constexpr int HALF_SLICES = Products::SLICES / 2;
+static_assert(ONE_TILE || Products::SLICES % 2 == 0, "the spare warps take a tile in two halves of whole slices");
 
 // `Problem` in gemm.py mirrors this. What a call does not have is null.
 struct Problem {
