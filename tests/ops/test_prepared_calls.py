@@ -176,7 +176,7 @@ def test_attention_in_training_follows_what_autograd_hands_it(eager_device):
 
 
 def test_a_repeat_in_training_follows_its_tensors_and_options(kernel_device):
-    cases = [(torch.clone, options) for options in ({}, {"causal": True}, {"scale": 0.1}, {"softcap": 2.0})]
+    cases = [(torch.clone, options) for options in ({}, {"causal": True}, {"scale": 0.1}, {"window": (3, 1)})]
     cases += [(relaid, {}) for relaid in (strided, misaligned, torch._neg_view, torch.Tensor.float)]
     for relaid, options in [case for case in cases for _ in range(2)]:
         *tensors, d_out = map(relaid, attention_inputs(kernel_device))
