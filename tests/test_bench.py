@@ -64,7 +64,7 @@ def test_all_goes_on_past_a_failure_and_writes_results_and_plots(tmp_path, monke
     assert (code, err.splitlines()[-1]) == (1, "error: these could not be measured: cached")
     assert "tma.transpose" in out
     assert json.loads((tmp_path / "new" / "results.json").read_bytes()) == [saved("tma"), saved("decode")]
-    assert {path.stem for path in (tmp_path / "new").glob("*.png")} == {"tma", "decode", "headline"}
+    assert {path.stem for path in (tmp_path / "new").glob("*.png")} == {"tma", "decode", "step", "headline"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
