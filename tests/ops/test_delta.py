@@ -60,6 +60,13 @@ def test_columns_of_v_may_be_of_any_size_in_bfloat16(kernel_device, rate):
     assert row_errors(plain[1].flatten(2) / rate, truth.flatten(2) / rate).max() < 2 * torch.finfo(v.dtype).eps
 
 
+@pytest.mark.parametrize(("rate", "length"), [(1e-5, 1), (1, 1e-4)])
+def test_small_rates_and_queries_do_not_underflow_in_float16(device, rate, length):
+    q, k, v, g, beta = rule_inputs(device, torch.float16, 100)
+    inputs = q * length, delta_cases.unit(k), v * 1000, g, beta * rate
+    assert_rule(rule(*inputs, use_qk_l2norm_in_kernel=False), inputs, normalize=False)
+
+
 def test_a_later_token_changes_no_earlier_output(kernel_device):
     q, k, v, g, beta = rule_inputs(kernel_device, torch.bfloat16, 100)
     before = rule(q, k, v, g, beta)[0]

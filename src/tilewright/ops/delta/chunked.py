@@ -9,7 +9,8 @@ the chunk's values is R = V - d K S. The rest is linear in R:
 through a sequence's chunks in order, with S in registers. Applying the solution to Q and K, and not to R, keeps the
 large terms that cancel when keys repeat from ever being rounded to bfloat16. `writes` is in float16 whatever the
 dtype, since its roundings go where no key may come to correct them, and those of bfloat16 would pile up in S. To fit
-that range, it leaves the rates to R, whose columns are scaled by powers of two for this product.
+that range, it leaves the rates to R, whose columns are scaled by powers of two for this product. `reads` is in the
+inputs' dtype, and does the same in float16. In bfloat16 it takes R as it is, lest a huge token wipe out earlier ones.
 """
 
 import triton
@@ -22,7 +23,7 @@ from tilewright.runtime.triton_view import View, at
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
-FACTORS = tl.constexpr(3 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
+FACTORS = tl.constexpr(4 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_G = tl.constexpr(-30.0)  # it forgets everything, and one still lower would take the digits of those after it
@@ -56,7 +57,7 @@ def delta_solve(
     i, j, token = place[:, None], place[None, :], first + place
     index, inside = (row, token[:, None], head // group, channel), (token[:, None] < stop) & (channel < DIM)
     to_writes, to_reads = _matrix(writes, tl.program_id(0), BLOCK_DIM), _matrix(reads, tl.program_id(0), CHUNK)
-    for_queries, for_keys, for_errors, for_state = _factors(factors, tl.program_id(0))
+    for_queries, for_keys, for_errors, for_reads, for_state = _factors(factors, tl.program_id(0))
     keys = tl.load(at(k, index), inside, other=0.0)
     gates = tl.load(at(g, (row, token, head)), token < stop, other=0.0).to(tl.float32)
     rates = tl.load(at(beta, (row, token, head)), token < stop, other=0.0).to(tl.float32)
@@ -77,7 +78,11 @@ def delta_solve(
 
     queries, lengths = _unit(queries, for_queries, scale * tl.exp2(log_decay), NORMALIZE)
     scores = (_dot(queries, keys.T) * decay).to(tl.float16)
-    tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
+    if reads.dtype.element_ty == tl.float16:
+        tl.store(to_reads, _dot(scores, inverse))
+        tl.store(for_reads, scale * lengths)
+    else:
+        tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
 
 
 @triton.jit
@@ -89,10 +94,10 @@ def _matrix(matrices: tl.tensor, number: tl.tensor, COLUMNS: tl.constexpr) -> tl
 
 @triton.jit
 def _factors(factors: tl.tensor, number: tl.tensor) -> tl.tuple:
-    """Pointers to what turns q into d Q and k into -d K, to the rates, and to d[-1]."""
+    """Pointers to what turns q into d Q and k into -d K, to the factors for the rows of R and `reads`, and to d[-1]."""
     own = factors + number.to(tl.int64) * FACTORS
     rows = own + tl.arange(0, CHUNK)
-    return rows, rows + CHUNK, rows + 2 * CHUNK, own + 3 * CHUNK
+    return rows, rows + CHUNK, rows + 2 * CHUNK, rows + 3 * CHUNK, own + 4 * CHUNK
 
 
 @triton.jit
@@ -156,7 +161,7 @@ def delta_chunks(
     for chunk in steps(0, tl.cdiv(stop - start, CHUNK), 1, num_stages=STAGES):
         number, token = (first_chunk + chunk) * heads + head, i + start + chunk * CHUNK
         to_writes, to_reads = _matrix(writes, number, BLOCK_DIM), _matrix(reads, number, CHUNK)
-        for_queries, for_keys, for_errors, for_state = _factors(factors, number)
+        for_queries, for_keys, for_errors, for_reads, for_state = _factors(factors, number)
         index, inside = (row, token, head // group, channel[None, :]), (token < stop) & (channel[None, :] < DIM)
         keys, queries = tl.load(at(k, index), inside, other=0.0), tl.load(at(q, index), inside, other=0.0)
         inside = (token < stop) & (feature < V_DIM)
@@ -165,7 +170,10 @@ def delta_chunks(
         errors = values + tl.load(for_keys)[:, None] * _dot(keys, rounded)
         results = tl.load(for_queries)[:, None] * _dot(queries, rounded)
         scaled, sizes = _in_float16(tl.load(for_errors)[:, None] * errors)
-        results += _dot(tl.load(to_reads), errors.to(values.dtype))
+        if values.dtype == tl.float16:
+            results += tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), scaled) * sizes
+        else:
+            results += _dot(tl.load(to_reads), errors.to(values.dtype))
         state = state * tl.load(for_state) + _dot(tl.load(to_writes).T, scaled) * sizes
         tl.store(at(out, (row, token, head, feature)), results, inside)
     tl.store(at(final, (slot_of(sequence, targets), head, channel[:, None], feature)), state, in_state)
