@@ -14,7 +14,7 @@ SHORT_PROMPT = 256
 # When nobody has been admitted for so many steps, callers take turns. The wait grows by a step for so many tokens of
 # the job that would give way, so that computing it again stays a small part of the work.
 PATIENCE, TOKENS_A_STEP = 32, 64
-GEMM_TILE = 256  # tokens; prompts leave room for those that decode, which would otherwise take a tile of their own
+GEMM_TILE = 256  # tokens; a full step's prompts and decoding tokens together fill whole tiles
 _piece = functools.partial(tuple.__new__, Piece)  # quicker than `Piece(...)`
 
 
