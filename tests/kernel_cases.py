@@ -14,7 +14,7 @@ from tilewright.models.layers import Mlp
 from tilewright.models.rotary import Rotary
 from tilewright.models.step import Step
 from tilewright.ops.attention import widening
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.decode import forward as decode
 from tilewright.ops.attention.hopper import backward
 from tilewright.ops.attention.hopper import forward as hopper
@@ -26,7 +26,6 @@ from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
 from tilewright.ops.attention.score import lists
 from tilewright.ops.attention.score.trace import trace
-from tilewright.ops.attention.variant import Variant
 from tilewright.ops.deformable import cuda as deformable_cuda
 from tilewright.ops.deformable.budget import COMMON_SHAPES
 from tilewright.ops.deformable.dispatch import forward as deformable

@@ -9,9 +9,9 @@ import torch
 
 import compile_kernels
 import tilewright
+from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import Layout
-from tilewright.ops.attention.variant import Variant
 
 PACKAGE = Path(tilewright.__file__).parent
 

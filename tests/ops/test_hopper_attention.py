@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 import torch
@@ -6,11 +7,10 @@ import torch
 import oracle
 import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import config as configs
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import DIMS, Layout
-from tilewright.ops.attention.variant import Variant
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -107,6 +107,18 @@ class TestOnTheCard:
         for shape in [(1, 1, 77, 3, 3), (3, 1000, 1000, 20, 4), (2, 333, 900, 5, 1), (40, 500, 100, 8, 8)]:
             q, k, v = tensors("cuda", variant.dtype, *shape, dim=variant.qk_dim)
             check(q, k, v, causal=variant.causal, config=layout.config)
+
+    def test_a_reader_follows_a_first_call_through_six_files(self):
+        q, paths, attention = torch.ones(1, 237, 3, 128, device="cuda", dtype=torch.bfloat16), set(), tw.attention
+        attention(q[:, :200], q, q)  # which imports the others
+        sys.setprofile(lambda frame, *_: paths.add(frame.f_code.co_filename))
+        try:
+            attention(q, q, q)
+        finally:
+            sys.setprofile(None)
+        own = {path.partition("ops/attention/")[2] for path in paths} - {""}
+        assert "hopper/forward.py" in own
+        assert len(own) <= 6, own
 
     def test_graphs_replayed_side_by_side_each_deal_their_own_tiles(self):
         q, k, v = tensors("cuda", torch.bfloat16, 4, 1024, 1024, 16, 16)

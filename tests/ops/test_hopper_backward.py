@@ -5,9 +5,9 @@ import torch
 
 import tilewright as tw
 from attention_cases import VIEWS, assert_reported, check_gradients, integers, kernels_launched, tensors
+from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper.backward import Layout
-from tilewright.ops.attention.variant import Variant
 
 DIMS = [(64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 every_dim = pytest.mark.parametrize(("dim", "v_dim"), DIMS)

@@ -10,13 +10,12 @@ import tilewright as tw
 from attention_cases import VIEWS, check, kernels_launched, tensors
 from attention_kernels import forced
 from tilewright.hardware.driver import check as driver_result
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.hopper.config import Layout
 from tilewright.ops.attention.mma import config as configs
 from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.mma.config import D_HEADS
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.device import gpu_of
 
 pytestmark = pytest.mark.gpu

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.hardware.gpus import GPUS
+from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.mma import config as configs
 from tilewright.ops.attention.mma import rules
 from tilewright.ops.attention.mma.config import D_HEADS
 from tilewright.ops.attention.mma.forward import build, first_without_spills, plain_variant
 from tilewright.ops.attention.mma.rules import ranked_configs
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import CompileError
 
 BASE = tw.FlashForwardKernelConfig(torch.float16, 64, 64, 64, 4, True, True, True, 2, 2, 2, False, True)

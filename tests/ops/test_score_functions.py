@@ -12,8 +12,7 @@ import oracle
 import tilewright as tw
 from attention_cases import check, check_gradients, in_sequence, integers, paged, score_options, tensors
 from score_functions import RandomFunctions
-from tilewright.ops.attention.call import AttentionCall
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.call import AttentionCall, Variant
 
 HALF = torch.float16
 

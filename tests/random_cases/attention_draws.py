@@ -7,11 +7,11 @@ import torch
 import tilewright as tw
 from attention_kernels import forced
 from random_cases.case import FLOATS, HALVES
+from tilewright.ops.attention.call import Variant
 from tilewright.ops.attention.hopper import config as hopper_configs
 from tilewright.ops.attention.hopper.config import Layout, padded
 from tilewright.ops.attention.mma.config import d_head_for, grid
 from tilewright.ops.attention.mma.rules import judge
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.device import gpu_of
 
 USUAL_DIMS = (32, 64, 64, 64, 96, 128, 128, 192, 256)

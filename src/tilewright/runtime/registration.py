@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import typing
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
@@ -30,6 +31,19 @@ _TRACING_KEYS = ~torch._C.DispatchKeySet(DispatchKey.BackendSelect).add(Dispatch
 _LEGACY_LEVELS = 64  # of the older vmap
 _active_keys = torch._C._dispatch_tls_local_include_set
 _under_torch_func = torch._C._are_functorch_transforms_active
+
+
+def schema(*calls: Any) -> str:
+    """The fields of these named tuples, as the arguments of a torch operator."""
+    kinds: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor] | None: "Tensor[]?"}
+    kinds |= {bool: "bool", float: "float", float | None: "float?", int | None: "SymInt?"}
+    kinds |= {int: "int", str | None: "str?", list[int] | None: "SymInt[]?", list[float] | None: "float[]?"}
+    arguments = []
+    for call in calls:
+        for name, kind in typing.get_type_hints(call).items():
+            default = f"={call._field_defaults[name]}" if name in call._field_defaults else ""
+            arguments.append(f"{kinds[kind]} {name}{default}")
+    return ", ".join(arguments)
 
 
 class Operator:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.attention import reference
-from tilewright.ops.attention.call import LARGEST_DIM, AttentionCall, BackwardCall, by_rows, schema
+from tilewright.ops.attention.call import LARGEST_DIM, AttentionCall, BackwardCall, by_rows
 from tilewright.ops.attention.score.program import Program
 from tilewright.runtime import tensor_map
 from tilewright.runtime.prepared import Launcher, Prepared, allocator
-from tilewright.runtime.registration import Operator
+from tilewright.runtime.registration import Operator, schema
 
 # Fills in dq, dk and dv, adds to the learned tensors' gradients after them, and returns the sinks' if it is wanted.
 Backend = Callable[[BackwardCall, AttentionCall, list[Tensor]], list[Tensor]]

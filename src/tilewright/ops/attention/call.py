@@ -1,11 +1,11 @@
-"""One description of an attention call, whichever public function it came through.
+"""One description of an attention call, whichever public function it came through, and the kernel's variant for it.
 
 An option is declared once, as a field of `AttentionCall` with its check. The public functions' keywords and the
 operators' schema come from those fields.
 """
 
-import typing
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright.ops import checks
 from tilewright.ops.attention.score.block_mask import BLOCK as BLOCK
 from tilewright.ops.attention.score.block_mask import BlockMask
-from tilewright.ops.attention.score.program import Program
+from tilewright.ops.attention.score.program import Code, Program
 from tilewright.ops.attention.score.trace import trace
 from tilewright.ops.cache import layout
 from tilewright.runtime.faults import Fault
@@ -380,6 +380,59 @@ OPTIONS: dict[str, Callable[[AttentionCall, Any], Any]] = {
 FUNCTIONS = ("score_mod", "mask_mod")
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What a CUDA kernel is compiled for, apart from its config. No length is part of it. See device/variant.cuh."""
+
+    dtype: torch.dtype
+    qk_dim: int
+    v_dim: int
+    causal: bool = False
+    windowed: bool = False
+    ragged: bool = False
+    page_size: int = 0
+    split: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    code: Code | None = None  # of its score and mask functions
+    exact: bool = False  # the hardware's tanh is finer than the output's half precision, but not than the log-sum-exp
+    sparse: bool = False
+
+    @classmethod
+    def of(cls, call: AttentionCall, splits: int = 1, learned: int = 0) -> "Variant":
+        code = Program.of(call, learned).code if call.has_functions else None
+        return cls(
+            dtype=call.q.dtype,
+            qk_dim=call.q.shape[-1],
+            v_dim=call.v.shape[-1],
+            causal=call.right is not None,
+            windowed=call.left is not None,
+            ragged=call.ragged,
+            page_size=layout.page_size(call.k, call.block_table),
+            split=splits > 1,
+            sinks=call.sinks is not None,
+            dropout=call.dropout > 0,
+            code=code,
+            exact=code is not None
+            and call.return_lse
+            and call.exact_lse
+            and any(node.name == "tanh" for node in code.nodes),
+            sparse=call.sparse,
+        )
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.code is not None and self.code.changed is not None
+
+    @property
+    def changes_slope(self) -> bool:
+        return self.code is not None and self.code.slope is not None
+
+    @property
+    def learns(self) -> bool:
+        return self.code is not None and bool(self.code.gradients)
+
+
 class BackwardCall(NamedTuple):
     """The backward operator's arguments, which an `AttentionCall`'s follow."""
 
@@ -409,19 +462,6 @@ def by_rows(tensor: Tensor, heads_first: bool) -> Tensor:
     if tensor.dim() == 3:
         return tensor[None]
     return tensor.transpose(1, 2) if heads_first else tensor
-
-
-def schema(*calls: Any) -> str:
-    """The fields of these named tuples, as the arguments of a torch operator."""
-    kinds: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor] | None: "Tensor[]?"}
-    kinds |= {bool: "bool", float: "float", float | None: "float?", int | None: "SymInt?"}
-    kinds |= {int: "int", str | None: "str?", list[int] | None: "SymInt[]?", list[float] | None: "float[]?"}
-    arguments = []
-    for call in calls:
-        for name, kind in typing.get_type_hints(call).items():
-            default = f"={call._field_defaults[name]}" if name in call._field_defaults else ""
-            arguments.append(f"{kinds[kind]} {name}{default}")
-    return ", ".join(arguments)
 
 
 # Dropout stores no mask. A weight's draw is the product of a hash of its row and a hash of its key, modulo 2^32.

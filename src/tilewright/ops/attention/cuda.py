@@ -19,13 +19,13 @@ from tilewright.ops.attention.call import (
     FEW_QUERIES,
     LARGEST_DIM,
     AttentionCall,
+    Variant,
     by_rows,
     dropout_gain,
     dropout_threshold,
 )
 from tilewright.ops.attention.general import merge
-from tilewright.ops.attention.score.cuda import Words, word_count
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.score import cuda as score_cuda
 from tilewright.runtime import tensor_map, tickets
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of, reserved_sms
@@ -36,6 +36,7 @@ from tilewright.runtime.tuning.tunable import report_spills
 
 Copies = dict[str, Callable[[Tensor], Tensor]]  # by the name of the field that needs it
 INDICES = ("query_bounds", "key_bounds", "lengths", "starts", "block_table")
+ELEMENTS = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}  # as the device code names them
 DIM_MULTIPLE = 8  # the kernels read 16 bytes at a time
 MANY_KEYS = 512
 MOST_SPLITS = 16
@@ -52,21 +53,26 @@ def source(kernel: str, file: str) -> Source:
 
 def build(kernel: Source, target: str, variant: Variant, **config: object) -> Binary:
     """With the variant's score and mask functions ahead of the kernel's own text."""
-    if variant.functions:
-        kernel = replace(kernel, text=f"#define FUNCTIONS_GIVEN\n{variant.functions}\n#line 1\n{kernel.text}")
-    return compile_kernel(kernel, target, variant.defines(**config))
+    if variant.code is not None:
+        functions = score_cuda.source(variant.code)
+        kernel = replace(kernel, text=f"#define FUNCTIONS_GIVEN\n{functions}\n#line 1\n{kernel.text}")
+    fields = {name: value for name, value in vars(variant).items() if name not in ("dtype", "code")}
+    fields |= {"element": ELEMENTS[variant.dtype], **config}
+    return compile_kernel(kernel, target, {f"CONFIG_{name.upper()}": value for name, value in fields.items()})
 
 
 def refusal(call: AttentionCall) -> str | None:
     if not call.q.is_cuda or call.is_empty:
         return "needs a GPU, and tensors that are not empty"
-    if call.q.dtype not in (torch.float16, torch.bfloat16):
+    if call.q.dtype not in ELEMENTS:
         return f"takes float16 and bfloat16, not {call.q.dtype}"
     if call.dim > LARGEST_DIM:
         return f"takes dims up to {LARGEST_DIM}, not {call.dim}"
     if call.softmax_scale < 1e-30:  # it scales a row's maximum, and masks with minus infinity
         return f"takes a positive scale, not {call.scale}"
-    if (code := Variant.of(call).code) and word_count(code) + len(code.dtypes) > MOST_WORDS:  # with their gradients
+    if (code := Variant.of(call).code) and score_cuda.word_count(code) + len(
+        code.dtypes
+    ) > MOST_WORDS:  # with their gradients
         return f"takes functions with up to {MOST_WORDS} numbers, sizes and addresses"
     return None
 
@@ -181,7 +187,7 @@ class Functions:
     """
 
     def __init__(self, problem: Problem, call: AttentionCall, lists: str, learned: int = 0) -> None:
-        self._blocks, self._words = problem.blocks, Words(problem.captures, call, learned)
+        self._blocks, self._words = problem.blocks, score_cuda.Words(problem.captures, call, learned)
         self._lists_place = None
         if (blocks := getattr(call, lists)) is not None:
             problem.blocks, self._lists_place = StridedView.of(blocks.transpose(1, 2)), call._fields.index(lists)

@@ -7,13 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.ops.attention import api, cuda, reference, widening
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.hopper import forward as hopper
 from tilewright.ops.attention.latent import forward as latent
 from tilewright.ops.attention.mma import forward as mma
 from tilewright.ops.attention.score import lists
-from tilewright.ops.attention.variant import Variant
 from tilewright.ops.cache import layout
 from tilewright.runtime.prepared import Launcher, Prepared, PreparedTunable
 from tilewright.runtime.tuning.tunable import Bucket, Config, Explanation, rounded

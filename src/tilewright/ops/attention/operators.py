@@ -10,11 +10,11 @@ from torch.autograd import forward_ad
 
 from tilewright.ops.attention import backward, reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
-from tilewright.ops.attention.call import AttentionCall, draw_seed, schema
+from tilewright.ops.attention.call import AttentionCall, draw_seed
 from tilewright.runtime import faults
 from tilewright.runtime.device import uses_kernels
 from tilewright.runtime.prepared import MOST_LAUNCHERS, Launcher, Layouts, Prepared, are_numbers
-from tilewright.runtime.registration import Operator, are_plain, missing_gradient
+from tilewright.runtime.registration import Operator, are_plain, missing_gradient, schema
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())

@@ -1,4 +1,4 @@
-// What a kernel is compiled for, apart from its config. The CONFIG_ macros are the fields of `Variant` in variant.py.
+// What a kernel is compiled for, apart from its config. The CONFIG_ macros are the fields of `Variant` in call.py.
 #pragma once
 #include "device/captures.cuh"
 

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from tilewright.hardware.gpus import KB
 from tilewright.ops.attention import cuda
-from tilewright.ops.attention.call import AttentionCall, BackwardCall, by_rows, dropout_gain
+from tilewright.ops.attention.call import AttentionCall, BackwardCall, Variant, by_rows, dropout_gain
 from tilewright.ops.attention.hopper import forward
 from tilewright.ops.attention.hopper.config import MOST_SHARED_BYTES, padded, row_bytes
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import Launch, LoadedKernel

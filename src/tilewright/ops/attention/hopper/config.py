@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright.hardware.gpus import GPUS, KB
-from tilewright.ops.attention.variant import Variant
+from tilewright.ops.attention.call import Variant
 
 CHOICES = {"block_m": (64, 128, 192), "block_n": (64, 80, 96, 128), "stages": (2, 3, 4)}
 DIMS = (64, 80, 96, 128, 192, 256)

@@ -6,9 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from tilewright.ops.attention import cuda
-from tilewright.ops.attention.call import BLOCK, AttentionCall
+from tilewright.ops.attention.call import BLOCK, AttentionCall, Variant
 from tilewright.ops.attention.hopper.config import ALL, WARP_ROWS, WARPGROUP_ROWS, HopperAttentionConfig, Layout, padded
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.encoded_map import EncodedMap

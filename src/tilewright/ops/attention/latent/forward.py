@@ -10,10 +10,9 @@ from torch import Tensor
 
 from tilewright import planner
 from tilewright.ops.attention import cuda
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.general import launcher as general
 from tilewright.ops.attention.general.merge import Merge
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime import tensor_map
 from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of, reserved_sms

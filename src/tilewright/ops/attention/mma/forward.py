@@ -6,11 +6,10 @@ import torch
 
 from tilewright.hardware.gpus import Gpu
 from tilewright.ops.attention import cuda
-from tilewright.ops.attention.call import AttentionCall
+from tilewright.ops.attention.call import AttentionCall, Variant
 from tilewright.ops.attention.mma import config as configs
 from tilewright.ops.attention.mma import rules
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig as Config
-from tilewright.ops.attention.variant import Variant
 from tilewright.runtime.compiler import Binary
 from tilewright.runtime.device import gpu_of, reserved_sms
 from tilewright.runtime.launch import LoadedKernel
