@@ -20,14 +20,18 @@ def load_kernels():
 
 
 def drop_wasted_work():
-    """The interpreter spends over half its time on three things that change no result."""
-    from triton.language import dtype
+    """The interpreter spends most of its time on four things that change no result."""
+    from triton.language import block_type, dtype, tensor
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     # It builds a table of all dtypes at each operation.
     lookup, remembered = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
     interpreter._get_np_dtype = lambda kind: remembered(kind) if type(kind) is dtype else lookup(kind)
+
+    # It checks and wraps the shape of every value anew.
+    remember(block_type, lambda element_ty, shape: (element_ty.name, *shape))
+    remember(tensor, lambda handle, type: type.name, own="handle")
 
     # It works out whether each integer operation overflows, for an assertion that only a debug build makes.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
@@ -46,3 +50,19 @@ def drop_wasted_work():
         return patch_and_call(function, *arguments, **options)
 
     InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+
+
+def remember(kind, key_of, own=None):
+    """Instances with one key start with the same fields, except `own`, which is their first argument."""
+    initialize, known = kind.__init__, {}
+
+    def initialize_once(self, *arguments):
+        if (fields := known.get(key := key_of(*arguments))) is None:
+            initialize(self, *arguments)
+            known[key] = vars(self).copy()
+        else:
+            vars(self).update(fields)
+        if own:
+            setattr(self, own, arguments[0])
+
+    kind.__init__ = initialize_once

@@ -153,7 +153,7 @@ def test_a_write_rounds_to_nearest_and_saturates(device, scale):
     ties = (numbers[1:] + numbers[:-1]) / 2
     extremes = torch.tensor([449, 464, 465, 1e30, torch.inf, 1e-30])
     x = torch.cat([numbers, ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties), extremes, -extremes]) * scale
-    x = x.to(device).view(1, -1, 1, 1)
+    x = torch.nn.functional.pad(x, (0, -len(x) % 64)).to(device).view(1, -1, 1, 64)
     k_cache, v_cache = torch.zeros(2, *x.shape, device=device).to(FP8)
     tw.append_to_cache(k_cache, v_cache, x, x, 0, k_scale=scale, v_scale=2 * scale)
     for cache, expected in ((k_cache, rounded(x, scale)), (v_cache, rounded(x, 2 * scale))):
