@@ -99,10 +99,14 @@ def test_the_remembered_config_follows_edits_and_survives_damage(tmp_path, monke
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32])
 def test_weights_reach_the_gpu_whole_however_they_lie(dtype):
     whole = torch.randint(99, (3001, 1500)).to(dtype)
-    for source in (whole, whole[5:, 7:900], whole.T, whole[1::2], whole.flatten(), whole.view(1, -1), whole[0, 0]):
-        assert torch.equal(upload.moved(source, torch.device("cuda", 0)).cpu(), source)
-        target = torch.full(source.shape, torch.nan, dtype=torch.float16, device="cuda")
-        assert torch.equal(upload.copy_into(target, source).cpu(), source.half())
+    views = whole, whole[5:, 7:900], whole.T, whole[1::2], whole.flatten(), whole.view(1, -1)
+    sources = [*views, whole[0, 0], whole[:0], whole[:, :0]] * 3  # more chunks than are read ahead
+    bringing = upload.Upload((each for source in sources for each in [source] * 3), torch.device("cuda", 0))
+    for source in sources:
+        assert torch.equal(bringing.next().cpu(), source)
+        for wanted in (torch.float16, dtype):
+            target = torch.full(source.shape, 111, dtype=wanted, device="cuda")
+            assert torch.equal(bringing.next(target).cpu(), source.to(wanted))
 
 
 def test_the_benchmark_times_two_starts_and_a_load(monkeypatch):

@@ -28,7 +28,8 @@ def read(folder, format, tensors, cut):
     save_file({f"{NAME}.{suffix}": x.contiguous() for suffix, x in tensors.items()}, folder / "model.safetensors")
     checkpoint = Checkpoint(folder)
     scheme, saved = read_quantization(checkpoint, None).scheme_of(NAME), SavedTensors(checkpoint, Naming())
-    return scheme.read(saved, scheme.expected(saved, NAME, cut), [cut], torch.device("cpu"))[0]
+    plan = scheme.expected(saved, NAME, cut)
+    return scheme.read(saved, plan, {role: saved.read(each.name) for role, each in plan.items()}, [cut])[0]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from tilewright.models.tensors import SavedTensors
-from tilewright.models.upload import moved
 from tilewright.ops.linear.quantized import BLOCK_ROWS, RUN, QuantizedWeight, pack
 from tilewright.ops.linear.rounding import round_to_nearest
 from tilewright.ops.linear.weight import Cut, cut_out
@@ -116,12 +115,16 @@ class Scheme:
         return tensors
 
     def read(
-        self, saved: SavedTensors, expected: Mapping[str, Expected], cuts: Sequence[Cut], device: torch.device
+        self,
+        saved: SavedTensors,
+        expected: Mapping[str, Expected],
+        values: Mapping[str, torch.Tensor],
+        cuts: Sequence[Cut],
     ) -> list[QuantizedWeight]:
         cut = cuts[0]
         layout, middle = self.layout, 2 ** (self.bits - 1)
         assert layout is not None
-        tensors = {role: moved(saved.read(name), device).reshape(size) for role, (name, _, size) in expected.items()}
+        tensors = {role: values[role].reshape(size) for role, (_, _, size) in expected.items()}
         groups, shape = tensors.pop("groups", None), tensors.pop("shape", None)
         if layout.transposed:
             tensors = {role: tensor.T for role, tensor in tensors.items()}

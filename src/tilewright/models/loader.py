@@ -13,7 +13,7 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.formats import FLOATS, UNUSED, Expected, Scheme
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.models.tensors import Naming, Region, SavedTensors
-from tilewright.models.upload import copy_into, moved
+from tilewright.models.upload import Upload
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.weight import Cut, Matrix, Weight, cut_out, stack
 
@@ -55,9 +55,8 @@ class Part(NamedTuple):
     factor: float = 1.0  # and then multiplies it
     is_random: bool = True  # or else all ones, in a model with random weights
 
-    def fill(self, values: torch.Tensor) -> None:
-        is_changed = self.offset or self.factor != 1
-        copy_into(self.tensor, (values.float() + self.offset) * self.factor if is_changed else values)
+    def adjusted(self, values: torch.Tensor) -> torch.Tensor:
+        return (values.float() + self.offset) * self.factor if self.offset or self.factor != 1 else values
 
 
 class Projection(NamedTuple):
@@ -209,16 +208,20 @@ class Weights:
         plans = {each.name: _plan(saved, each) for home in self._stacks for each in home.projections}
         self._check_headers(saved, sources, plans)
 
-        for name, part in self.parts.items():
-            part.fill(saved.read(sources[name], part.region))
+        plain = (part.adjusted(saved.read(sources[name], part.region)) for name, part in self.parts.items())
+        upload = Upload(plain, self.device)
+        for part in self.parts.values():
+            upload.next(part.tensor)
         for name, original in self._ties.items():
             if name in saved and original in saved:
                 part = self.parts[original]
                 other = saved.read(name, part.region).to(self.dtype)  # kept off the card, where it would be a copy
                 if not _equal(other, part.tensor):  # transformers unties them too
                     self.parts[name] = part._replace(tensor=other.to(self.device, copy=True))
+        planned = [plans[each.name] for home in self._stacks for each in home.projections]
+        upload = Upload((saved.read(each.name) for plan in planned for each in plan.values()), self.device)
         for home in self._stacks:
-            self._fill(home, [self._read(saved, each, plans[each.name]) for each in home.projections])
+            self._fill(home, [self._read(saved, each, plans[each.name], upload) for each in home.projections])
         for name in filter(saved.__contains__, self._scales):
             values = saved.read(name).float()
             if not values.numel() or not (values.isfinite() & (values > 0)).all():
@@ -270,7 +273,7 @@ class Weights:
         """Writes this rank's share of it in place, since graphs hold the addresses."""
         for own, pick in self._naming.pieces(name, whole.shape).items():
             if part := self._part(own):
-                part.fill(pick(whole)[part.region])
+                part.tensor.copy_(part.adjusted(pick(whole)[part.region]))
                 continue
             home, place = self._homes[own]
             (new,) = stack(self._convert(pick(whole), home.projections[place]))
@@ -360,11 +363,14 @@ class Weights:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise ValueError(f"the weights of {saved.checkpoint.name} lack {min(missing)}{others}")
 
-    def _read(self, saved: SavedTensors, projection: Projection, plan: Mapping[str, Expected]) -> Sequence[Matrix]:
+    def _read(
+        self, saved: SavedTensors, projection: Projection, plan: Mapping[str, Expected], upload: Upload
+    ) -> Sequence[Matrix]:
+        """The plan's tensors are the upload's next."""
         _, cuts, scheme = projection
         if scheme and "codes" in plan:
-            return scheme.read(saved, plan, cuts, self.device)
-        whole = saved.read(name := plan["plain"].name)
+            return scheme.read(saved, plan, {role: upload.next() for role in plan}, cuts)
+        whole, name = upload.next().to(self.dtype), plan["plain"].name
         try:
             return self._convert(whole, projection._replace(scheme=None) if scheme and scheme.layout else projection)
         except ValueError as error:
@@ -372,7 +378,7 @@ class Weights:
 
     def _convert(self, whole: torch.Tensor, projection: Projection) -> Sequence[Matrix]:
         """All of it is rounded, so that the model is the same however it is split."""
-        whole = moved(whole, self.device).to(self.dtype)
+        whole = whole.to(self.device).to(self.dtype)
         if projection.scheme is None:
             return [whole[projection.region]]
         rounded = projection.scheme.round(whole)

@@ -1,37 +1,65 @@
-"""Copies a tensor from a mapped file to a GPU as fast as the disk gives it. A plain copy reads in one thread."""
+"""Copies tensors from mapped files to a GPU as fast as the disk gives them. A plain copy reads in one thread."""
 
 import ctypes
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 
 import torch
+from torch import Tensor
 
-READERS = 8
+READERS = 16
 AHEAD = 2 * READERS  # chunks; torch keeps for good whatever pinned memory they have taken at once
-SHARES = 4 * READERS  # of a tensor; the GPU holds one beside it, before its dtype is converted
-SMALLEST_CHUNK, LARGEST_CHUNK = 2**19, 2**23  # bytes
+CHUNK_BYTES = 2**22  # with less, the thread that copies them is the limit
+CONVERTED_BYTES = 2**20  # at a time, since the GPU holds them beside their target
 _readers = ThreadPoolExecutor(READERS)  # whose threads start on first use
 
-
-def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    if not (target.is_cuda and source.is_cpu and source.nbytes > SMALLEST_CHUNK and source.dim()):
-        return target.copy_(source)
-    chunk_bytes = min(max(source.nbytes // SHARES, SMALLEST_CHUNK), LARGEST_CHUNK)
-    rows = max(chunk_bytes // source[0].nbytes, 1)
-    chunks = source.detach().split(rows)
-    reading = deque(_readers.submit(_pinned, chunk) for chunk in chunks[:AHEAD])
-    for later, part in enumerate(target.split(rows), AHEAD):
-        part.copy_(reading.popleft().result().to(target.device))
-        if later < len(chunks):
-            reading.append(_readers.submit(_pinned, chunks[later]))
-    return target
+Reading = tuple[Tensor, slice, Future[Tensor]]  # a source, some of its rows, and those in pinned memory
 
 
-def moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return source if source.device == device else copy_into(torch.empty_like(source, device=device), source)
+class Upload:
+    """Brings tensors to a device, one by one. Reading runs on into the next ones, so that the disk never waits."""
+
+    def __init__(self, sources: Iterable[Tensor], device: torch.device) -> None:
+        self._sources, self._device = iter(sources), device
+        self._later = (reading for source in self._sources for reading in _read(source))
+        self._ahead: deque[Reading] = deque()
+
+    def next(self, target: Tensor | None = None) -> Tensor:
+        """Into the target, or else in its own dtype."""
+        if self._device.type != "cuda":
+            return next(self._sources).to(self._device) if target is None else target.copy_(next(self._sources))
+        while True:
+            self._ahead.extend(islice(self._later, AHEAD - len(self._ahead)))
+            source, rows, chunk = self._ahead.popleft()
+            target = torch.empty_like(source, device=self._device) if target is None else target
+            _copy(torch.atleast_1d(target)[rows], chunk.result())
+            if rows.stop >= len(torch.atleast_1d(source)):
+                return target
 
 
-def _pinned(chunk: torch.Tensor) -> torch.Tensor:
+def _runs(tensor: Tensor, size: int) -> list[slice]:
+    """Of rows, with about so many bytes in each. There is always one."""
+    rows = max(size * len(tensor) // max(tensor.nbytes, 1), 1)
+    return [slice(start, start + rows) for start in range(0, max(len(tensor), 1), rows)]
+
+
+def _read(source: Tensor) -> Iterator[Reading]:
+    whole = torch.atleast_1d(source.detach())
+    for rows in _runs(whole, CHUNK_BYTES):
+        yield source, rows, _readers.submit(_pinned, whole[rows])
+
+
+def _pinned(chunk: Tensor) -> Tensor:
     chunk, pinned = chunk.contiguous(), torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu", pin_memory=True)
     ctypes.memmove(pinned.data_ptr(), chunk.data_ptr(), chunk.nbytes)  # `copy_` would start a team of threads for each
     return pinned
+
+
+def _copy(target: Tensor, chunk: Tensor) -> None:
+    if chunk.dtype == target.dtype:
+        target.copy_(chunk)
+        return
+    for rows in _runs(chunk, CONVERTED_BYTES):  # `copy_` alone would convert on the CPU
+        target[rows].copy_(chunk[rows].to(target.device))
