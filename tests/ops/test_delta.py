@@ -67,11 +67,22 @@ def test_small_rates_and_queries_do_not_underflow_in_float16(device, rate, lengt
     assert_rule(rule(*inputs, use_qk_l2norm_in_kernel=False), inputs, normalize=False)
 
 
-def test_a_later_token_changes_no_earlier_output(kernel_device):
-    q, k, v, g, beta = rule_inputs(kernel_device, torch.bfloat16, 100)
-    before = rule(q, k, v, g, beta)[0]
-    v[:, 90] *= 1e15
-    assert torch.equal(rule(q, k, v, g, beta)[0][:, :90], before[:, :90])
+@pytest.mark.parametrize(("dtype", "spike"), [(torch.bfloat16, 1e15), (torch.float16, 6e4)], ids=str)
+def test_a_later_token_changes_no_earlier_output(kernel_device, dtype, spike):
+    q, k, v, g, beta = rule_inputs(kernel_device, dtype, 100)
+    q, beta = q * 1000, beta * 1e-5
+    before = rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False)[0]
+    v[:, 90], beta[:, 90], q[:, 90:] = spike, 1, 0
+    assert torch.equal(rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False)[0][:, :90], before[:, :90])
+
+
+def test_values_that_swing_across_the_range_of_float16(kernel_device):
+    """PyTorch overflows here, so the yardstick is the rounding of such values."""
+    q, k, v, g, beta = rule_inputs(kernel_device, torch.float16, 100)
+    v[:, :64], v[:, 64:] = 6e4, -6e4
+    inputs = q, k[:, :1].expand_as(k), v, g * 0, torch.ones_like(beta)
+    truth = delta_cases.rule(*widened(inputs))[0]
+    assert (rule(*inputs)[0] - truth).abs().max() < 2 * torch.finfo(v.dtype).eps * truth.abs().max()
 
 
 def test_odd_sizes_and_strides_with_keys_of_any_length(device):

@@ -10,7 +10,8 @@ through a sequence's chunks in order, with S in registers. Applying the solution
 large terms that cancel when keys repeat from ever being rounded to bfloat16. `writes` is in float16 whatever the
 dtype, since its roundings go where no key may come to correct them, and those of bfloat16 would pile up in S. To fit
 that range, it leaves the rates to R, whose columns are scaled by powers of two for this product. `reads` is in the
-inputs' dtype, and does the same in float16. In bfloat16 it takes R as it is, lest a huge token wipe out earlier ones.
+inputs' dtype and takes R without those scales, by which a huge token would wipe out earlier ones. In float16 its own
+rows are scaled instead.
 """
 
 import triton
@@ -78,11 +79,11 @@ def delta_solve(
 
     queries, lengths = _unit(queries, for_queries, scale * tl.exp2(log_decay), NORMALIZE)
     scores = (_dot(queries, keys.T) * decay).to(tl.float16)
+    weights = _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None]
     if reads.dtype.element_ty == tl.float16:
-        tl.store(to_reads, _dot(scores, inverse))
-        tl.store(for_reads, scale * lengths)
-    else:
-        tl.store(to_reads, _dot(scores, inverse) * rates[None, :] * (scale * lengths)[:, None])
+        weights, sizes = _in_float16(weights, 1)
+        tl.store(for_reads[:, None], sizes)
+    tl.store(to_reads, weights)
 
 
 @triton.jit
@@ -169,9 +170,9 @@ def delta_chunks(
         rounded = state.to(values.dtype)
         errors = values + tl.load(for_keys)[:, None] * _dot(keys, rounded)
         results = tl.load(for_queries)[:, None] * _dot(queries, rounded)
-        scaled, sizes = _in_float16(tl.load(for_errors)[:, None] * errors)
-        if values.dtype == tl.float16:
-            results += tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), scaled) * sizes
+        scaled, sizes = _in_float16(tl.load(for_errors)[:, None] * errors, 0)
+        if values.dtype == tl.float16:  # an error may be twice the largest value
+            results += 2 * tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), (0.5 * errors).to(tl.float16))
         else:
             results += _dot(tl.load(to_reads), errors.to(values.dtype))
         state = state * tl.load(for_state) + _dot(tl.load(to_writes).T, scaled) * sizes
@@ -180,9 +181,9 @@ def delta_chunks(
 
 
 @triton.jit
-def _in_float16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """With each column's largest brought to the top of the range; and the powers of two that undo that."""
-    exponents = tl.max(tl.abs(x), 0, keep_dims=True).to(tl.int32, bitcast=True) >> 23  # with their bias of 127
+def _in_float16(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """With the largest along that axis brought to the top of the range; and the powers of two that undo that."""
+    exponents = tl.max(tl.abs(x), AXIS, keep_dims=True).to(tl.int32, bitcast=True) >> 23  # with their bias of 127
     exponents = tl.maximum(exponents - 14, 1)
     inverses = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
     return (x * inverses).to(tl.float16), (exponents << 23).to(tl.float32, bitcast=True)
