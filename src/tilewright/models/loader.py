@@ -13,7 +13,7 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.formats import FLOATS, UNUSED, Expected, Scheme
 from tilewright.models.quantization import PLAIN, Quantization
 from tilewright.models.tensors import Naming, Region, SavedTensors
-from tilewright.models.upload import Upload
+from tilewright.models.upload import Upload, copy_into
 from tilewright.ops.linear.quantized import QuantizedWeight
 from tilewright.ops.linear.weight import Cut, Matrix, Weight, cut_out, stack
 
@@ -218,7 +218,7 @@ class Weights:
                 other = saved.read(name, part.region).to(self.dtype)  # kept off the card, where it would be a copy
                 if not _equal(other, part.tensor):  # transformers unties them too
                     self.parts[name] = part._replace(tensor=other.to(self.device, copy=True))
-        planned = [plans[each.name] for home in self._stacks for each in home.projections]
+        planned = [plans[each.name] for home in self._stacks for each in home.projections]  # as `_read` takes them
         upload = Upload((saved.read(each.name) for plan in planned for each in plan.values()), self.device)
         for home in self._stacks:
             self._fill(home, [self._read(saved, each, plans[each.name], upload) for each in home.projections])
@@ -273,7 +273,7 @@ class Weights:
         """Writes this rank's share of it in place, since graphs hold the addresses."""
         for own, pick in self._naming.pieces(name, whole.shape).items():
             if part := self._part(own):
-                part.tensor.copy_(part.adjusted(pick(whole)[part.region]))
+                copy_into(part.tensor, part.adjusted(pick(whole)[part.region]))
                 continue
             home, place = self._homes[own]
             (new,) = stack(self._convert(pick(whole), home.projections[place]))

@@ -27,7 +27,7 @@ class Upload:
         self._ahead: deque[Reading] = deque()
 
     def next(self, target: Tensor | None = None) -> Tensor:
-        """Into the target, or else in its own dtype."""
+        """The next source, copied into `target`. With none, it keeps its dtype."""
         if self._device.type != "cuda":
             return next(self._sources).to(self._device) if target is None else target.copy_(next(self._sources))
         while True:
@@ -37,6 +37,10 @@ class Upload:
             _copy(torch.atleast_1d(target)[rows], chunk.result())
             if rows.stop >= len(torch.atleast_1d(source)):
                 return target
+
+
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
+    return Upload([source], target.device).next(target) if source.is_cpu else target.copy_(source)
 
 
 def _runs(tensor: Tensor, size: int) -> list[slice]:

@@ -70,9 +70,8 @@ def refusal(call: AttentionCall) -> str | None:
         return f"takes dims up to {LARGEST_DIM}, not {call.dim}"
     if call.softmax_scale < 1e-30:  # it scales a row's maximum, and masks with minus infinity
         return f"takes a positive scale, not {call.scale}"
-    if (code := Variant.of(call).code) and score_cuda.word_count(code) + len(
-        code.dtypes
-    ) > MOST_WORDS:  # with their gradients
+    code = Variant.of(call).code
+    if code and score_cuda.word_count(code) + len(code.dtypes) > MOST_WORDS:  # with their gradients
         return f"takes functions with up to {MOST_WORDS} numbers, sizes and addresses"
     return None
 

@@ -59,7 +59,7 @@ def suits(call: AttentionCall) -> bool:
     q, k, v, gpu = call.q, call.k, call.v, gpu_of(call.q.device)
     if call.lengths is None or call.block_table is None or not gpu.is_hopper:
         return False
-    is_plain = call.queries == 1 and call.left is None and call.softcap is None and call.sinks is None
+    is_plain = call.queries == 1 and call.left is None and call.sinks is None and not call.has_functions
     fits = call.group <= MOST_GROUP and call.sequences <= MOST_SEQUENCES and call.kv_heads <= gpu.sm_count
     in_tiles = q.dtype == k.dtype in _ELEMENTS and call.dim in (64, 128) and k.shape[1:] == v.shape[1:]
     is_contiguous = all(tensor.is_contiguous() for tensor in (q, k, v, call.block_table))
