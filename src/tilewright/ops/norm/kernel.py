@@ -85,13 +85,13 @@ def rms_norm(
     for start in steps(BLOCK, width, BLOCK):
         more = _load_sum(x, residual, row, start + columns, width)
         squares += more * more
-    rms = tl.sqrt_rn(tl.div_rn(tl.sum(squares), tl.cast(width, tl.float32)) + eps)
+    inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(squares), tl.cast(width, tl.float32)) + eps))
 
-    _store(out, total, row, columns, width, values, rms, weights)
+    _store(out, total, row, columns, width, values, inverse, weights)
     for start in steps(BLOCK, width, BLOCK):
         more = _load_sum(x, residual, row, start + columns, width)
         its_weights = tl.load(at(weight, (start + columns,)), mask=start + columns < width)
-        _store(out, total, row, start + columns, width, more, rms, its_weights)
+        _store(out, total, row, start + columns, width, more, inverse, its_weights)
 
 
 @triton.jit
@@ -102,10 +102,10 @@ def _store(
     columns: tl.tensor,
     width: tl.tensor,
     values: tl.tensor,
-    rms: tl.tensor,
+    inverse: tl.tensor,
     weights: tl.tensor,
 ) -> None:
-    tl.store(row_of(out, row, (columns,)), tl.div_rn(values, rms) * weights.to(tl.float32), mask=columns < width)
+    tl.store(row_of(out, row, (columns,)), values * inverse * weights.to(tl.float32), mask=columns < width)
     if total is not None:
         tl.store(row_of(total, row, (columns,)), values, mask=columns < width)
 
