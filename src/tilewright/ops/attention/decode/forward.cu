@@ -50,7 +50,8 @@ struct Share {
 
 // Keeps a warp's ring full. Its lanes look up 32 pages at a time.
 struct Loader {
-  static constexpr int PREFETCHED = 2 * STAGES;
+  // Blocks take several heads in large batches, where more would slow the projection that is still running.
+  static constexpr int PREFETCHED = HEADS > 1 ? STAGES : 2 * STAGES;
 
   const TensorMap &k, &v;
   const Share& share;
