@@ -3,6 +3,7 @@ import torch
 
 import oracle
 import tilewright as tw
+import tiny_models
 from tilewright.ops.linear import dispatch
 from tilewright.ops.linear.epilogue import Norm, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.weight import Weight
@@ -141,3 +142,68 @@ def test_a_decoder_s_projection_of_any_size(tokens, format):
     result = dispatch.fused_linear(x, Weight(weight), before=Norm(scale, 1e-6), then=SwiGlu())
     exact, own = (weight.dequantize(dtype) if format else data.to(dtype) for dtype in (torch.float64, x.dtype))
     oracle.assert_within_twice(result, naive(x.double(), exact, scale.double()), naive(x, own, scale))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The norms of many tokens that took a kernel of their own."""
+    norms, prologue = [], dispatch._prologue
+
+    def noted(x, before):
+        if before is not None and len(x) >= gemm.FEWEST_TOKENS:
+            norms.append(before)
+        return prologue(x, before)
+
+    monkeypatch.setattr(dispatch, "_prologue", noted)
+    return norms
+
+
+@pytest.mark.parametrize("kind", ["plain", "gated", "rotated"])
+@pytest.mark.parametrize(("tokens", "hidden"), [(65, 72), (200, 1352), (256, 4096), (150, 17_032), (257, 2120)])
+def test_the_norm_between_two_projections_takes_a_pass_only_in_prefill(tokens, hidden, kind, passes):
+    def naive(total, scale, data, *tables):
+        out = oracle.linear(oracle.rms_norm(total, scale, 1e-3), data)
+        if kind == "rotated":
+            return oracle.rope(out.unflatten(1, (-1, 128))[:, :30], *tables).flatten(1)
+        return oracle.gated(out) if kind == "gated" else out
+
+    x, first, residual, scale, second = floats(
+        (tokens, 1536), (hidden, 1536), (tokens, hidden), (hidden,), (4096, hidden)
+    )
+    sizes = torch.logspace(-3, 3, tokens, device="cuda", dtype=x.dtype)[:, None]  # eps counts for the first rows
+    x, residual, norm = x * sizes, residual * sizes, Norm(scale, 1e-3)
+    rotation = rotation_of(tokens, 128, 1)
+    then = {"plain": None, "gated": SwiGlu(), "rotated": rotation}[kind]
+    total = dispatch.fused_linear(x, Weight(first), then=Residual(residual.clone(), norm))
+    check(total, lambda x, first, residual: residual + oracle.linear(x, first), x, first, residual)
+    check(
+        dispatch.fused_linear(total, Weight(second), before=norm, then=then), naive, total, scale, second, *rotation[:3]
+    )
+    assert norm.begun is None
+    assert len(passes) == (tokens > 256)
+
+
+@pytest.mark.parametrize("obstacle", ["other tokens", "bias", "float16", "float32 norm"])
+def test_a_norm_takes_its_pass_where_it_could_not_be_shared(obstacle, passes):
+    def naive(total, scale, data, bias):
+        return oracle.linear(oracle.rms_norm(total, scale), data, bias)
+
+    dtype = torch.float16 if obstacle == "float16" else torch.bfloat16
+    x, data, residual, scale, bias = floats((100, 256), (256, 256), (100, 256), (256,), (256,), dtype=dtype)
+    residual[:, 0], scale[0] = 30_000, 8  # whose product float16 cannot hold
+    norm, bias = Norm(scale.float() if "32" in obstacle else scale, 1e-6), bias if obstacle == "bias" else None
+    total = dispatch.fused_linear(x, Weight(data), then=Residual(residual, norm))
+    total = total.flip(1) if obstacle == "other tokens" else total
+    check(dispatch.fused_linear(total, Weight(data, bias), before=norm), naive, total, scale, data, bias)
+    assert passes == [norm]
+
+
+@pytest.mark.parametrize(("family", "with_passes"), [("llama", [0]), ("qwen3", [0]), ("qwen2", [0, 2, 4])])
+def test_a_decoder_shares_its_norms_between_projections(tmp_path, family, with_passes, passes):
+    model, tokens = tiny_models.save(tmp_path, family=family, num_hidden_layers=3).bfloat16(), [*range(150)]
+    with tw.LLM(tmp_path, device="cuda", dtype="bfloat16", cache_tokens=1024) as llm:
+        logits = tiny_models.logits_along(llm, tokens, 140)
+        layers = llm._loop.model.decoder.layers[:-1]  # the last is given only the tokens whose logits are wanted
+        assert [place for place, layer in enumerate(layers) if layer._norm in passes] == with_passes
+    naive = tiny_models.their_logits(model, tokens, 140)
+    oracle.assert_within_twice(logits, tiny_models.their_logits(model.double(), tokens, 140), naive)

@@ -74,10 +74,13 @@ def fused(case, batches=BATCHES, formats=(*FORMATS, None, None, None, None), wid
     x, matrix = floats(tokens, width), weights(case, (features, width), dtype, format, ["dense"])
     bias, scale = floats(features) if case.chance(0.3) else None, floats(width) if kind != "added" else None
 
+    norm = None if scale is None else Norm(scale, 1e-6)
+    if norm and case.chance(0.5):  # the projection before may begin it
+        earlier = Weight(weights(case, (width, width), dtype, None, ["dense"]))
+        x = fused_linear_for(x)(x, earlier, then=Residual(floats(tokens, width, written=True), norm))
+
     def ours(then):
-        return fused_linear_for(x)(
-            x, Weight(matrix, bias), before=None if scale is None else Norm(scale, 1e-6), then=then
-        )
+        return fused_linear_for(x)(x, Weight(matrix, bias), before=norm, then=then)
 
     def compare(result, then):
         inputs = [each if scale is None else oracle.rms_norm(each, scale) for each in (x.double(), x)]
@@ -104,7 +107,7 @@ def fused(case, batches=BATCHES, formats=(*FORMATS, None, None, None, None), wid
 
         def rotated(y):
             q, k, v = y.unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
-            q, k = (oracle.rms_norm(q, *norms[0]), oracle.rms_norm(k, *norms[1])) if norms else (q, k)
+            q, k = (oracle.rms_norm(q, norms[0].weight), oracle.rms_norm(k, norms[1].weight)) if norms else (q, k)
             return torch.cat([oracle.rope(q, *tables), oracle.rope(k, *tables), v], 1)
 
         q = ours(Rotation(*tables, case.place(slots.int(), ["dense"]), *caches, norms)).view(tokens, heads, dim)

@@ -175,9 +175,14 @@ def hopper_projections():
 
 
 def wide_projections():
-    """Several ragged tiles to a block; and blocks that share a tile's steps, with the other epilogues."""
+    """Several ragged tiles to a block, alone and around a norm; and blocks that share a tile's steps."""
     with on_two_sms():
         wide.run(wide.WideCall.of(floats(300, 352), floats(528, 352), None, SwiGlu()), wide.WideGemm(256, 2, 1))
+        norm, config = Norm(floats(328), 1e-6), wide.WideGemm(96, 1, 1)
+        call = wide.WideCall.of(floats(90, 352), floats(328, 352), None, Residual(floats(90, 328), norm))
+        wide.run_and_begin(call._replace(ahead=floats(9000).view(torch.uint8)), config, norm)
+        call = wide.WideCall.of(norm.begun.weighted, floats(528, 328), None, SwiGlu())
+        wide.run(call._replace(squares=norm.begun.squares), config)
     x, data, bias = floats(70, 840), floats(192, 840), floats(192)
     tables, caches = [floats(70, 32, dtype=torch.float32) for _ in "12"], [floats(5, 16, 1, 64) for _ in "kv"]
     places = integers(list(range(70))), integers(list(range(-1, 69)))

@@ -132,5 +132,4 @@ class Decoder:
 
     def _chain_projections(self) -> None:
         for layer, following in itertools.pairwise(self.layers):
-            for weight, next_weight in itertools.pairwise(layer.projections + following.projections):
-                weight.precede(next_weight)
+            layer.precede(following)

@@ -166,6 +166,7 @@ class LayerInput(Layer):
 @dataclass(kw_only=True)
 class Scale(Layer):
     def allocate(self, rank: Rank) -> None:
+        super().allocate(rank)
         self._factor = rank.weights.factors(f"{self.name}.layer_scalar", 1)
 
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The layers that families are made of. Each owns its tensors, how ranks share them, its cache and its forward pass."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,11 +69,11 @@ class Rank:
         return x if self.all_reduce is None else self.all_reduce(F.pad(x, (own.start, width - own.stop)))
 
     def add_projection(
-        self, residual: torch.Tensor | None, x: torch.Tensor, weight: Weight, before: Prologue | None = None
+        self, residual: Residual | None, x: torch.Tensor, weight: Weight, before: Prologue | None = None
     ) -> torch.Tensor:
         """`residual + linear(x, weight)` for a weight cut by columns. The residual and bias enter the sum only once."""
         if self.shard.rank == 0:
-            total = self.linear(x, weight, before=before, then=None if residual is None else Residual(residual))
+            total = self.linear(x, weight, before=before, then=residual)
         else:
             total = self.linear(x, replace(weight, bias=None), before=before)
         return total if self.all_reduce is None else self.all_reduce(total)
@@ -97,9 +98,18 @@ class Layer(ABC):
 
     def allocate(self, rank: Rank) -> None:
         self.rank = rank
+        self._next_norm: Norm | None = None
         self._norm, self._result_norm = (
             self._norm_of(name, self.hidden_size) if name else None for name in (self.norm_name, self.result_norm_name)
         )
+
+    def precede(self, following: "Layer") -> None:
+        """Lets its projections begin the work of those that come next. Both layers are loaded."""
+        for weight, next_weight in itertools.pairwise(self.projections + following.projections):
+            weight.precede(next_weight)
+        # Among ranks the sum is not yet whole, and a bias would be scaled with the products.
+        if self.rank.all_reduce is None and following.projections and following.projections[0].bias is None:
+            self._next_norm = following._norm
 
     @abstractmethod
     def forward(self, residual: torch.Tensor, step: Step, cache: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -123,7 +133,7 @@ class Layer(ABC):
         self, residual: torch.Tensor, x: torch.Tensor, weight: Weight, before: Prologue | None = None
     ) -> torch.Tensor:
         if self._result_norm is None and self.result_scale == 1:
-            return self.rank.add_projection(residual, x, weight, before)
+            return self.rank.add_projection(Residual(residual, self._next_norm), x, weight, before)
         result = self.rank.add_projection(None, x, weight, before)
         if self._result_norm is not None:
             result = self.rank.norm(result, self._result_norm)

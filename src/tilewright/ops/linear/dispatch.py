@@ -9,7 +9,7 @@ import torch
 
 from tilewright.ops.linear import dequantize_kernel, fp8_kernel, rotation_kernel
 from tilewright.ops.linear.api import SMALL_BATCH, check, runs_in_fp8
-from tilewright.ops.linear.epilogue import Epilogue, Prologue, Residual, Rotation, SwiGlu
+from tilewright.ops.linear.epilogue import BegunNorm, Epilogue, Norm, Prologue, Residual, Rotation, SwiGlu
 from tilewright.ops.linear.gemm_kernel import FEWEST_TOKENS, Gemm
 from tilewright.ops.linear.gemv_kernel import Gemv
 from tilewright.ops.linear.hopper import gemm as hopper
@@ -204,6 +204,7 @@ launch = Linear("linear", _describe)
 def fused_linear(
     x: torch.Tensor, weight: Weight, *, before: Prologue | None = None, then: Epilogue | None = None
 ) -> torch.Tensor:
+    begun = before.take_begun(x) if isinstance(before, Norm) else None
     if runs_in_fp8(x, weight):
         assert isinstance(weight.data, QuantizedWeight)
         return _epilogue(fp8_kernel.linear(x, weight.data, weight.bias, before), then)
@@ -216,7 +217,9 @@ def fused_linear(
     call = LinearCall.of(x, weight.data, weight.bias)
     config = launch.chosen(*call) if call.is_small else Cublas()
     if isinstance(config, Cublas):
-        return _many_tokens(_prologue(x, before), weight.data, weight.bias, then)
+        if begun is not None and (finished := _wide(begun.weighted, weight, then, begun)) is not None:
+            return finished
+        return _many_tokens(_prologue(x, before), weight, then)
     if before is not None and not config.fuses_norm(x, before):
         x, before = _prologue(x, before), None
     if then is not None and not config.fuses(weight, then):
@@ -224,18 +227,33 @@ def fused_linear(
     return config.launch(x, weight, norm=before, then=then)
 
 
-def _many_tokens(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, then: Epilogue | None) -> torch.Tensor:
-    """The wide GEMM takes a quantized weight unpacked whole, but spares the memory of the unfinished products."""
-    call = wide.WideCall.of(x, matrix if isinstance(matrix, torch.Tensor) else matrix.data, bias, then)
-    if config := wide.chosen(*call):
-        if isinstance(matrix, torch.Tensor):
-            return wide.run(call, config)
-        if matrix.shape.numel() * x.itemsize <= 2 * SLAB_BYTES:
-            values = dequantize_kernel.launch(matrix.data, *matrix.layout, x.dtype)
-            return wide.run(call._replace(data=values, settled=False), config)
-    if isinstance(then, Residual) and bias is None:
-        return _product(x, matrix, None, added_to=then.residual)
-    return _epilogue(_product(x, matrix, bias), then)
+def _many_tokens(x: torch.Tensor, weight: Weight, then: Epilogue | None) -> torch.Tensor:
+    if (out := _wide(x, weight, then)) is not None:
+        return out
+    if isinstance(then, Residual) and weight.bias is None:
+        return _product(x, weight.data, None, added_to=then.residual)
+    return _epilogue(_product(x, weight.data, weight.bias), then)
+
+
+def _wide(
+    x: torch.Tensor, weight: Weight, then: Epilogue | None, begun: BegunNorm | None = None
+) -> torch.Tensor | None:
+    """None where the wide GEMM does not serve. It takes a quantized weight unpacked whole."""
+    matrix = weight.data
+    call = wide.WideCall.of(x, matrix if isinstance(matrix, torch.Tensor) else matrix.data, weight.bias, then)
+    if call.is_chained:
+        call = call._replace(ahead=weight.ahead)
+    if begun is not None:
+        call = call._replace(squares=begun.squares, norm_eps=begun.eps)
+    if not (config := wide.chosen(*call)):
+        return None
+    if not isinstance(matrix, torch.Tensor):
+        if matrix.shape.numel() * x.itemsize > 2 * SLAB_BYTES:
+            return None
+        call = call._replace(data=dequantize_kernel.launch(matrix.data, *matrix.layout, x.dtype), settled=False)
+    if isinstance(then, Residual) and then.next_norm and call.next_norm is not None and call.is_chained:
+        return wide.run_and_begin(call, config, then.next_norm)
+    return wide.run(call, config)
 
 
 def _prologue(x: torch.Tensor, before: Prologue | None) -> torch.Tensor:

@@ -4,20 +4,37 @@ Our kernels do most of these themselves. Around cuBLAS they are kernels of their
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 
-class Norm(NamedTuple):
+class BegunNorm(NamedTuple):
+    """What is left of it is a factor for each token, which a projection can apply to its products."""
+
+    x: torch.Tensor
+    weighted: torch.Tensor  # x times the norm's weight
+    squares: torch.Tensor  # (tokens, parts): x's, summed in parts
+    eps: float
+
+
+@dataclass(eq=False)
+class Norm:
     weight: torch.Tensor
     eps: float
+    begun: BegunNorm | None = None  # by the projection that has it as its `next_norm`
+
+    def take_begun(self, x: torch.Tensor) -> BegunNorm | None:
+        begun, self.begun = self.begun, None
+        return begun if begun is not None and begun.x is x else None
 
 
 class Residual(NamedTuple):
     """The result is added to `residual`, which may be overwritten."""
 
     residual: torch.Tensor
+    next_norm: Norm | None = None  # which the sum meets next, unchanged; a kernel may begin it
 
 
 class SwiGlu(NamedTuple):

@@ -32,7 +32,7 @@ def rounded_tokens(x: torch.Tensor, before: Prologue | None, groups: int) -> tup
     """The codes, and each token's scale once for each group. The last token repeats, to a count that cuBLAS takes."""
     padded, width = triton.cdiv(len(x), 16) * 16, x.shape[1] // (2 if isinstance(before, SwiGlu) else 1)
     codes, scales = x.new_empty((padded, width), dtype=FP8), x.new_empty((groups, padded), dtype=torch.float32)
-    norm, eps = before if isinstance(before, Norm) else (None, None)
+    norm, eps = (before.weight, before.eps) if isinstance(before, Norm) else (None, None)
     round_to_fp8.launch(
         x.device,
         (padded,),

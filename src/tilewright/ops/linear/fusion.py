@@ -82,7 +82,7 @@ class FusedKernel(ABC):
             out=x.new_empty((*x.shape[:-1], out_width)),
             features=features,
             norm=norm and norm.weight,
-            eps=norm and norm.eps,
+            eps=None if norm is None else norm.eps,
             residual=then.residual if isinstance(then, Residual) else None,
             rotation=rotation,
             terms=then.terms if isinstance(then, SwiGlu) else None,

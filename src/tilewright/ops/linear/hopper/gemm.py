@@ -114,7 +114,7 @@ class GemmCall(NamedTuple):
         if norm is not None:
             fields |= {"norm": norm.weight, "eps": norm.eps}
         if then is not None:
-            fields |= {name: value for name, value in then._asdict().items() if name != "head_norms"}
+            fields |= {name: value for name, value in then._asdict().items() if name in cls._fields}
             fields["then"] = type(then).__name__.upper()
         return cls(x, **fields)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright.hardware.gpus import GPUS, KB
 from tilewright.ops.linear import cuda
 from tilewright.ops.linear.cuda import STEP_BYTES
-from tilewright.ops.linear.epilogue import Epilogue, Rotation
+from tilewright.ops.linear.epilogue import BegunNorm, Epilogue, Norm, Rotation
 from tilewright.runtime.compiler import Binary, Source, compile_kernel
 from tilewright.runtime.device import gpu_of
 from tilewright.runtime.launch import Launch
@@ -53,6 +53,7 @@ class WideCall(NamedTuple):
     bias: Tensor | None = None
     then: str = "NOTHING"
     residual: Tensor | None = None
+    next_norm: Tensor | None = None  # its weight
     gelu: bool = False
     limit: float | None = None
     cos: Tensor | None = None
@@ -66,6 +67,10 @@ class WideCall(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
+    weighted: Tensor | None = None  # these three are of a `BegunNorm`: the next one, with a residual, and otherwise x's
+    squares: Tensor | None = None
+    norm_eps: float = 0.0
+    ahead: Tensor | None = None  # as a `Weight` has it
     settled: bool = True  # no running kernel writes the weight
 
     @classmethod
@@ -75,7 +80,14 @@ class WideCall(NamedTuple):
         fields = then._asdict()
         if isinstance(then, Rotation) and (norms := fields.pop("head_norms")):
             fields |= {"q_norm": norms[0].weight, "k_norm": norms[1].weight, "eps": norms[0].eps}
+        if (norm := fields.pop("next_norm", None)) and x.dtype == norm.weight.dtype == torch.bfloat16:
+            fields["next_norm"] = norm.weight  # in float16, the sum times it could overflow
         return cls(x, data, bias, type(then).__name__.upper(), **fields)
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether it shares norms with its neighbours and prefetches. In prefill that costs as much as it saves."""
+        return len(self.x) <= TILE_TOKENS[-1]
 
     @property
     def span(self) -> int:
@@ -97,7 +109,7 @@ def refusal(call: WideCall) -> str | None:
         return "takes float16 or bfloat16, on compute capability 9.0"
     if len(x) < FEWEST_TOKENS:
         return f"takes {FEWEST_TOKENS} tokens or more"
-    tensors = x, data, call.residual, call.cos, call.sin, call.q_norm, call.k_norm
+    tensors = x, data, call.residual, call.next_norm, call.cos, call.sin, call.q_norm, call.k_norm
     if math.gcd(x.shape[1], len(data), call.span) % 8 or not all(t is None or can_describe(t) for t in tensors):
         return "takes only tensors made of aligned runs of 16 bytes"
     indexed = call.bias, *tensors[2:], call.positions, call.slots, call.k_cache, call.v_cache
@@ -108,6 +120,8 @@ def refusal(call: WideCall) -> str | None:
         return "takes tables in float32, and positions and slots in int32"
     if any(t is not None and t.dtype != x.dtype for t in (call.bias, call.residual, call.q_norm, call.k_norm)):
         return "takes a bias, a residual and norms only in x's dtype"
+    if call.squares is not None and not (call.is_chained and call.bias is None and call.residual is None):
+        return "finishes a norm only for a chained call, without a bias or a residual"
     if call.q_norm is not None and PAIRS % call.span:
         return "norms only whole heads of a tile"
     return None
@@ -149,6 +163,7 @@ def defines(call: WideCall, config: WideGemm) -> dict[str, object]:
         "bias": call.bias is not None,
         "head_norms": call.q_norm is not None,
         "clamps": call.limit is not None,
+        "chained": call.is_chained,
         "one_tile": one_tile,
         "stages": room // ((2 * PAIRS + config.tokens) * STEP_BYTES),
         "shared_bytes": SHARED_BYTES,
@@ -160,23 +175,26 @@ def build(call: WideCall, config: WideGemm) -> Binary:
     return compile_kernel(SOURCE, "sm_90a", defines(call, config))
 
 
-_POINTED_AT = ("bias", "residual", "q_norm", "k_norm", "cos", "sin", "positions", "slots", "k_cache", "v_cache")
+_INPUTS = ("bias", "residual", "next_norm", "q_norm", "k_norm", "cos", "sin", "positions", "slots")
+_POINTERS = ("out", "weighted", "squares", *_INPUTS, "k_cache", "v_cache", "ahead", "fault")
 
 
 class Problem(ctypes.Structure):
     """Mirrors `Problem` in layout.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("out", *_POINTED_AT, "fault")),
+        *((name, ctypes.c_void_p) for name in _POINTERS),
         *((name, ctypes.c_int) for name in ("tokens", "features", "out_width", "kv_width", "table_length", "capacity")),
-        *((name, ctypes.c_float) for name in ("eps", "k_scale", "v_scale")),
+        ("ahead_bytes", ctypes.c_int),
+        *((name, ctypes.c_float) for name in ("norm_eps", "eps", "k_scale", "v_scale")),
         ("terms", ctypes.c_float * 4),
     )
 
 
 def launcher(call: WideCall, config: WideGemm) -> cuda.Launcher:
     kernel = cuda.load(SOURCE, defines(call, config), call.x.get_device())
-    problem = Problem(tokens=len(call.x), features=len(call.data))
+    problem = Problem(tokens=len(call.x), features=len(call.data), norm_eps=call.norm_eps)
+    problem.ahead_bytes = 0 if call.ahead is None else len(call.ahead)
     cuda.describe_epilogue(problem, call)
     maps = [
         ("data", TensorMap(call.data, (call.box_rows, STEP), swizzle=STEP_BYTES)),
@@ -201,3 +219,13 @@ _prepared = Prepared(lambda *fields: launcher(WideCall(*fields[:-1]), fields[-1]
 
 def run(call: WideCall, config: WideGemm) -> Tensor:
     return _prepared(*call, config)
+
+
+def run_and_begin(call: WideCall, config: WideGemm, norm: Norm) -> Tensor:
+    """For a chained call that has it as its `next_norm`."""
+    tokens, features = len(call.x), len(call.data)
+    weighted = call.x.new_empty((tokens, features))
+    squares = call.x.new_empty((tokens, -(-features // (2 * PAIRS))), dtype=torch.float32)
+    out = run(call._replace(weighted=weighted, squares=squares), config)
+    norm.begun = BegunNorm(out, weighted, squares, norm.eps)
+    return out

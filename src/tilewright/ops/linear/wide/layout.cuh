@@ -7,6 +7,10 @@
 //
 // Results are finished by rows, from shared memory. Three spare warps do that while the next tile is multiplied, half a
 // tile at a time. A block's last tile is finished by the warpgroups, in the memory that the stages no longer need.
+//
+// The norm between two CHAINED projections needs no pass of its own. With its residual, the first also writes the sum
+// times the norm's weight, and each tile's share of the rows' squares. The second multiplies by the former, and divides
+// its products by the root of the latter.
 #pragma once
 #include <tilewright/detail/async_copy.cuh>
 #include <tilewright/pipeline.cuh>
@@ -27,6 +31,7 @@ constexpr int BOX_ROWS = CONFIG_BOX_ROWS;                             // of the 
 constexpr int STEPS = ceil_div(CONFIG_WIDTH, PANEL_COLUMNS* SPLITS);  // for each block; any past the width load zeros
 constexpr bool BIAS = CONFIG_BIAS;
 constexpr bool HEAD_NORMS = CONFIG_HEAD_NORMS;
+constexpr bool CHAINED = CONFIG_CHAINED;
 constexpr bool ONE_TILE = CONFIG_ONE_TILE;  // for each block
 static_assert(SPLITS == 1 || (ONE_TILE && SHARERS == 1), "only a last tile is summed over blocks");
 
@@ -44,15 +49,17 @@ static_assert(ONE_TILE || Products::SLICES % 2 == 0, "the spare warps take a til
 
 // `Problem` in gemm.py mirrors this. What a call does not have is null.
 struct Problem {
-  Element* out;
-  const Element *bias, *residual, *q_norm, *k_norm;
+  Element *out, *weighted;
+  float* squares;  // (tokens, tiles of features): written with a residual, and otherwise read
+  const Element *bias, *residual, *next_norm, *q_norm, *k_norm;
   const float *cos, *sin;
   const int *positions, *slots;
   CacheElement *k_cache, *v_cache;
+  const char* ahead;  // the start of the next projection's weight
   int* fault;
 
-  int tokens, features, out_width, kv_width, table_length, capacity;
-  float eps, k_scale, v_scale;
+  int tokens, features, out_width, kv_width, table_length, capacity, ahead_bytes;
+  float norm_eps, eps, k_scale, v_scale;
   float slope, cubic, limit, shift;  // of the gate
 };
 
