@@ -76,6 +76,15 @@ def test_a_later_token_changes_no_earlier_output(kernel_device, dtype, spike):
     assert torch.equal(rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False)[0][:, :90], before[:, :90])
 
 
+def test_a_long_key_changes_no_earlier_output_in_float16(kernel_device):
+    q, k, v, g, beta = rule_inputs(kernel_device, torch.float16, 100)
+    k, beta[:, 90] = delta_cases.unit(k), 0
+    inputs = q, k, v * 1000, g, beta
+    before = rule(*inputs, use_qk_l2norm_in_kernel=False)[0]
+    k[:, 90] *= 1000
+    assert torch.equal(rule(*inputs, use_qk_l2norm_in_kernel=False)[0][:, :90], before[:, :90])
+
+
 def test_values_that_swing_across_the_range_of_float16(kernel_device):
     """PyTorch overflows here, so the yardstick is the rounding of such values."""
     q, k, v, g, beta = rule_inputs(kernel_device, torch.float16, 100)

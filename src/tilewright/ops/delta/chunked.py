@@ -27,6 +27,7 @@ CHUNK = tl.constexpr(2**LEVELS.value)
 FACTORS = tl.constexpr(4 * CHUNK.value + 16)  # of a chunk, padded so that each one's are aligned
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 LOG2_E = tl.constexpr(1.4426950408889634)
+LARGEST_HALF = tl.constexpr(65504.0)
 LOWEST_G = tl.constexpr(-30.0)  # it forgets everything, and one still lower would take the digits of those after it
 
 
@@ -171,8 +172,10 @@ def delta_chunks(
         errors = values + tl.load(for_keys)[:, None] * _dot(keys, rounded)
         results = tl.load(for_queries)[:, None] * _dot(queries, rounded)
         scaled, sizes = _in_float16(tl.load(for_errors)[:, None] * errors, 0)
-        if values.dtype == tl.float16:  # an error may be twice the largest value
-            results += 2 * tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), (0.5 * errors).to(tl.float16))
+        if values.dtype == tl.float16:
+            # Halved, the difference of two values fits. An infinity would make the earlier tokens' results NaN.
+            halves = tl.clamp(0.5 * errors, -LARGEST_HALF, LARGEST_HALF, tl.PropagateNan.ALL).to(tl.float16)
+            results += 2 * tl.load(for_reads)[:, None] * _dot(tl.load(to_reads), halves)
         else:
             results += _dot(tl.load(to_reads), errors.to(values.dtype))
         state = state * tl.load(for_state) + _dot(tl.load(to_writes).T, scaled) * sizes
