@@ -183,6 +183,19 @@ def test_the_norm_between_two_projections_takes_a_pass_only_in_prefill(tokens, h
     assert len(passes) == (tokens > 256)
 
 
+def test_unpacked_weights_share_a_norm_too(passes):
+    def naive(total, scale, data):
+        return oracle.gated(oracle.linear(oracle.rms_norm(total, scale), data))
+
+    x, data, residual, scale = floats((200, 1024), (1024, 1024), (200, 1024), (1024,))
+    packed, norm = tw.quantize(data, "int4"), Norm(scale, 1e-6)
+    total = dispatch.fused_linear(x, Weight(packed), then=Residual(residual, norm))
+    result = dispatch.fused_linear(total, Weight(packed), before=norm, then=SwiGlu())
+    truth = naive(total.double(), scale.double(), packed.dequantize(torch.float64))
+    oracle.assert_within_twice(result, truth, naive(total, scale, packed.dequantize(x.dtype)))
+    assert not passes
+
+
 @pytest.mark.parametrize("obstacle", ["other tokens", "bias", "float16", "float32 norm"])
 def test_a_norm_takes_its_pass_where_it_could_not_be_shared(obstacle, passes):
     def naive(total, scale, data, bias):
@@ -200,7 +213,9 @@ def test_a_norm_takes_its_pass_where_it_could_not_be_shared(obstacle, passes):
 
 @pytest.mark.parametrize(("family", "with_passes"), [("llama", [0]), ("qwen3", [0]), ("qwen2", [0, 2, 4])])
 def test_a_decoder_shares_its_norms_between_projections(tmp_path, family, with_passes, passes):
-    model, tokens = tiny_models.save(tmp_path, family=family, num_hidden_layers=3).bfloat16(), [*range(150)]
+    model, tokens = tiny_models.save(tmp_path, family=family, num_hidden_layers=3), [*range(150)]
+    for parameter in model.parameters():  # but not the rotary frequencies
+        parameter.data = parameter.data.bfloat16()
     with tw.LLM(tmp_path, device="cuda", dtype="bfloat16", cache_tokens=1024) as llm:
         logits = tiny_models.logits_along(llm, tokens, 140)
         layers = llm._loop.model.decoder.layers[:-1]  # the last is given only the tokens whose logits are wanted
