@@ -1,6 +1,7 @@
 """A repeated call is prepared once. That must not show in any result."""
 
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,7 @@ from tilewright.runtime.triton_kernel import TritonKernel
 from tilewright.runtime.tuning.tunable import Blocking
 
 each_op = pytest.mark.parametrize("name", ["rms_norm", "rope", "swiglu", "deformable_attention", "linear"])
+OPTIONS = {"causal": [True], "scale": [0.1, 1], "softcap": [1, 2.5, None], "window": [(3, 1)]}
 
 
 def both_passes(name, function, tensors):
@@ -196,6 +198,33 @@ def test_layers_that_take_turns_in_training_are_each_checked_once(kernel_device,
     assert all(tw.attention(*tensors, dropout=0.1).requires_grad for tensors in layers)
 
 
+def test_a_repeat_of_attention_follows_its_tensors_and_options(kernel_device):
+    cases = [(torch.clone, {name: value}) for name, values in OPTIONS.items() for value in values]
+    cases += [(relaid, {}) for relaid in (torch.clone, strided, misaligned, torch._neg_view, torch.Tensor.float)]
+    for relaid, options in [case for case in cases for _ in range(2)]:
+        q, k, v, _ = attention_inputs(kernel_device)
+        v = relaid(v)
+        tensors = q.to(v.dtype), k.to(v.dtype), v
+        oracle.assert_accurate(tw.attention(*tensors, **options), oracle.attention, *tensors, **options)
+
+
+def test_a_repeat_of_attention_is_recorded_only_when_it_should_be(kernel_device):
+    q, k, v, _ = attention_inputs(kernel_device)
+    for mode, trained in itertools.product((torch.enable_grad, torch.no_grad, torch.inference_mode), (False, True) * 2):
+        with mode():
+            out, lse = tw.attention(q, k, v.requires_grad_(trained), return_lse=True)
+            results = out, lse, tw.attention(q, k, v)
+        assert {x.requires_grad for x in results} == {trained and mode is torch.enable_grad}
+
+
+@pytest.mark.parametrize("relaid", [torch.clone, misaligned])
+def test_one_tensor_may_be_q_k_and_v_of_a_repeat(kernel_device, monkeypatch, relaid):
+    first, second, *_ = map(relaid, attention_inputs(kernel_device))
+    tw.attention(first, first, first)
+    monkeypatch.setattr(AttentionCall, "with_options", lambda *_: pytest.fail("a repeat took the long way"))
+    oracle.assert_accurate(tw.attention(second, second, second), oracle.attention, second, second, second)
+
+
 def test_a_repeat_in_training_draws_a_seed_of_its_own(kernel_device):
     *tensors, d_out = attention_inputs(kernel_device)
     torch.manual_seed(1)
@@ -205,8 +234,9 @@ def test_a_repeat_in_training_draws_a_seed_of_its_own(kernel_device):
     assert not torch.equal(found[1][0], found[2][0])
 
 
-def test_a_repeat_in_training_is_still_checked_counted_and_traced(kernel_device):
-    q, k, v, _ = (x.requires_grad_() for x in attention_inputs(kernel_device))
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_repeat_of_attention_is_still_checked_counted_and_traced(kernel_device, trained):
+    q, k, v, _ = (x.requires_grad_(trained) for x in attention_inputs(kernel_device))
     expected = tw.attention(q, k, v)
     with pytest.raises(ValueError, match="v has shape"):
         tw.attention(q, k, v[:, 1:])

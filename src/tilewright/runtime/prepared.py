@@ -4,10 +4,9 @@
 """
 
 import ctypes
-import math
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 Launcher = Callable[..., Any]  # takes the op's arguments; it must keep none of their tensors alive
 MOST_LAUNCHERS = 256  # of one op
+MOST_LAYOUTS = 8  # of tensors that share a key in `Repeats`
 ALIGNMENT = 16  # bytes; kernels are compiled for whether an address is a multiple of it
 _NUMBERS = {type(None), bool, int, float}
 _empty_strided = torch.empty_strided
@@ -95,24 +95,46 @@ class Prepared:
 
 
 class Layouts:
-    """Of some tensors. Dynamo's guards compare others with them several times as fast as `_layout` does.
+    """Of some tensors. Dynamo's guards compare others with them faster than `_layout` does.
 
-    They compare the types and dispatch keys too, so they also fail once a tracer is at work. Nothing matches after
-    `forget`, nor does a misaligned tensor.
+    They compare the types, `requires_grad` and the dispatch keys too, so they also fail on a lazily negated tensor, and
+    once a tracer is at work. Nothing matches after `forget`.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        sizes: Any = [list(x.shape) for x in tensors]
-        strides: Any = [list(x.stride()) for x in tensors]
-        self._check = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        self._rest = (Prepared._era, reserved_sms(), ALIGNMENT) if _alignment(tensors) == ALIGNMENT else None
+        # One guard for all of them would refuse a tensor that is given twice, as in `attention(x, x, x)`.
+        self._guards = [(place, _guard(x), x.data_ptr() % ALIGNMENT) for place, x in enumerate(tensors)]
+        self._era, self._reserved_sms = Prepared._era, reserved_sms()
 
     def match(self, tensors: Sequence[Tensor]) -> bool:
-        return self._check(*tensors) and self._rest == (Prepared._era, reserved_sms(), _alignment(tensors))
+        for place, check, misalignment in self._guards:
+            x = tensors[place]
+            if not check(x) or x.data_ptr() % ALIGNMENT != misalignment:
+                return False
+        return self._era == Prepared._era and self._reserved_sms == reserved_sms()
 
 
-def _alignment(tensors: Sequence[Tensor]) -> int:
-    return math.gcd(ALIGNMENT, *map(Tensor.data_ptr, tensors))
+def _guard(x: Tensor) -> Callable[[Tensor], bool]:
+    guards: Any = TensorGuards  # whose stub leaves out the tensors
+    return guards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())]).check
+
+
+class Repeats:
+    """Launchers, each found by a key and by the `Layouts` of its tensors, with none of an operator's other checks."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Sequence[tuple[Layouts, Launcher]]] = {}
+
+    def find(self, key: Hashable, tensors: Sequence[Tensor]) -> Launcher | None:
+        for layouts, launcher in self._known.get(key, ()):
+            if layouts.match(tensors):
+                return launcher
+        return None
+
+    def add(self, key: Hashable, tensors: Sequence[Tensor], launcher: Launcher) -> None:
+        if len(self._known) >= MOST_LAUNCHERS:
+            self._known.clear()
+        self._known[key] = [(Layouts(tensors), launcher), *self._known.get(key, ())][:MOST_LAYOUTS]
 
 
 class PreparedTunable(Tunable, Prepared):

@@ -207,6 +207,17 @@ class Operator:
         torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
 
 
+def is_eager(first: Tensor) -> bool:
+    """Whether a call that starts with this tensor is for a kernel, with no tracer or forward-mode gradient at work."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or _active_keys().raw_repr() & _TRACING_KEYS
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    return type(first) in _PLAIN_TYPES and not first.is_nested and uses_kernels(first)
+
+
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether they can go straight to a kernel, as nothing traces or wraps them."""
     if _active_keys().raw_repr() & _TRACING_KEYS:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import unwrap_if_dead
 
 from tilewright.ops import checks
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
-from tilewright.ops.attention.call import DTYPES, AttentionCall
+from tilewright.ops.attention.call import DTYPES, AttentionCall, draw_seed
 from tilewright.ops.attention.hopper.config import HopperAttentionConfig
 from tilewright.ops.attention.mma import config as mma_configs
 from tilewright.ops.attention.mma.config import FlashForwardKernelConfig
@@ -19,13 +20,16 @@ from tilewright.ops.attention.operators import (
     ATTENTION_VARLEN,
     DEFAULTS,
     PLACE,
-    attend_in_training,
+    record_eagerly,
 )
 from tilewright.ops.cache import layout
-from tilewright.runtime.registration import Operator
+from tilewright.runtime import faults
+from tilewright.runtime.prepared import Repeats, are_numbers
+from tilewright.runtime.registration import Operator, are_plain, is_eager
 
 Window = tuple[int | None, int | None]
 Config = HopperAttentionConfig | FlashForwardKernelConfig
+_repeats = Repeats()
 
 
 def attention(
@@ -204,21 +208,39 @@ def _dense(
     q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any], config: Config | None
 ) -> Any:
     """`numbers` are the call's fields after v. The tensors are checked further on, where a repeated call skips it."""
-    return_lse = numbers[3]
-    if config is not None or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
-    is_recorded = q.requires_grad and not (torch.compiler.is_compiling() or return_lse) and torch.is_grad_enabled()
-    if is_recorded and (out := attend_in_training(q, k, v, numbers, options)) is not None:
-        return out
-    if options:
-        return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
-    results = ATTENTION(q, k, v, *numbers)
-    return tuple(results) if return_lse else results[0]
+    may_repeat = config is None and is_eager(q) and _are_tensors(q, k, v) and are_numbers(options.values())
+    if may_repeat and (results := _directly(q, k, v, numbers, options)):
+        return tuple(results) if numbers[3] else results[0]
+    return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
+
+
+def _directly(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """A repeat goes straight to its launcher or to autograd, past the options' checks and the operator.
+
+    None unless the tensors are plain.
+    """
+    tensors, key = (q, k, v), (q.shape, k.shape, numbers, torch.is_grad_enabled(), *options.items())
+    if repeat := _repeats.find(key, tensors):
+        faults.raise_reported()
+        return repeat(q, k, v)
+    if not are_plain(tensors := (unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v))):
+        return None
+    call = AttentionCall(*tensors, *numbers).with_options(options)
+    fields = call[: PLACE["exact_lse"]] if options else (*tensors, *numbers)
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    launch = (record_eagerly if is_recorded else ATTENTION).launcher(fields)
+    before_seed, after_seed, others = fields[3 : PLACE["seed"]], fields[PLACE["seed"] + 1 :], fields[3:]
+    if call.dropout:
+        _repeats.add(key, tensors, lambda q, k, v: launch(q, k, v, *before_seed, draw_seed(q.device), *after_seed))
+    else:
+        _repeats.add(key, tensors, lambda q, k, v: launch(q, k, v, *others))
+    faults.raise_reported()
+    return launch(*fields)
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
-    if config is not None or any(isinstance(x, Tensor) for x in options.values()) or not _are_tensors(*call[:3]):
-        call = call.checked()  # other options need nothing of the tensors, whose checks a repeated call then skips
+    if config is not None or not (_are_tensors(call.q, call.k, call.v) and call.q.dim() == call.k.dim() == 4):
+        call = call.checked()  # the options need only those axes; a repeated call skips the tensors' other checks
     if options:
         call = call.with_options(options)
     if config is not None:

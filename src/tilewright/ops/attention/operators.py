@@ -10,15 +10,13 @@ from torch.autograd import forward_ad
 
 from tilewright.ops.attention import backward, reference
 from tilewright.ops.attention.backward import ATTENTION_BACKWARD
-from tilewright.ops.attention.call import AttentionCall, draw_seed
+from tilewright.ops.attention.call import AttentionCall
 from tilewright.runtime import faults
-from tilewright.runtime.device import uses_kernels
-from tilewright.runtime.prepared import MOST_LAUNCHERS, Launcher, Layouts, Prepared, are_numbers
+from tilewright.runtime.prepared import Launcher, Layouts, Prepared
 from tilewright.runtime.registration import Operator, are_plain, missing_gradient, schema
 
 PLACE = {name: place for place, name in enumerate(AttentionCall._fields)}
 DEFAULTS = (None, None, None, *AttentionCall._field_defaults.values())
-MOST_LAYOUTS = 4  # of calls in training that have the same shapes and options
 _LSE, _CAPTURED = PLACE["return_lse"], PLACE["captured"]
 
 
@@ -179,36 +177,6 @@ def _prepare_eager(*fields: Any) -> Launcher:
 
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply
 record_eagerly = Prepared(_prepare_eager)
-_repeats: dict[tuple[object, ...], Sequence[tuple[Layouts, _PreparedFrame]]] = {}
-
-
-def attend_in_training(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The result of a dense call that autograd records. None unless it is on plain GPU tensors and all else is numbers.
-
-    `numbers` are the fields after v. A repeat goes straight to autograd, past the checks and the operator. Those take
-    three times as long as usual here, where the host has just woken from its wait for autograd's thread.
-    """
-    is_special = q.is_nested or torch._C._is_tracing() or forward_ad._current_level >= 0
-    if is_special or not (uses_kernels(q) and are_numbers(options.values())):
-        return None
-    tensors, key = (q, k, v), (q.shape, k.shape, numbers, *options.items())
-    try:
-        repeats = _repeats.get(key, ())
-    except TypeError:  # a tracer's symbolic sizes
-        return None
-    for layouts, frame in repeats:
-        if layouts.match(tensors):
-            if options.get("dropout"):
-                return _apply_eagerly(frame, q, k, v, draw_seed(q.device))
-            return _apply_eagerly(frame, q, k, v)
-    if not are_plain(tensors := (unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v))):
-        return None
-    call = AttentionCall(*tensors, *numbers).checked().with_options(options)
-    frame = _PreparedFrame(call[: PLACE["exact_lse"]] if options else (*tensors, *numbers))
-    if len(_repeats) >= MOST_LAUNCHERS:
-        _repeats.clear()
-    _repeats[key] = [(Layouts(tensors), frame), *repeats][:MOST_LAYOUTS]
-    return _apply_eagerly(frame, *frame.tensors_of(call))
 
 
 def _flops(*fields: Any) -> int:
