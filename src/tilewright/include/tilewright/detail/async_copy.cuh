@@ -1,4 +1,4 @@
-// Copies of 16 bytes from global to shared memory, by each thread for itself.
+// Copies of 16 bytes from global to shared memory, by each thread for itself, and from global memory to L2.
 #pragma once
 #include <tilewright/detail/base.cuh>
 
@@ -28,6 +28,16 @@ template <bool ASYNC>
 TW_DEVICE void wait_for_copies() {
   if constexpr (ASYNC) asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
+}
+
+// One thread of each block calls it after its last load, when the memory would idle until the next kernel has started.
+// It needs compute capability 9.0.
+TW_DEVICE void prefetch_for_next_kernel(const char* from, int bytes) {
+  constexpr int RUN = 8192;
+#pragma unroll 1
+  for (int at = blockIdx.x * RUN; at + RUN <= bytes; at += gridDim.x * RUN) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + at), "n"(RUN));
+  }
 }
 
 }  // namespace tw

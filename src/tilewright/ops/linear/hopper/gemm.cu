@@ -29,11 +29,7 @@ TW_DEVICE void load_weights(const TensorMap& weights, const Schedule& schedule, 
     tma_load(&shared.weights[stage], weights, schedule.weights_origin(n, expert), shared.pipeline.full(n),
              CacheHint::EVICT_FIRST);
   }
-  // The memory would idle from here until the next kernel's blocks have started.
-  constexpr int RUN = 8192;
-  for (int at = blockIdx.x * RUN; at + RUN <= schedule.problem.ahead_bytes; at += gridDim.x * RUN) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(schedule.problem.ahead + at), "n"(RUN));
-  }
+  prefetch_for_next_kernel(schedule.problem.ahead, schedule.problem.ahead_bytes);
 }
 
 TW_DEVICE void load_x(const TensorMap& x, const TensorMap& norm, const Schedule& schedule, SharedMemory& shared) {

@@ -28,16 +28,7 @@ struct Loader {
         load_x(place, step, n);
       }
     }
-    if constexpr (CHAINED) prefetch_ahead(schedule.problem);
-  }
-
-  // The memory would idle from here until the next kernel's blocks have started.
-  static TW_DEVICE void prefetch_ahead(const Problem& problem) {
-    constexpr int RUN = 8192;
-#pragma unroll 1
-    for (int at = blockIdx.x * RUN; at + RUN <= problem.ahead_bytes; at += gridDim.x * RUN) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(problem.ahead + at), "n"(RUN));
-    }
+    if constexpr (CHAINED) prefetch_for_next_kernel(schedule.problem.ahead, schedule.problem.ahead_bytes);
   }
 
   TW_DEVICE void load_weights(Place place, int step, u32 n) const {
