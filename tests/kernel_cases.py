@@ -145,8 +145,8 @@ def _general(dim, dtype, mask=False, backward=False):
 
 
 def _listed(backward):
-    """Long enough for the mask's blocks to be listed."""
-    qkv, table = torch.zeros(3, 1, 512, 1, 16, dtype=HALF, requires_grad=backward), torch.zeros(512)
+    """Large enough for the mask's blocks to be listed."""
+    qkv, table = torch.zeros(3, 1, 512, 64, 16, dtype=HALF, requires_grad=backward), torch.zeros(512)
 
     def visible(b, h, i, j):
         return table[i] == table[j // 3]

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 import oracle
 import tilewright as tw
 from attention_cases import check, integers, score_options, tensors
+from tilewright.ops.attention.call import AttentionCall
 
 MASKS = {
     "boolean": lambda noise: noise > -0.5,
@@ -37,6 +40,43 @@ def test_a_softcap_as_in_gemma_2(attention_device):
     q, k, v = tensors(attention_device, torch.float16, 1, 130, 130, dim=256)
     options = {"softcap": 50.0, "scale": 1.0, "causal": True, "window": (40, 0)}
     oracle.assert_accurate(tw.attention(q, k, v, **options), oracle.attention, q, k, v, **options)
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(1e30, None), (1e-30, None), (0.5, 1e-4), (3.0, 1e4)])
+def test_a_softcap_and_a_scale_of_any_size(attention_device, softcap, scale):
+    q, k, v = tensors(attention_device, torch.float16, 1, 20, 140, heads=1, kv_heads=1)
+    options = {"softcap": softcap, "scale": scale}
+    oracle.assert_accurate(tw.attention(q, k, v, **options), oracle.attention, q, k, v, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shape"), [("mask", (2, 8, 256, 256)), ("alibi_slopes", (2, 8))])
+def test_an_option_that_the_previous_kernel_writes(monkeypatch, name, shape):
+    monkeypatch.undo()  # poisoning would put a kernel between the two
+    q, k, v = tensors("cuda", torch.float16, 2, 256, 256, heads=8)
+    gate, graph = torch.randn(2**13, 2**11, device="cuda"), torch.cuda.CUDAGraph()
+
+    def attend(wait):
+        written_last = tw.swiglu(gate, gate).flatten()[-math.prod(shape) :].view(shape)
+        wait()
+        return tw.attention(q, k, v, **{name: written_last})
+
+    attend(torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        result = attend(lambda: None)
+    for _ in range(5):
+        gate.normal_()
+        graph.replay()
+        assert torch.equal(result, attend(torch.cuda.synchronize))
+
+
+def test_only_a_large_mask_is_listed():
+    def is_listed(heads, length):
+        q, mask = torch.empty(1, length, heads, 64, device="meta"), torch.empty(1, 1, 1, length, dtype=torch.bool)
+        return AttentionCall(q, q, q, mask=mask).sparse
+
+    sizes = [(64, 512), (1, 4096), (12, 512), (4096, 256)]
+    assert [is_listed(*size) for size in sizes] == [True, True, False, False]
 
 
 def test_slopes_for_each_sequence(attention_device):

@@ -12,21 +12,22 @@ HALF = torch.float16
 
 @pytest.fixture(autouse=True)
 def _small_masks_are_listed_too(monkeypatch):
-    monkeypatch.setattr(call, "FEWEST_SCORES_TO_LIST", 0)
+    monkeypatch.setattr(call, "FEWEST_IN_A_HEAD_TO_LIST", 0)
+    monkeypatch.setattr(call, "FEWEST_IN_A_CALL_TO_LIST", 0)
     dispatch.attention.forget()
     yield
     dispatch.attention.forget()
 
 
-def assert_lists(listed, visible):
-    """`visible` is (batch, heads, rows, columns), of single pairs."""
+def assert_lists(listed, visible, ties):
+    """`visible` is (batch, heads, rows, columns), of single pairs. Rows of one length go in the order of `ties`."""
     for b in range(listed.shape[0]):
         for h in range(listed.shape[1]):
             rows = listed[b, h].tolist()
             for row, strip in zip(rows, visible[b, h].split(128), strict=True):
                 blocks = enumerate(strip.split(128, 1))
                 assert row[2 : 2 + row[0]] == [2 * i + (not block.all()) for i, block in blocks if block.any()]
-            assert [row[1] for row in rows] == sorted(range(len(rows)), key=lambda i: -rows[i][0])
+            assert [row[1] for row in rows] == sorted(ties(range(len(rows))), key=lambda i: -rows[i][0])
 
 
 @pytest.mark.parametrize("seed", [0, 2])
@@ -38,8 +39,8 @@ def test_the_lists_hold_each_visible_block_with_the_longest_rows_first(kernel_de
 
     mask = tw.block_mask(function, 2, 2, 390, 300, kernel_device)
     visible = function(*torch.meshgrid(*(torch.arange(n, device=kernel_device) for n in mask.shape), indexing="ij"))
-    assert_lists(mask.key_blocks, visible)
-    assert_lists(mask.query_blocks, visible.mT)
+    assert_lists(mask.key_blocks, visible, ties=reversed)
+    assert_lists(mask.query_blocks, visible.mT, ties=list)
 
 
 @pytest.mark.parametrize("kind", ["BlockMask", "boolean", "additive"])
@@ -66,6 +67,15 @@ def test_a_dense_mask_with_a_window_and_rows_that_see_nothing(attention_device):
     q, k, v = tensors(attention_device, HALF, 2, 50, 400, heads=1, kv_heads=1)
     mask = torch.arange(400, device=attention_device) >= torch.tensor([0, 390], device=attention_device)[:, None]
     check_gradients(q, k, v, mask=mask[:, None, None], window=(100, 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [slice(0), slice(128, 256), slice(0, 384), slice(640, None)], ids=str)
+def test_a_causal_call_ends_each_list_at_its_diagonal(hidden):
+    q, k, v = tensors("cuda", HALF, 1, 700, 900)
+    mask = torch.ones(900, dtype=torch.bool, device="cuda")
+    mask[hidden] = False
+    check_gradients(q, k, v, mask=mask, causal=True)
 
 
 def test_the_lists_follow_what_the_function_captures(device):

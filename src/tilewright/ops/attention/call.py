@@ -24,7 +24,8 @@ LARGEST_DIM = 256  # of the CUDA kernels, and of any backward pass; plain PyTorc
 LARGEST_FORWARD_DIM = 512
 ROTARY_TAIL = 64  # the channels that q and k may have beyond that, as in latent attention
 FEW_QUERIES = 16  # a tile then has those of several heads, so it follows no list
-FEWEST_SCORES_TO_LIST = 512 * 512  # in a head; with fewer, listing a mask's blocks takes longer than it can save
+# With fewer scores, listing a mask's blocks takes longer than it can save.
+FEWEST_IN_A_HEAD_TO_LIST, FEWEST_IN_A_CALL_TO_LIST = 512 * 512, 2**24
 BAD_INDEX = Fault("attention was given a bound, a length, a start or a page that lies outside its tensors")
 
 
@@ -95,8 +96,6 @@ def _functions(call: "AttentionCall", score_mod: Any, mask_mod: Any, blocks: Blo
     if blocks is not None:
         if call.ragged or mask_mod is not None:
             raise TypeError("a BlockMask goes only with tw.attention, and not beside mask_mod; pass mask_mod= alone")
-        if not call.q.dim() == call.k.dim() == 4:
-            call.checked()
         batch, heads, queries, keys = whole = call.sequences, call.heads, call.queries, call.capacity
         shape = blocks.shape
         if shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2:] != (queries, keys):
@@ -321,7 +320,8 @@ class AttentionCall(NamedTuple):
             return True
         if self.ragged or self.is_empty or self.queries <= FEW_QUERIES or not self.has_functions:
             return False
-        return self.queries * self.capacity >= FEWEST_SCORES_TO_LIST and Program.of(self).code.reachable is not None
+        is_large = self.queries * self.capacity >= FEWEST_IN_A_HEAD_TO_LIST and self.scores >= FEWEST_IN_A_CALL_TO_LIST
+        return is_large and Program.of(self).code.reachable is not None
 
     @property
     def scores(self) -> int:

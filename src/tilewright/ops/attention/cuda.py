@@ -237,7 +237,9 @@ class ForwardLauncher:
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         arguments = [*(view.argument for view in self._views), problem]
         blocks = at_once if grid.persistent else problem.tiles
-        self.launch = Launch(kernel, blocks, grid.threads, arguments, overlap=grid.persistent and not self._functions)
+        # See `Functions`. An address in a mask tensor or in the slopes needs the tile, which comes after the wait.
+        overlap = grid.persistent and call.key_blocks is None and not call.captured
+        self.launch = Launch(kernel, blocks, grid.threads, arguments, overlap=overlap)
 
     def __call__(self, *fields: Any) -> list[Tensor]:
         q, problem, views = fields[0], self._problem, self._views

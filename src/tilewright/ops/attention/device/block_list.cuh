@@ -44,10 +44,10 @@ struct BlockList {
             CAUSAL || RAGGED || PARTS > 1 ? count_before(touched.end) : size()};
   }
 
-  // How many of them come before this block. The last is tried first, since the answer is usually all.
+  // How many of them come before this block. The most that could is tried first, since that is the usual answer.
   TW_DEVICE int count_before(int block) const {
     int low = 0;
-    int high = size();
+    int high = min(size(), block);
     for (int middle = high - 1; low < high; middle = (low + high) / 2) {
       if ((*this)[middle].number < block) {
         low = middle + 1;

@@ -11,6 +11,16 @@ struct Where {
   bool is_odd;  // the key; a constant where a lane has neighbouring keys, which the compiler cannot always see
 };
 
+// A product of q and k, which reads as its scaled score. Neither rounding is fused with what follows, since every
+// kernel must come to the same bits, however large the score.
+struct Score {
+  float product, scale;
+
+  TW_DEVICE operator float() const { return __fmul_rn(product, scale); }
+  // One instruction less for each score than `*`. It rounds otherwise, so it is only for what tanh then bounds.
+  TW_DEVICE float times(float factor) const { return __fmul_rn(product, __fmul_rn(scale, factor)); }
+};
+
 // The addresses, sizes and numbers that the functions have captured. Index it only with constants.
 template <int WORDS>
 struct Words {

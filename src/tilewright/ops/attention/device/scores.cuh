@@ -65,8 +65,7 @@ struct ScoreFunctions {
     each<LONG_CHANGE, N>(visit, products, d);
   }
 
-  // Never fused with what follows, since every kernel must come to the same bits, however large the score.
-  TW_DEVICE float scaled(float product) const { return __fmul_rn(product, problem.scale); }
+  TW_DEVICE Score scaled(float product) const { return {product, problem.scale}; }
 
   // A LONG function, written out for every score, would take a minute to compile and outgrow the instruction cache.
   // It goes in a loop over the first slice, through which the others are rotated, since registers have no index.

@@ -30,9 +30,9 @@ constexpr bool LONG_CHANGE = false;     // `changed_score` is many instructions
 constexpr bool LONG_MASK = false;       // and so is `is_visible`
 using Captures = Words<0>;
 
-TW_DEVICE float changed_score(float score, Where, const Captures&) { return score; }
+TW_DEVICE float changed_score(Score score, Where, const Captures&) { return score; }
 TW_DEVICE bool is_visible(Where, const Captures&) { return true; }
-TW_DEVICE float score_gradient(float, float d_changed, Where, const Captures&) { return d_changed; }
+TW_DEVICE float score_gradient(Score, float d_changed, Where, const Captures&) { return d_changed; }
 #endif
 constexpr bool HAS_FUNCTIONS = CHANGES_SCORES || HIDES_SCORES || SPARSE;
 static_assert(CHANGES_SCORES || !(CHANGES_SLOPE || LEARNS));

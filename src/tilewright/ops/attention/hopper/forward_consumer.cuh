@@ -18,6 +18,10 @@
 
 namespace tw::attention {
 
+// Such a step has fewer copies, which spares the instruction cache and compiles sooner: one loop, and no guess at a
+// tile's first reference. A mask may hide the scores that a guess rests on, too.
+constexpr bool LONG_STEP = HIDES_SCORES || SPARSE || LONG_CHANGE || CONFIG_EXACT;
+
 struct Consumer {
   const Problem& problem;
   SharedMemory& shared;
@@ -80,9 +84,8 @@ struct Consumer {
     return place >= 0;
   }
 
-  // Functions make a step long, so they have one loop, which also compiles sooner.
   TW_DEVICE void finish_blocks() {
-    if constexpr (HAS_FUNCTIONS) {
+    if constexpr (LONG_STEP) {
       steps_down_to<Step::EITHER>(first_place);
     } else {
       if constexpr (CAUSAL) steps_down_to<Step::MASKED>(max(whole.end, first_place));
@@ -147,7 +150,7 @@ struct Consumer {
 
   template <bool OPENS_TILE, bool HAS_WEIGHTS>
   TW_DEVICE bool try_absorb(int first_key) {
-    constexpr bool TRIES = !(OPENS_TILE && HAS_FUNCTIONS);  // which may hide or lower the scores that a guess rests on
+    constexpr bool TRIES = !(OPENS_TILE && LONG_STEP);
     if constexpr (OPENS_TILE && TRIES) softmax.guess_reference(scores, problem);
     if constexpr (HAS_WEIGHTS) {
       wgmma::wait<0>(output);

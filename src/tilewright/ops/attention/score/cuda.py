@@ -38,13 +38,13 @@ constexpr bool LEARNS = {};
 constexpr bool LONG_CHANGE = {};
 constexpr bool LONG_MASK = {};
 using Captures = Words<{words}>;
-TW_DEVICE float changed_score(float score, Where at, const Captures& c) {{
+TW_DEVICE float changed_score(Score score, Where at, const Captures& c) {{
 {changed}
 }}
 TW_DEVICE bool is_visible(Where at, const Captures& c) {{
 {visible}
 }}
-TW_DEVICE float score_gradient(float score, float d, Where at, const Captures& c) {{
+TW_DEVICE float score_gradient(Score score, float d, Where at, const Captures& c) {{
 {gradient}
 }}
 }}
@@ -111,6 +111,9 @@ def _expression(code: Code, number: int) -> str:
             load = f"load({_address(code, element, word, operands)})"
         return f"{load}.widened()" if dtype in (torch.float16, torch.bfloat16) else load
     if name == "tanh" and any(code.nodes[n].name == "score" for n in code.needed(number)):
+        inner = code.nodes[operands[0]]
+        if inner.name == "mul" and [code.nodes[n].name for n in inner.operands] == ["score", "number"]:
+            return f"tanh_of(score.times(v{inner.operands[1]}))"
         return f"tanh_of(v{operands[0]})"
     return OPERATIONS[name].cuda.format(*(f"v{operand}" for operand in operands))
 

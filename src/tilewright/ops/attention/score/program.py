@@ -128,7 +128,7 @@ def _compose(
     if softcap is not None:
         score = softcap * (score / softcap).tanh()
     if layouts[SLOPES] is not None:
-        score = score - graph.read(SLOPES, [batch, head]) * abs(key - (query + shift))
+        score = score - graph.read(SLOPES, [batch, head]) * abs((key - (query + shift)).float())
     if (mask := layouts[MASK]) is not None:
         rows = query if mask.shape[2] == sizes.queries else None
         given = graph.read(MASK, [batch, head, rows, key if mask.shape[3] == sizes.keys else None])
