@@ -140,6 +140,17 @@ def attention_device(request, monkeypatch):
         yield "cuda"
 
 
+@pytest.fixture
+def small_masks_listed(monkeypatch):
+    from tilewright.ops.attention import call, dispatch
+
+    monkeypatch.setattr(call, "FEWEST_IN_A_HEAD_TO_LIST", 0)
+    monkeypatch.setattr(call, "FEWEST_IN_A_CALL_TO_LIST", 0)
+    dispatch.attention.forget()
+    yield
+    dispatch.attention.forget()
+
+
 @pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=str)
 def dtype(request):
     if request.param == torch.bfloat16 and "interpreter" in request.node.callspec.params.values():

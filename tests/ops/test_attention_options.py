@@ -42,10 +42,10 @@ def test_a_softcap_as_in_gemma_2(attention_device):
     oracle.assert_accurate(tw.attention(q, k, v, **options), oracle.attention, q, k, v, **options)
 
 
-@pytest.mark.parametrize(("softcap", "scale"), [(1e30, None), (1e-30, None), (0.5, 1e-4), (3.0, 1e4)])
+@pytest.mark.parametrize(("softcap", "scale"), [(1e30, None), (1e-30, 1e9), (1e5, 1e-30), (0.5, 1e-4), (3.0, 1e4)])
 def test_a_softcap_and_a_scale_of_any_size(attention_device, softcap, scale):
     q, k, v = tensors(attention_device, torch.float16, 1, 20, 140, heads=1, kv_heads=1)
-    options = {"softcap": softcap, "scale": scale}
+    q[:, 0], options = 0, {"softcap": softcap, "scale": scale}
     oracle.assert_accurate(tw.attention(q, k, v, **options), oracle.attention, q, k, v, **options)
 
 
@@ -68,6 +68,16 @@ def test_an_option_that_the_previous_kernel_writes(monkeypatch, name, shape):
         gate.normal_()
         graph.replay()
         assert torch.equal(result, attend(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("name", ["sinks", "alibi_slopes", "mask"])
+def test_a_bad_tensor_is_not_blamed_on_a_good_option(device, name):
+    q, k, v = tensors(device, torch.float16, 1, 5, 7, heads=2, kv_heads=2)
+    options = {name: q.new_zeros((2, 5, 7) if name == "mask" else 2)}
+    with pytest.raises(ValueError, match="the last three axes are sequence, heads, dim"):
+        tw.attention(q.transpose(1, 2), k, v, **options)
+    with pytest.raises(ValueError, match="q has shape"):
+        tw.attention(q[0, 0], k, v, **options)
 
 
 def test_only_a_large_mask_is_listed():

@@ -5,18 +5,9 @@ import oracle
 import tilewright as tw
 from attention_cases import check_gradients, tensors
 from score_functions import RandomFunctions
-from tilewright.ops.attention import call, dispatch
 
+pytestmark = pytest.mark.usefixtures("small_masks_listed")
 HALF = torch.float16
-
-
-@pytest.fixture(autouse=True)
-def _small_masks_are_listed_too(monkeypatch):
-    monkeypatch.setattr(call, "FEWEST_IN_A_HEAD_TO_LIST", 0)
-    monkeypatch.setattr(call, "FEWEST_IN_A_CALL_TO_LIST", 0)
-    dispatch.attention.forget()
-    yield
-    dispatch.attention.forget()
 
 
 def assert_lists(listed, visible, ties):

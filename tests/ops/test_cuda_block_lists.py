@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 from attention_cases import check, check_gradients, kernels_launched, tensors
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_masks_listed")]
 BLOCK = 128
 HALF = torch.float16
 CONFIGS = {

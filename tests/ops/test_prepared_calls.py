@@ -225,6 +225,18 @@ def test_one_tensor_may_be_q_k_and_v_of_a_repeat(kernel_device, monkeypatch, rel
     oracle.assert_accurate(tw.attention(second, second, second), oracle.attention, second, second, second)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_repeat_of_attention_tells_other_kinds_of_tensor_apart(kernel_device):
+    q, k, v, _ = attention_inputs(kernel_device)
+    tw.attention(q, k, v)
+    assert tw.attention(*(x.to("meta") for x in (q, k, v))).is_meta
+    with pytest.raises(ValueError, match="k is on meta"):
+        tw.attention(q, k.to("meta"), v)
+    for other in (torch.nested.nested_tensor([v[0], v[0, :3]]), v.to_sparse()):
+        with pytest.raises(RuntimeError):
+            tw.attention(q, k, other)
+
+
 def test_a_repeat_in_training_draws_a_seed_of_its_own(kernel_device):
     *tensors, d_out = attention_inputs(kernel_device)
     torch.manual_seed(1)

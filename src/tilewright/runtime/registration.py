@@ -207,22 +207,21 @@ class Operator:
         torch.autograd.graph.increment_version([arguments[place] for place in self._written_places])
 
 
-def is_eager(first: Tensor) -> bool:
-    """Whether a call that starts with this tensor is for a kernel, with no tracer or forward-mode gradient at work."""
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or _active_keys().raw_repr() & _TRACING_KEYS
-        or forward_ad._current_level >= 0
-    ):
+def are_eager(tensors: Sequence[Any]) -> bool:
+    """Whether they are ordinary tensors for a kernel, with no tracer or forward-mode gradient at work."""
+    if torch.compiler.is_dynamo_compiling() or _active_keys().raw_repr() & _TRACING_KEYS:
         return False
-    return type(first) in _PLAIN_TYPES and not first.is_nested and uses_kernels(first)
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or x.is_nested:  # Dynamo's guards would abort the process on a nested one
+            return False
+    return forward_ad._current_level < 0 and uses_kernels(tensors[0])
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether they can go straight to a kernel, as nothing traces or wraps them."""
     if _active_keys().raw_repr() & _TRACING_KEYS:
         return False
-    return all(type(x) in _PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor()) for x in tensors)
+    return all(type(x) in _PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor() or x.is_meta) for x in tensors)
 
 
 def intercept(op: Function, /, *arguments: Any, **options: Any) -> tuple[Operator, tuple[Any, ...]]:

@@ -24,8 +24,8 @@ from tilewright.ops.attention.operators import (
 )
 from tilewright.ops.cache import layout
 from tilewright.runtime import faults
-from tilewright.runtime.prepared import Repeats, are_numbers
-from tilewright.runtime.registration import Operator, are_plain, is_eager
+from tilewright.runtime.prepared import Launcher, Repeats, are_numbers
+from tilewright.runtime.registration import Operator, are_eager, are_plain
 
 Window = tuple[int | None, int | None]
 Config = HopperAttentionConfig | FlashForwardKernelConfig
@@ -207,42 +207,45 @@ def attention_backward(
 def _dense(
     q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any], config: Config | None
 ) -> Any:
-    """`numbers` are the call's fields after v. The tensors are checked further on, where a repeated call skips it."""
-    may_repeat = config is None and is_eager(q) and _are_tensors(q, k, v) and are_numbers(options.values())
-    if may_repeat and (results := _directly(q, k, v, numbers, options)):
-        return tuple(results) if numbers[3] else results[0]
+    """`numbers` are the call's fields after v. A repeat skips the options' checks, and its launcher the tensors'."""
+    tensors, return_lse = (q, k, v), numbers[3]
+    if config is None and are_eager(tensors) and are_numbers(options.values()):
+        key = q.shape, k.shape, numbers, torch.is_grad_enabled(), *options.items()
+        launch = _repeats.find(key, tensors)
+        if launch is None and are_plain(tensors := (unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v))):
+            launch = _launcher(tensors, numbers, options)
+            _repeats.add(key, tensors, launch)
+        if launch is not None:
+            faults.raise_reported()
+            results = launch(*tensors)
+            return tuple(results) if return_lse else results[0]
     return _run(ATTENTION, AttentionCall(q, k, v, *numbers), options, config)
 
 
-def _directly(q: Tensor, k: Tensor, v: Tensor, numbers: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """A repeat goes straight to its launcher or to autograd, past the options' checks and the operator.
-
-    None unless the tensors are plain.
-    """
-    tensors, key = (q, k, v), (q.shape, k.shape, numbers, torch.is_grad_enabled(), *options.items())
-    if repeat := _repeats.find(key, tensors):
-        faults.raise_reported()
-        return repeat(q, k, v)
-    if not are_plain(tensors := (unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v))):
-        return None
+def _launcher(tensors: tuple[Tensor, Tensor, Tensor], numbers: tuple[Any, ...], options: dict[str, Any]) -> Launcher:
+    """Takes any q, k and v that are like these."""
+    if options.get("dropout") and options.get("seed") is None:  # a stand-in, so that only a launch draws one
+        options = options | {"seed": tensors[0].new_empty(1, dtype=torch.int64)}
     call = AttentionCall(*tensors, *numbers).with_options(options)
     fields = call[: PLACE["exact_lse"]] if options else (*tensors, *numbers)
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    launch = (record_eagerly if is_recorded else ATTENTION).launcher(fields)
-    before_seed, after_seed, others = fields[3 : PLACE["seed"]], fields[PLACE["seed"] + 1 :], fields[3:]
-    if call.dropout:
-        _repeats.add(key, tensors, lambda q, k, v: launch(q, k, v, *before_seed, draw_seed(q.device), *after_seed))
-    else:
-        _repeats.add(key, tensors, lambda q, k, v: launch(q, k, v, *others))
-    faults.raise_reported()
-    return launch(*fields)
+    launch, others = (record_eagerly if is_recorded else ATTENTION).launcher(fields), fields[3:]
+    if not call.dropout:
+        return lambda q, k, v: launch(q, k, v, *others)
+    before, after = fields[3 : PLACE["seed"]], fields[PLACE["seed"] + 1 :]
+    return lambda q, k, v: launch(q, k, v, *before, draw_seed(q.device), *after)
 
 
 def _run(operator: Operator, call: AttentionCall, options: dict[str, Any], config: Config | None) -> Any:
-    if config is not None or not (_are_tensors(call.q, call.k, call.v) and call.q.dim() == call.k.dim() == 4):
-        call = call.checked()  # the options need only those axes; a repeated call skips the tensors' other checks
+    """A dense call's tensors are checked further on, where a repeat skips it."""
+    if config is not None or not _are_tensors(*call[:3]):
+        call = call.checked()
     if options:
-        call = call.with_options(options)
+        try:
+            call = call.with_options(options)
+        except Exception:
+            call.checked()  # a good option may fail to fit a bad tensor
+            raise
     if config is not None:
         call = call._replace(config=pin(config, call))
     # Only a trace fills in the fields from `exact_lse` on.

@@ -182,7 +182,8 @@ class Problem(ctypes.Structure):
 class Functions:
     """Tells a `Problem` where the tensors lie that a call's functions capture, and its block mask's lists.
 
-    The compiler may move loads from those anywhere, so their kernel must not start before the previous one has ended.
+    The compiler may move a load from those ahead of the wait for the previous kernel, so a kernel that has any must not
+    start early. It cannot move one from a mask tensor or ALiBi's slopes, whose address needs the tile's head.
     """
 
     def __init__(self, problem: Problem, call: AttentionCall, lists: str, learned: int = 0) -> None:
@@ -237,8 +238,7 @@ class ForwardLauncher:
         self._lock = threading.Lock()  # the arguments are ours until the driver has copied them
         arguments = [*(view.argument for view in self._views), problem]
         blocks = at_once if grid.persistent else problem.tiles
-        # See `Functions`. An address in a mask tensor or in the slopes needs the tile, which comes after the wait.
-        overlap = grid.persistent and call.key_blocks is None and not call.captured
+        overlap = grid.persistent and call.key_blocks is None and not call.captured  # see `Functions`
         self.launch = Launch(kernel, blocks, grid.threads, arguments, overlap=overlap)
 
     def __call__(self, *fields: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ struct Score {
   float product, scale;
 
   TW_DEVICE operator float() const { return __fmul_rn(product, scale); }
-  // One instruction less for each score than `*`. It rounds otherwise, so it is only for what tanh then bounds.
+  // One instruction less for each score than `*`. It rounds differently, so it is used only inside tanh, as in softcap.
   TW_DEVICE float times(float factor) const { return __fmul_rn(product, __fmul_rn(scale, factor)); }
 };
 

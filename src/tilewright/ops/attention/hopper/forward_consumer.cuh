@@ -18,8 +18,8 @@
 
 namespace tw::attention {
 
-// Such a step has fewer copies, which spares the instruction cache and compiles sooner: one loop, and no guess at a
-// tile's first reference. A mask may hide the scores that a guess rests on, too.
+// A step with many instructions is written out fewer times, which spares the instruction cache and compiles sooner.
+// So it has one loop, and makes no guess at a tile's first reference, whose scores a mask might hide anyway.
 constexpr bool LONG_STEP = HIDES_SCORES || SPARSE || LONG_CHANGE || CONFIG_EXACT;
 
 struct Consumer {

@@ -111,9 +111,6 @@ def _expression(code: Code, number: int) -> str:
             load = f"load({_address(code, element, word, operands)})"
         return f"{load}.widened()" if dtype in (torch.float16, torch.bfloat16) else load
     if name == "tanh" and any(code.nodes[n].name == "score" for n in code.needed(number)):
-        inner = code.nodes[operands[0]]
-        if inner.name == "mul" and [code.nodes[n].name for n in inner.operands] == ["score", "number"]:
-            return f"tanh_of(score.times(v{inner.operands[1]}))"
         return f"tanh_of(v{operands[0]})"
     return OPERATIONS[name].cuda.format(*(f"v{operand}" for operand in operands))
 

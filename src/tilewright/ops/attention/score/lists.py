@@ -233,8 +233,8 @@ def list_blocks(
         tl.store(notes + _CHANGED, 0)
     owner, row = (tl.program_id(0) // (rows + columns)).to(tl.int64), tl.program_id(0) % (rows + columns)
     kinds, lists = notes + _KINDS + owner * 2 * rows * columns, key_blocks
-    of_keys = row >= rows
-    if of_keys:
+    is_transposed = row >= rows
+    if is_transposed:
         kinds, lists, row, rows, columns = kinds + rows * columns, query_blocks, row - rows, columns, rows
     lists += owner * rows * (2 + columns)
     own, count, rank = lists + row * (2 + columns), 0, 0
@@ -249,7 +249,8 @@ def list_blocks(
             down, across = other[:, None], start + tl.arange(0, _ROWS)[None, :]
             square = tl.load(kinds + down * columns + across, (down < rows) & (across < columns), other=0)
             theirs += tl.sum(square.to(tl.int32) & _SEEN, 1)
-        wins_tie = tl.where(of_keys, other < row, (other > row) & (other < rows))  # the longer, if the call is causal
+        # If the call is causal as well, later queries and earlier keys have more work.
+        wins_tie = tl.where(is_transposed, other < row, (other > row) & (other < rows))
         rank += tl.sum(((theirs > count) | ((theirs == count) & wins_tie)).to(tl.int32))
     tl.store(own, count)
     tl.store(lists + rank * (2 + columns) + 1, row)

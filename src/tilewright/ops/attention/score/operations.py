@@ -84,6 +84,7 @@ OPERATIONS = {
     ),
     # `program.py` rewrites the first of these, and it alone makes the others.
     "floor_divide": Operation(INTS, torch.floor_divide, "", ""),
+    "score_times": Operation(FLOATS, torch.mul, "score.times({1})", "{} * {}", lambda y, a, b: (b, a)),
     "quotient": Operation(INTS, _quotient, "quotient({}, {}, {})", "quotient({}, {}, {})"),
     "below": Operation(INTS, lambda x, end: (x >= 0) & (x < end), "below({}, {})", "below({}, {})", compares=True),
     "within": Operation(INTS, _within, "within({}, {})", "within({}, {})", bound=lambda index, size: size),

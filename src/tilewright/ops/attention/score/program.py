@@ -220,6 +220,10 @@ class _Builder(Graph):
         if name in ("lt", "le") and number is not None and inner[:2] == ("abs", "int") and abs(number) < 2**29:
             reach = number if name == "le" else number - 1  # one unsigned comparison then tests both sides
             return self.apply("below", self._value(inner.operands[0]) + reach, max(2 * reach + 1, 0))
+        if name == "tanh" and inner.name == "mul" and inner.operands[0] == self.inputs[0].number:
+            factor = self._value(inner.operands[1])
+            if 1e-6 <= abs(self._number(factor) or 0) <= 1:  # so its product with the scale stays in float32's range
+                operands = [self.operate("score_times", kind, [self.inputs[0], factor])]
         if name == "trunc_divide":
             operands = [first, last + (last == 0)]  # as it may be in a tile's padding
         if name == "right_shift":
