@@ -47,7 +47,7 @@ struct BlockList {
   // How many of them come before this block. The most that could is tried first, since that is the usual answer.
   TW_DEVICE int count_before(int block) const {
     int low = 0;
-    int high = min(size(), block);
+    int high = CAUSAL || WINDOWED ? min(size(), block) : size();  // or else the bound would only cost a register
     for (int middle = high - 1; low < high; middle = (low + high) / 2) {
       if ((*this)[middle].number < block) {
         low = middle + 1;
