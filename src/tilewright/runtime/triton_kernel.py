@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import json
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -15,6 +17,7 @@ import triton
 import triton.language as tl
 from cuda.bindings import driver
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import build
 from triton.runtime.cache import FileCacheManager, triton_key
 from triton.runtime.jit import mangle_type
 
@@ -27,6 +30,7 @@ from tilewright.runtime.tuning.tunable import report_spills
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _cache_entry: ContextVar[Path | None] = ContextVar("cache_entry", default=None)
+_loading = threading.Lock()
 _SCALARS: dict[str, Any] = {
     "i1": ctypes.c_bool,
     "u1": ctypes.c_bool,
@@ -63,6 +67,20 @@ def _choose_manager(others: Callable[..., Any], key: str, **options: Any) -> Any
 triton.knobs.cache.manager_class = functools.partial(
     _choose_manager, triton.knobs.cache.manager_class or FileCacheManager
 )
+
+
+def _load_apart(load: Callable[[str, str], Any], name: str, path: str) -> Any:
+    """Triton 3.6 gives all its launchers one name, and Python reloads a C module into the last one of that name.
+
+    A thread that had just loaded its own could so be left with another kernel's launcher.
+    """
+    with _loading:
+        module = load(name, path)
+        sys.modules.pop(name, None)
+    return module
+
+
+build._load_module_from_path = functools.partial(_load_apart, build._load_module_from_path)
 
 
 class _CachedJitFunction(triton.JITFunction):
